@@ -1,0 +1,82 @@
+//! Rights to memory, and the rules for registering it.
+
+use crate::{Error, ErrorKind, Result};
+
+bitflags::bitflags! {
+    /// What a memory region, a memory window or a queue pair allows. Local reads always are.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[repr(transparent)]
+    pub struct Access: u32 {
+        /// Receives, reads and atomics may put their results here.
+        const LOCAL_WRITE = 1;
+        /// Peers may write.
+        const REMOTE_WRITE = 1 << 1;
+        /// Peers may read.
+        const REMOTE_READ = 1 << 2;
+        /// Peers may compare-and-swap and fetch-and-add.
+        const REMOTE_ATOMIC = 1 << 3;
+        /// Memory windows may be bound to the region.
+        const BIND_WINDOWS = 1 << 4;
+        /// Peers address a type 2 window by offset from its start.
+        const ZERO_BASED = 1 << 5;
+    }
+}
+
+impl Access {
+    /// Remote reads, writes and atomics.
+    pub const REMOTE: Self = Self::REMOTE_READ.union(Self::REMOTE_WRITE).union(Self::REMOTE_ATOMIC);
+
+    /// Whether peers could change memory with these rights.
+    pub(crate) fn lets_peers_write(self) -> bool {
+        self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC)
+    }
+
+    /// The rights that a region must have for a window on it to grant `self`.
+    #[doc(hidden)]
+    pub fn needed_to_bind(self) -> Self {
+        match self.lets_peers_write() {
+            true => Self::BIND_WINDOWS | Self::LOCAL_WRITE,
+            false => Self::BIND_WINDOWS,
+        }
+    }
+
+    /// Refuses rights that no region can have.
+    #[doc(hidden)]
+    pub fn check_for_region(self) -> Result<()> {
+        let refuse = |cause| Error::new(ErrorKind::InvalidInput, "register memory", cause);
+        if self.lets_peers_write() && !self.contains(Self::LOCAL_WRITE) {
+            return Err(refuse("access has REMOTE_WRITE or REMOTE_ATOMIC without LOCAL_WRITE")
+                .with_remedy("add LOCAL_WRITE"));
+        }
+        if self.contains(Self::ZERO_BASED) {
+            return Err(refuse("access has ZERO_BASED, which is for type 2 windows")
+                .with_remedy("give the region an iova of 0 instead"));
+        }
+        Ok(())
+    }
+}
+
+/// Refuses an iova that an adapter's page tables could not give to the bytes at `address`.
+pub fn check_iova(address: u64, length: u64, iova: u64, page_size: u64) -> Result<()> {
+    let refuse = |cause| Err(Error::new(ErrorKind::InvalidInput, "register memory", cause));
+    if iova.checked_add(length).is_none() {
+        return refuse(format!("{length} bytes from iova {iova:#x} pass the last address"));
+    }
+    if iova % page_size != address % page_size {
+        return refuse(format!(
+            "iova {iova:#x} must be as far into its page as the memory is ({:#x})",
+            address % page_size
+        ));
+    }
+    Ok(())
+}
+
+/// The two kinds of memory window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WindowType {
+    /// Serves every queue pair of its protection domain. Binding it again replaces the binding.
+    Type1,
+    /// Serves the queue pair that bound it, until that or its peer invalidates it.
+    Type2,
+}

@@ -1,0 +1,255 @@
+//! What every device provides.
+//!
+//! An object keeps its parents alive, so objects may be dropped in any order. No destructor
+//! panics or waits without a bound. Where teardown can fail, a method reports it and the
+//! destructor leaks.
+
+use crate::{
+    Access, Binding, Capacity, Counters, DeviceInfo, Error, Event, Handle, LocalKey, Notify, Path,
+    QpAttributes, QpNumber, QueueId, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
+    Transport, WindowType, WorkCompletion,
+};
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+/// An open device, which makes every other object. Its descriptor is readable while an
+/// asynchronous event waits.
+pub trait Device: AsFd + Send + Sync + Sized {
+    /// The scope of keys.
+    type ProtectionDomain: Send + Sync;
+    /// Registered memory.
+    type Region: Region;
+    /// A revocable key to part of a region.
+    type Window: Window;
+    /// The way to a port, for datagrams.
+    type AddressHandle: AddressHandle;
+    /// Where armed completion queues report.
+    type Channel: Channel;
+    /// Where requests end.
+    type CompletionQueue: CompletionQueue;
+    /// Receives for many queue pairs.
+    type SharedReceiveQueue: SharedReceiveQueue;
+    /// One end of a conversation.
+    type QueuePair: QueuePair;
+
+    /// The device as it was when it was opened.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Takes the oldest asynchronous event, waiting up to `timeout` for one.
+    fn next_event(&self, timeout: Duration) -> Result<Option<Event>>;
+
+    /// The meaning of a failed completion's `vendor_err`, where the device documents it.
+    fn explain(vendor_err: u32) -> Option<&'static str>;
+
+    /// Creates a protection domain.
+    fn protection_domain(&self) -> Result<Self::ProtectionDomain>;
+
+    /// Registers `length` new, zeroed, page-aligned bytes of the kind that the device reaches
+    /// fastest. The region owns them. `iova` is the address that requests use for the first
+    /// byte; by default it is the byte's own.
+    fn allocate(
+        &self,
+        pd: &Self::ProtectionDomain,
+        length: usize,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self::Region>;
+
+    /// Registers the caller's memory.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until the region is deregistered, and peers may use it at any
+    /// time as `access` allows.
+    unsafe fn register(
+        &self,
+        pd: &Self::ProtectionDomain,
+        memory: NonNull<[u8]>,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self::Region>;
+
+    /// Creates an unbound memory window.
+    fn window(&self, pd: &Self::ProtectionDomain, kind: WindowType) -> Result<Self::Window>;
+
+    /// Creates an address handle.
+    fn address_handle(
+        &self,
+        pd: &Self::ProtectionDomain,
+        path: &Path,
+    ) -> Result<Self::AddressHandle>;
+
+    /// Creates a completion channel.
+    fn channel(&self) -> Result<Self::Channel>;
+
+    /// Creates a completion queue with room for at least `entries`.
+    fn completion_queue(
+        &self,
+        entries: u32,
+        channel: Option<&Self::Channel>,
+    ) -> Result<Self::CompletionQueue>;
+
+    /// Creates a shared receive queue for at least `depth` receives of `sges` entries.
+    fn shared_receive_queue(
+        &self,
+        pd: &Self::ProtectionDomain,
+        depth: u32,
+        sges: u32,
+    ) -> Result<Self::SharedReceiveQueue>;
+
+    /// Creates a queue pair in the reset state.
+    fn queue_pair(&self, parts: QpParts<'_, Self>) -> Result<Self::QueuePair>;
+}
+
+/// What a queue pair is made from.
+#[expect(missing_debug_implementations, reason = "the parts need not be printable")]
+pub struct QpParts<'a, D: Device> {
+    /// The scope of its keys.
+    pub pd: &'a D::ProtectionDomain,
+    /// Where its sends complete.
+    pub send_cq: &'a D::CompletionQueue,
+    /// Where its receives complete.
+    pub receive_cq: &'a D::CompletionQueue,
+    /// Where its receives come from, if not from a queue of its own.
+    pub srq: Option<&'a D::SharedReceiveQueue>,
+    /// Its service.
+    pub transport: Transport,
+    /// The least that it must hold.
+    pub capacity: Capacity,
+}
+
+/// Registered memory.
+pub trait Region: Send + Sync {
+    /// The bytes.
+    fn memory(&self) -> NonNull<[u8]>;
+    /// The key for local use.
+    fn lkey(&self) -> LocalKey;
+    /// The key for peers.
+    fn rkey(&self) -> RemoteKey;
+    /// Its name in a [`Binding`].
+    fn handle(&self) -> Handle;
+    /// Revokes the keys, and frees the bytes if the region owns them. After `Ok`, no access lands
+    /// in memory that the caller can reach. A second call does nothing.
+    fn deregister(&mut self) -> Result<()>;
+}
+
+/// A memory window.
+pub trait Window: Send + Sync {
+    /// The key that it was created with. Bindings change the low byte.
+    fn initial_rkey(&self) -> RemoteKey;
+    /// Its name in a request.
+    fn handle(&self) -> Handle;
+    /// Revokes it for good. After `Ok`, no access lands through it. A second call does nothing.
+    fn deallocate(&mut self) -> Result<()>;
+}
+
+/// The way to a port, for datagrams.
+pub trait AddressHandle: Send + Sync {
+    /// Its name in a request.
+    fn handle(&self) -> Handle;
+}
+
+/// A completion channel. Its descriptor is readable while a notification waits.
+pub trait Channel: AsFd + Send + Sync {
+    /// Takes the oldest notification, waiting up to `timeout` for one.
+    fn next(&self, timeout: Duration) -> Result<Option<QueueId>>;
+}
+
+/// A completion queue.
+pub trait CompletionQueue: Send + Sync {
+    /// Its name in events and notifications.
+    fn id(&self) -> QueueId;
+    /// The entries that it holds.
+    fn capacity(&self) -> u32;
+    /// Makes room for at least `entries`, keeping those that it holds.
+    fn resize(&mut self, entries: u32) -> Result<()>;
+    /// Moves the oldest completions to the start of `into`, and returns how many.
+    fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize>;
+    /// As `poll`, but sleeps up to `timeout` while there is none.
+    fn wait(&mut self, into: &mut [WorkCompletion], timeout: Duration) -> Result<usize>;
+    /// Asks for one notification on its channel, for a completion that is added later.
+    fn arm(&self, notify: Notify) -> Result<()>;
+}
+
+/// The request of a batch that was refused. Those before it stand, and those after it were not
+/// looked at.
+#[derive(Debug)]
+pub struct PostError {
+    /// The number of requests that were posted.
+    pub posted: usize,
+    /// Why the next was not.
+    pub error: Error,
+}
+
+impl From<PostError> for Error {
+    fn from(refusal: PostError) -> Self {
+        refusal.error
+    }
+}
+
+impl std::fmt::Display for PostError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for PostError {}
+
+/// A shared receive queue.
+pub trait SharedReceiveQueue: Send + Sync {
+    /// Its name in events.
+    fn id(&self) -> QueueId;
+    /// The receives that it holds.
+    fn depth(&self) -> u32;
+    /// Asks for one event when fewer than `limit` receives are left. Zero cancels it.
+    fn set_limit(&self, limit: u32) -> Result<()>;
+    /// Posts a chain of receives.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post_receive`].
+    unsafe fn post(&self, first: &ReceiveRequest) -> Result<(), PostError>;
+}
+
+/// A queue pair.
+pub trait QueuePair: Send + Sync {
+    /// Its number.
+    fn number(&self) -> QpNumber;
+    /// What it holds, which may be more than was asked for.
+    fn capacity(&self) -> Capacity;
+    /// Changes its state and attributes: all of them, or none. After a successful change to the
+    /// reset state, none of its requests touches memory or completes.
+    fn modify(&self, changes: &QpAttributes) -> Result<()>;
+    /// Its state and attributes.
+    fn query(&self) -> Result<QpAttributes>;
+    /// What it has done, if the device counts by queue pair.
+    fn counters(&self) -> Option<Counters>;
+
+    /// Posts a chain of requests.
+    ///
+    /// # Safety
+    /// The chain, its lists and its inline data must be in place during the call. The memory and
+    /// the handles that it names belong to the device until each request ends. One thread at a
+    /// time may post to a send queue.
+    unsafe fn post_send(&self, first: &SendRequest) -> Result<(), PostError>;
+
+    /// Posts a chain of receives.
+    ///
+    /// # Safety
+    /// The chain and its lists must be in place during the call. The memory that it names
+    /// belongs to the device until each receive ends. One thread at a time may post to a receive
+    /// queue.
+    unsafe fn post_receive(&self, first: &ReceiveRequest) -> Result<(), PostError>;
+
+    /// Posts the binding of a type 1 window, and returns the key that it will have.
+    ///
+    /// # Safety
+    /// As for `post_send`, with which it shares the send queue. The handles must be live objects
+    /// of this device, and one thread at a time may bind a window.
+    unsafe fn bind_window(
+        &self,
+        wr_id: u64,
+        flags: SendFlags,
+        window: Handle,
+        binding: &Binding,
+    ) -> Result<RemoteKey>;
+}
