@@ -1,0 +1,58 @@
+//! A queue whose descriptor is readable exactly while it is not empty.
+
+use crate::os::Bell;
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+pub(crate) struct EventQueue<T> {
+    bell: Bell,
+    events: Mutex<VecDeque<T>>,
+}
+
+impl<T> EventQueue<T> {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self { bell: Bell::new()?, events: Mutex::new(VecDeque::with_capacity(16)) })
+    }
+
+    fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
+        let mut events = self.events.lock().unwrap();
+        let was_empty = events.is_empty();
+        let result = change(&mut events);
+        match (was_empty, events.is_empty()) {
+            (true, false) => self.bell.ring(),
+            (false, true) => self.bell.silence(),
+            _ => {}
+        }
+        result
+    }
+
+    pub(crate) fn push(&self, event: T) {
+        self.change(|events| events.push_back(event));
+    }
+
+    /// Forgets the events of an object that is destroyed.
+    pub(crate) fn remove(&self, unwanted: impl Fn(&T) -> bool) {
+        self.change(|events| events.retain(|event| !unwanted(event)));
+    }
+
+    pub(crate) fn pop(&self, timeout: Duration) -> Option<T> {
+        let start = Instant::now();
+        loop {
+            let event = self.change(VecDeque::pop_front);
+            let left = timeout.saturating_sub(start.elapsed());
+            if event.is_some() || left.is_zero() {
+                return event;
+            }
+            self.bell.wait(left);
+        }
+    }
+}
+
+impl<T> AsFd for EventQueue<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

@@ -1,0 +1,352 @@
+//! Completion queues. Whoever polls one also drives the queue pairs that complete on it.
+//!
+//! A queue's lock guards its entries and the responders of its queue pairs. It is taken after a
+//! send queue's lock, and never with another completion queue's.
+
+mod entries;
+mod event_queue;
+mod inboxes;
+
+pub(crate) use entries::{Entries, Entry, Origin, Outcome};
+pub(crate) use event_queue::EventQueue;
+
+use crate::local::datagram;
+use crate::local::responder::Served;
+use crate::nic::Nic;
+use crate::os;
+use crate::queue_pair::Qp;
+use crate::shared::layout::CqRecord;
+use crate::shared::segment::View;
+use crate::shared::sleep::Urgency;
+use crate::spin_lock::{Guard, SpinLock};
+use ferroce_driver::{
+    Error, ErrorKind, Event, Notify, QueueId, Result, WorkCompletion, check_limit,
+};
+use inboxes::Inboxes;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::time::{Duration, Instant};
+
+/// Stalled queue pairs that one poll tries, so that a poll stays short.
+const RESUMED_PER_POLL: usize = 16;
+
+/// Who is making progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Driver {
+    /// A thread of the program, in a post or a poll.
+    Program,
+    /// A thread of the program that is about to sleep.
+    Sleeper,
+    Agent,
+}
+
+pub(crate) struct Cq {
+    pub(crate) nic: Arc<Nic>,
+    pub(crate) id: QueueId,
+    pub(crate) index: u32,
+    pub(crate) record: View<CqRecord>,
+    pub(crate) events: Arc<EventQueue<Event>>,
+    pub(crate) channel: Option<Arc<EventQueue<QueueId>>>,
+    /// How many of the queue pairs that receive here are UD.
+    pub(crate) datagram_qps: AtomicU32,
+    inner: SpinLock<Inner>,
+    /// The queue pairs whose sends complete here and had to wait. This lock is a leaf.
+    stalled: SpinLock<VecDeque<Arc<Qp>>>,
+    has_stalled: AtomicBool,
+    overrun_reported: AtomicBool,
+}
+
+#[derive(Default)]
+pub(crate) struct Inner {
+    pub(crate) entries: Entries,
+    pub(crate) inboxes: Inboxes,
+    /// As [`CqRecord::armed`], which only tells peers.
+    armed: u32,
+    /// Entries that may be polled before the inboxes need another look.
+    credit: usize,
+    senders: usize,
+}
+
+impl Cq {
+    pub(crate) fn new(
+        nic: &Arc<Nic>,
+        entries: u32,
+        events: Arc<EventQueue<Event>>,
+        channel: Option<Arc<EventQueue<QueueId>>>,
+    ) -> Result<Arc<Self>> {
+        const OPERATION: &str = "create a completion queue";
+        nic.cqs.insert(OPERATION, |index| {
+            let record = nic.control.map(|control| control.cq(index as u32));
+            record.armed.store(0, Relaxed);
+            record.covered.store(0, Relaxed);
+            let cq = Self {
+                nic: nic.clone(),
+                id: QueueId::fresh(),
+                index: index as u32,
+                record,
+                events,
+                channel,
+                datagram_qps: AtomicU32::new(0),
+                inner: SpinLock::default(),
+                stalled: SpinLock::default(),
+                has_stalled: AtomicBool::new(false),
+                overrun_reported: AtomicBool::new(false),
+            };
+            cq.resize(OPERATION, entries)?;
+            Ok(Arc::new(cq))
+        })
+    }
+
+    pub(crate) fn destroy(&self) {
+        self.nic.cqs.remove(self.index as usize);
+        self.stalled.lock().clear();
+        self.events.remove(|event| *event == Event::CqOverrun(self.id));
+        self.channel.iter().for_each(|channel| channel.remove(|id| *id == self.id));
+    }
+
+    pub(crate) fn capacity(&self) -> u32 {
+        self.inner.lock().entries.capacity() as u32
+    }
+
+    pub(crate) fn resize(&self, operation: &'static str, entries: u32) -> Result<()> {
+        check_limit(operation, "entries", entries, self.nic.info.limits.cq_entries)?;
+        self.with(|inner| {
+            inner.inboxes.serve(&self.record.doorbell, &mut inner.entries, Driver::Program);
+            let least = inner.entries.len().max(1);
+            if (entries as usize) < least {
+                let cause = format_args!("entries is {entries}, and it needs room for {least}");
+                return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
+            }
+            let no_memory = |_| Error::system(operation, "malloc", nix::errno::Errno::ENOMEM);
+            inner.entries.resize(entries as usize).map_err(no_memory)
+        })
+    }
+
+    /// Runs `work` under the lock, and then tells those who wait about the entries it added.
+    #[inline]
+    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut Inner) -> R) -> R {
+        let mut inner = self.inner.lock();
+        let result = work(&mut inner);
+        self.unlock(inner);
+        result
+    }
+
+    #[inline]
+    fn unlock(&self, mut inner: Guard<'_, Inner>) {
+        let Some(armed_for) = inner.entries.news.take() else { return };
+        let (fire, overrun) = (inner.armed >= armed_for, inner.entries.overrun);
+        if fire {
+            inner.armed = 0;
+            self.record.armed.store(0, Relaxed);
+        }
+        drop(inner);
+        // A waiter sets its word before it takes the lock to look, so this needs no fence.
+        self.record.waiter.wake(os::futex_wake);
+        if fire && let Some(channel) = &self.channel {
+            channel.push(self.id);
+        }
+        if overrun {
+            // The caller may hold locks that the report needs.
+            self.nic.this.call_agent(self.index, Urgency::Now);
+        }
+    }
+
+    /// Makes room for one more sender in the list of stalled ones, so that posting never has to.
+    pub(crate) fn add_sender(&self) {
+        let senders = self.with(|inner| {
+            inner.senders += 1;
+            inner.senders
+        });
+        let mut stalled = self.stalled.lock();
+        let more = senders.saturating_sub(stalled.len());
+        stalled.reserve(more);
+    }
+
+    pub(crate) fn remove_sender(&self, qp: &Arc<Qp>) {
+        self.with(|inner| inner.senders -= 1);
+        self.stalled.lock().retain(|stalled| !Arc::ptr_eq(stalled, qp));
+    }
+
+    /// Lists a queue pair whose send queue needs to be driven later.
+    pub(crate) fn stall(&self, qp: &Arc<Qp>, by: Driver) {
+        if !qp.listed.swap(true, SeqCst) {
+            let mut stalled = self.stalled.lock();
+            stalled.push_back(qp.clone());
+            self.has_stalled.store(true, Relaxed);
+            drop(stalled);
+            fence(SeqCst);
+        }
+        if by != Driver::Agent {
+            self.nic.this.call_agent(self.index, Urgency::Lazy);
+        }
+    }
+
+    /// Drives stalled queue pairs, and says how long those that are still stalled can rest.
+    #[inline(never)]
+    fn resume(&self, by: Driver) -> Option<Duration> {
+        if by != Driver::Agent && self.record.covered.load(Relaxed) != 0 {
+            self.record.covered.store(0, Relaxed);
+        }
+        let mut turns = if by == Driver::Program { RESUMED_PER_POLL } else { usize::MAX };
+        let mut rest = None;
+        while turns > 0 {
+            let mut stalled = self.stalled.lock();
+            let qp = stalled.pop_front();
+            turns = (turns - 1).min(stalled.len());
+            self.has_stalled.store(!stalled.is_empty(), Relaxed);
+            drop(stalled);
+            let Some(qp) = qp else { break };
+            qp.listed.store(false, SeqCst);
+            rest = [rest, qp.resume(by)].into_iter().flatten().min();
+        }
+        rest
+    }
+
+    /// The work outside the lock that may add entries.
+    #[inline]
+    fn drive(&self, by: Driver) -> Option<Duration> {
+        if self.datagram_qps.load(Relaxed) != 0 && self.nic.control.datagrams.is_ringing() {
+            datagram::sort(&self.nic);
+        }
+        if self.has_stalled.load(Relaxed) { self.resume(by) } else { None }
+    }
+
+    /// Polls, and says how long a sleeper may sleep.
+    #[inline]
+    fn poll_as(&self, into: &mut [WorkCompletion], by: Driver) -> Result<(usize, Duration)> {
+        self.nic.check_owner("poll the completion queue")?;
+        let rest = self.drive(by);
+        let mut guard = self.inner.lock();
+        let inner = &mut *guard;
+        let mut left = Served::All;
+        if inner.credit.min(inner.entries.len()) < into.len().max(1) {
+            left = inner.inboxes.serve(&self.record.doorbell, &mut inner.entries, by);
+            inner.credit = inner.entries.len();
+        }
+        let overrun = inner.entries.overrun;
+        let count = if overrun { 0 } else { inner.entries.take(&self.nic.control, into) };
+        inner.credit = inner.credit.saturating_sub(count);
+        self.unlock(guard);
+        if overrun {
+            return Err(self.report_overrun("poll the completion queue"));
+        }
+        if left != Served::All {
+            self.nic.this.call_agent(self.index, Urgency::Lazy);
+        }
+        Ok((count, [rest, left.rest()].into_iter().flatten().min().unwrap_or(Duration::MAX)))
+    }
+
+    #[inline]
+    pub(crate) fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize> {
+        Ok(self.poll_as(into, Driver::Program)?.0)
+    }
+
+    pub(crate) fn wait(&self, into: &mut [WorkCompletion], timeout: Duration) -> Result<usize> {
+        let mut count = self.poll(into)?;
+        if count > 0 || into.is_empty() {
+            return Ok(count);
+        }
+        let start = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(start.elapsed());
+            if count > 0 || left.is_zero() {
+                return Ok(count);
+            }
+            let mut polled = Ok((0, left));
+            self.record.waiter.sleep_unless(
+                || {
+                    polled = self.poll_as(into, Driver::Sleeper);
+                    polled.as_ref().ok().filter(|(count, _)| *count == 0).map(|(_, rest)| *rest)
+                },
+                |word, value, rest| os::futex_wait(word, value, rest.min(left)),
+            );
+            count = match polled?.0 {
+                0 => self.poll(into)?,
+                count => count,
+            };
+        }
+    }
+
+    /// Delivers the messages that have arrived. Their senders take them as delivered already.
+    pub(crate) fn settle(&self) {
+        let bell = &self.record.doorbell;
+        self.with(|inner| inner.inboxes.serve(bell, &mut inner.entries, Driver::Program));
+    }
+
+    pub(crate) fn arm(&self, notify: Notify) -> Result<()> {
+        const OPERATION: &str = "arm the completion queue";
+        self.nic.check_owner(OPERATION)?;
+        if self.channel.is_none() {
+            return Err(Error::new(ErrorKind::InvalidInput, OPERATION, "it has no channel")
+                .with_remedy("create it from a completion channel"));
+        }
+        let level = match notify {
+            Notify::Solicited => CqRecord::ARMED_SOLICITED,
+            _ => CqRecord::ARMED_ANY,
+        };
+        // What arrived before this call must not fire it.
+        self.drive(Driver::Program);
+        self.settle();
+        self.with(|inner| {
+            inner.armed = inner.armed.max(level);
+            self.record.armed.store(inner.armed, Relaxed);
+        });
+        // Pairs with a sender's fence: it sees the arming, or what follows sees its message.
+        fence(SeqCst);
+        if self.drive(Driver::Sleeper).is_some() {
+            self.nic.this.call_agent(self.index, Urgency::Now);
+        }
+        self.settle();
+        Ok(())
+    }
+
+    /// The agent's turn. Says how soon it should come back, if it has to.
+    pub(crate) fn cover(&self, tick: Duration) -> Option<Duration> {
+        let mut rest = None;
+        if self.has_stalled.load(Relaxed) {
+            // Pollers clear this, and while they do, they are the ones that keep time.
+            let alone = self.record.covered.swap(1, SeqCst) | self.record.armed.load(Relaxed) != 0;
+            fence(SeqCst);
+            rest = self.resume(Driver::Agent).map(|rest| if alone { rest } else { tick });
+        }
+        if rest.is_none() && self.record.covered.load(Relaxed) != 0 {
+            self.record.covered.store(0, Relaxed);
+        }
+        // A poller has the lock. It may well be the thread that this one has just preempted.
+        let Some(mut guard) = (0..64).find_map(|_| self.inner.try_lock()) else {
+            let armed = self.record.armed.load(Relaxed) != 0;
+            return Some(rest.unwrap_or(tick).min(if armed { tick / 32 } else { tick }));
+        };
+        let inner = &mut *guard;
+        let left = inner.inboxes.serve(&self.record.doorbell, &mut inner.entries, Driver::Agent);
+        let overrun = inner.entries.overrun;
+        self.unlock(guard);
+        if overrun {
+            self.report_overrun("poll the completion queue");
+        }
+        [rest, left.rest()].into_iter().flatten().min()
+    }
+
+    pub(crate) fn check_usable(&self, operation: &'static str) -> Result<()> {
+        let overrun = self.inner.lock().entries.overrun;
+        if overrun { Err(self.report_overrun(operation)) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn report_overrun(&self, operation: &'static str) -> Error {
+        if !self.overrun_reported.swap(true, Relaxed) {
+            self.events.push(Event::CqOverrun(self.id));
+            for qp in self.nic.qps.all() {
+                if [&qp.send_cq, &qp.receive_cq].iter().any(|cq| cq.id == self.id) && qp.fail() {
+                    qp.events.push(Event::QpFatal(qp.number));
+                }
+            }
+        }
+        let cause = format_args!("the completion queue overflowed its {} entries", self.capacity());
+        Error::new(ErrorKind::Overrun, operation, cause).with_remedy(
+            "give it an entry for every request of its queue pairs, unsignaled ones too",
+        )
+    }
+}

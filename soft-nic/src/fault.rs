@@ -1,0 +1,88 @@
+//! Why a request failed, more exactly than its status can say. The cause travels in the
+//! completion's `vendor_err`.
+
+use ferroce_driver::Status;
+
+macro_rules! causes {
+    ($($name:ident: $text:literal,)*) => {
+        /// The codes are shared with peers: add new causes at the end.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u8)]
+        pub(crate) enum Cause {
+            Unknown,
+            $($name,)*
+        }
+
+        impl Cause {
+            pub(crate) fn from_code(code: u32) -> Self {
+                [$(Self::$name,)*].into_iter().find(|c| *c as u32 == code).unwrap_or(Self::Unknown)
+            }
+
+            pub(crate) fn text(self) -> Option<&'static str> {
+                match self {
+                    Self::Unknown => None,
+                    $(Self::$name => Some($text),)*
+                }
+            }
+        }
+    };
+}
+
+causes! {
+    BadKey: "the key is unknown or was revoked",
+    OtherDomain: "the key belongs to another protection domain",
+    OtherQueuePair: "the type 2 window was bound by another queue pair",
+    OutOfRange: "the bytes reach outside the region or window",
+    NoRight: "the region or window was not given the access that this needs",
+    Unmapped: "the memory was unmapped while it was registered",
+    QpForbids: "the responder's access attribute forbids this, or its max_dest_rd_atomic is 0",
+    Unaligned: "an atomic's address must be a multiple of 8",
+    AtomicLength: "an atomic's local buffer must be exactly 8 bytes",
+    TooLong: "a message can be at most 2 GiB",
+    AboveMtu: "a datagram can be at most one MTU",
+    ReceiveTooSmall: "the receive buffer is smaller than the message",
+    NoReceive: "post receives before the peer sends, or raise rnr_retry",
+    WrongTransport: "UD can only send, and UC can neither read nor do atomics",
+    UnknownOpcode: "there is no such opcode",
+    NoProcess: "no process of this user in this network namespace has that QP number",
+    Incompatible: "the peer's process could not be attached, as when it runs another version of Ferroce",
+    NoQueuePair: "the peer's queue pair is reset or destroyed",
+    PeerNotReady: "the peer's queue pair is still in INIT, so it has not connected",
+    PeerFailed: "the peer's queue pair is in the error state",
+    PeerElsewhere: "the peer's queue pair is of another transport, or connected to another queue pair",
+    WrongPsn: "this sq_psn differs from the peer's rq_psn",
+    NotAWindow: "the key or handle is not that of a window of the right type",
+    WindowInUse: "a type 2 window must be invalidated before it is bound again",
+    BadBinding: "a type 2 window cannot be empty, and a type 1 window cannot be zero-based",
+    Malformed: "the memory shared with the peer holds nonsense",
+    ForeignAddress: "the address handle belongs to another protection domain",
+}
+
+/// A status with its cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fault {
+    status: u8,
+    pub(crate) cause: Cause,
+}
+
+impl Fault {
+    pub(crate) const NONE: Self = Self::new(Status::SUCCESS, Cause::Unknown);
+    pub(crate) const FLUSHED: Self = Self::new(Status::FLUSHED, Cause::Unknown);
+
+    pub(crate) const fn new(status: Status, cause: Cause) -> Self {
+        Self { status: status.0 as u8, cause }
+    }
+
+    #[inline]
+    pub(crate) fn status(self) -> Status {
+        Status(self.status.into())
+    }
+
+    pub(crate) fn to_bits(self) -> u32 {
+        u32::from(self.status) << 8 | self.cause as u32
+    }
+
+    pub(crate) fn from_bits(bits: u32) -> Self {
+        Self { status: (bits >> 8) as u8, cause: Cause::from_code(bits & 0xff) }
+    }
+}

@@ -1,0 +1,31 @@
+//! An RDMA device in software: `soft0`, one device for all of a user's processes on a host.
+//!
+//! This crate is internal and may change in any release. Programs depend on `ferroce`.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `objects` | The device and its objects, as the contract wants them |
+//! | `queue_pair` | States, work queues and completion rules, whatever the path |
+//! | `completion` | Completion queues, and the queues of events that descriptors signal |
+//! | `local` | The data path between queue pairs on one host |
+//! | `nic` | What a process has once: its tables, its peers and its agent thread |
+//! | `shared` | The memory that peers map, and the lock-free structures in it |
+//! | `os` | Every call to the operating system |
+
+mod completion;
+mod fault;
+mod limits;
+mod local;
+mod nic;
+mod objects;
+mod os;
+mod queue_pair;
+mod shared;
+mod spans;
+mod spin_lock;
+
+pub use limits::{NAME, describe};
+pub use objects::{
+    AddressHandle, Channel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region,
+    SharedReceiveQueue, Window,
+};

@@ -1,0 +1,77 @@
+//! What the soft NIC says about itself.
+
+use ferroce_driver::{
+    Capabilities, DeviceInfo, DeviceKind, GidEntry, GidType, LinkLayer, Mtu, PortInfo, PortState,
+    QpNumber,
+};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// The name of the soft NIC.
+pub const NAME: &str = "soft0";
+
+/// A QP number is its process's slot above this many bits of index.
+const QP_INDEX_BITS: u32 = 14;
+pub(crate) const QUEUE_PAIRS: usize = 1 << QP_INDEX_BITS;
+/// The first slot holds the management QPs and the last the multicast QP, so no process has them.
+pub(crate) const SLOTS: usize = 1 << (24 - QP_INDEX_BITS);
+pub(crate) const COMPLETION_QUEUES: usize = 1 << 14;
+/// Regions and windows together.
+pub(crate) const KEYS: usize = 1 << 20;
+pub(crate) const QUEUE_DEPTH: u32 = 1 << 16;
+pub(crate) const SGES: usize = 32;
+pub(crate) const MESSAGE_BYTES: u32 = 1 << 31;
+pub(crate) const MTU: Mtu = Mtu::B4096;
+
+pub(crate) fn qp_number(slot: u16, index: usize) -> QpNumber {
+    QpNumber(u32::from(slot) << QP_INDEX_BITS | index as u32)
+}
+
+#[inline]
+pub(crate) fn slot_of(number: QpNumber) -> u16 {
+    (number.0 >> QP_INDEX_BITS) as u16 % SLOTS as u16
+}
+
+#[inline]
+pub(crate) fn index_of(number: QpNumber) -> usize {
+    number.0 as usize % QUEUE_PAIRS
+}
+
+/// Describes the soft NIC, without starting it.
+pub fn describe() -> DeviceInfo {
+    let mut port = PortInfo::default();
+    port.state = PortState::Active;
+    port.link_layer = LinkLayer::Ethernet;
+    port.mtu = MTU;
+    port.message_bytes = MESSAGE_BYTES;
+    port.pkeys = vec![0xffff];
+    for (index, address) in (0..).zip([IpAddr::V4(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()])
+    {
+        let mut entry = GidEntry::default();
+        entry.index = index;
+        entry.gid = address.into();
+        entry.gid_type = GidType::RoceV2;
+        entry.interface = Some("lo".to_owned());
+        port.gids.push(entry);
+    }
+
+    let mut info = DeviceInfo::default();
+    info.name = NAME.to_owned();
+    info.kind = DeviceKind::Soft;
+    info.capabilities = Capabilities::all();
+    info.ports = vec![port];
+    let limits = &mut info.limits;
+    limits.queue_pairs = QUEUE_PAIRS as u32;
+    limits.queue_depth = QUEUE_DEPTH;
+    limits.sges = SGES as u32;
+    limits.read_sges = SGES as u32;
+    limits.inline_bytes = Some(1024);
+    limits.completion_queues = COMPLETION_QUEUES as u32;
+    limits.cq_entries = 1 << 22;
+    limits.srq_depth = QUEUE_DEPTH;
+    limits.srq_sges = SGES as u32;
+    limits.regions = KEYS as u32;
+    limits.region_bytes = 1 << 40;
+    limits.max_rd_atomic = 16;
+    limits.max_dest_rd_atomic = 16;
+    info
+}

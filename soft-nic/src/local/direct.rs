@@ -1,0 +1,352 @@
+//! Requests that the requester carries out alone. A request that is not done here has left no
+//! trace that doing it again would not overwrite.
+
+use super::execute::atomic;
+use super::link::Link;
+use super::message::{self, CHUNK_BYTES, Chunk, Flags, INLINE_BYTES, needed_access};
+use crate::limits::SGES;
+use crate::os::{CopyError, Direction};
+use crate::queue_pair::Qp;
+use crate::shared::key_table::Place;
+use crate::spans::{Spans, tail_length};
+use arrayvec::ArrayVec;
+use ferroce_driver::{Access, Opcode, SendFlags, SendRequest, Sge};
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The kernel cuts a copy short just below 2 GiB.
+const KERNEL_COPY_BYTES: usize = 1 << 30;
+
+/// Why a request was not done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Obstacle {
+    /// It needs the target's process, or it is going to fail.
+    Relay,
+    NoReceive,
+    /// The target has gone, failed or been reset.
+    Closed,
+}
+
+impl Link {
+    /// # Safety
+    /// `spans` must be the request's checked local side.
+    #[inline(always)]
+    pub(super) unsafe fn direct(
+        &mut self,
+        qp: &Qp,
+        request: &SendRequest,
+        spans: &Spans,
+    ) -> Result<(), Obstacle> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match request.opcode {
+                Opcode::WRITE => self.write(qp, request, spans),
+                Opcode::SEND | Opcode::SEND_WITH_IMMEDIATE => self.send(qp, request, spans),
+                Opcode::WRITE_WITH_IMMEDIATE => self.write_with_immediate(qp, request, spans),
+                Opcode::SEND_WITH_INVALIDATE => Err(Obstacle::Relay),
+                _ => self.fetch(qp, request, spans),
+            }
+        }
+    }
+
+    /// Whether a request would be relayed, as far as can be told while others are in flight. If
+    /// so, it can join them; if not, it waits until it can go directly.
+    pub(super) fn will_be_relayed(&self, request: &SendRequest, length: usize) -> bool {
+        let (opcode, (address, key)) = (request.opcode, request.remote());
+        let may_copy = self.peer.is_this || self.peer.copy_target().is_some();
+        if opcode.is_send() {
+            return self.board.is_none()
+                || opcode == Opcode::SEND_WITH_INVALIDATE
+                || (!may_copy && length > INLINE_BYTES);
+        }
+        let place =
+            self.peer.keys.check(key.0, self.scope, Access::empty(), address, length as u64);
+        let unmapped = !self.peer.is_this && place.is_ok_and(|place| place.offset == 0);
+        (opcode == Opcode::WRITE_WITH_IMMEDIATE && self.board.is_none())
+            || (unmapped && (opcode.is_atomic() || !may_copy))
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, key: u32) -> Result<(), Obstacle> {
+        if self.door.enter(&self.peer, key) { Ok(()) } else { Err(Obstacle::Closed) }
+    }
+
+    /// Marks the visit, and finds the remote side of a one-sided request unless it is empty.
+    #[inline(always)]
+    fn find_remote(
+        &mut self,
+        request: &SendRequest,
+        need: Access,
+        length: usize,
+    ) -> Result<Option<Place>, Obstacle> {
+        let (address, key) = request.remote();
+        self.enter(key.0)?;
+        if self.door.face.access.load(Relaxed) & need.bits() == 0 {
+            return Err(Obstacle::Relay);
+        }
+        if length == 0 {
+            return Ok(None);
+        }
+        let place = self.peer.keys.check(key.0, self.scope, need, address, length as u64);
+        let place = place.map_err(|_| Obstacle::Relay)?;
+        self.check_landed(place, length)?;
+        Ok(Some(place))
+    }
+
+    /// Bytes that an earlier send has yet to land in can only be reached behind it, by relay.
+    #[inline(always)]
+    fn check_landed(&mut self, place: Place, length: usize) -> Result<(), Obstacle> {
+        if place.address < self.unlanded.end
+            && self.unlanded.start < place.address.wrapping_add(length as u64)
+        {
+            if self.inbox.head.replies.progress.get().slot != self.producer.next().slot {
+                return Err(Obstacle::Relay);
+            }
+            self.unlanded = 0..0;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn write(
+        &mut self,
+        qp: &Qp,
+        request: &SendRequest,
+        from: &Spans,
+    ) -> Result<(), Obstacle> {
+        let length = from.len();
+        let Some(place) = self.find_remote(request, Access::REMOTE_WRITE, length)? else {
+            return Ok(());
+        };
+        // SAFETY: the key allows the write, and the mark keeps its memory from being reused.
+        unsafe {
+            match self.peer.locate(place, length) {
+                Some(to) => from.write_to(to),
+                None => self.kernel_copy(qp, Direction::ToPeer, from, 0..length, place)?,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn write_with_immediate(
+        &mut self,
+        qp: &Qp,
+        request: &SendRequest,
+        from: &Spans,
+    ) -> Result<(), Obstacle> {
+        if self.board.as_ref().ok_or(Obstacle::Relay)?.get(self.next_receive).is_none() {
+            return self.no_receive();
+        }
+        self.enter(request.remote().1.0)?;
+        self.reserve(0).ok_or(Obstacle::Relay)?;
+        // SAFETY: passed on from the caller.
+        unsafe { self.write(qp, request, from)? };
+        self.publish(request, from.len(), Flags::PLACED, None);
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn fetch(
+        &mut self,
+        qp: &Qp,
+        request: &SendRequest,
+        into: &Spans,
+    ) -> Result<(), Obstacle> {
+        let (opcode, length) = (request.opcode, into.len());
+        let Some(place) = self.find_remote(request, needed_access(opcode), length)? else {
+            return Ok(());
+        };
+        // SAFETY: the key allows the access, and the mark keeps its memory from being reused.
+        unsafe {
+            match (opcode, self.peer.locate(place, length)) {
+                (Opcode::READ, Some(from)) => into.scatter(0, from, length),
+                (Opcode::READ, None) => {
+                    self.kernel_copy(qp, Direction::FromPeer, into, 0..length, place)?;
+                }
+                (_, Some(word)) if (word as u64 | request.remote().0).is_multiple_of(8) => {
+                    let old = atomic(opcode, word.cast(), request.operands());
+                    into.scatter(0, (&raw const old).cast(), 8);
+                }
+                _ => return Err(Obstacle::Relay),
+            }
+        }
+        Ok(())
+    }
+
+    fn no_receive(&mut self) -> Result<(), Obstacle> {
+        self.enter(0).and(Err(Obstacle::NoReceive))
+    }
+
+    #[inline(always)]
+    unsafe fn send(
+        &mut self,
+        qp: &Qp,
+        request: &SendRequest,
+        from: &Spans,
+    ) -> Result<(), Obstacle> {
+        // The board is only read, so it needs no mark; `enter` then tells whether it was current.
+        let board = self.board.as_ref().ok_or(Obstacle::Relay)?;
+        let Some(receive) = board.get(self.next_receive) else { return self.no_receive() };
+        let length = from.len();
+        let (mut unlanded, mut mapped) = (self.unlanded.clone(), true);
+        let note = |_, place: Place, run: usize| {
+            let start = if unlanded.end == 0 { u64::MAX } else { unlanded.start };
+            let end = place.address.wrapping_add(run as u64);
+            unlanded = start.min(place.address)..unlanded.end.max(end);
+            mapped &= place.offset != 0;
+        };
+        let checked = self.peer.keys.check_receive(self.scope.pd, receive.sges(), length, note);
+        checked.map_err(|_| Obstacle::Relay)?;
+
+        if length <= INLINE_BYTES {
+            self.enter(0)?;
+            self.reserve(0).ok_or(Obstacle::Relay)?;
+            let slot = self.producer.next().slot(&self.inbox.slots);
+            // SAFETY: the slot is free, and has room for that much.
+            unsafe { from.gather(0, message::inline_payload(slot), length) };
+            self.publish(request, length, Flags::INLINE, None);
+            self.unlanded = unlanded;
+            return Ok(());
+        }
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if !mapped && !self.peer.is_this && self.send_through_inbox(request, from)? {
+                self.unlanded = unlanded;
+                return Ok(());
+            }
+            self.send_in_place(qp, request, from)
+        }
+    }
+
+    /// For memory that would take a system call, two copies of a chunk are faster than one.
+    #[inline(never)]
+    unsafe fn send_through_inbox(
+        &mut self,
+        request: &SendRequest,
+        from: &Spans,
+    ) -> Result<bool, Obstacle> {
+        if from.len() > CHUNK_BYTES {
+            return Ok(false);
+        }
+        self.enter(0)?;
+        let length = from.len() as u32;
+        let Some(position) = self.reserve(length) else { return Ok(false) };
+        let to = self.inbox.data(position, length).ok_or(Obstacle::Relay)?;
+        // SAFETY: that part of the data area is free.
+        unsafe { from.gather(0, to, from.len()) };
+        let slot = self.producer.next().slot(&self.inbox.slots);
+        message::describe_chunk(slot, request, Chunk { position, length, offset: 0 });
+        self.publish(request, from.len(), Flags::empty(), Some((position, length)));
+        Ok(true)
+    }
+
+    #[inline(never)]
+    unsafe fn send_in_place(
+        &mut self,
+        qp: &Qp,
+        request: &SendRequest,
+        from: &Spans,
+    ) -> Result<(), Obstacle> {
+        let receive = self.board.as_ref().and_then(|board| board.get(self.next_receive));
+        let sges = receive.ok_or(Obstacle::Relay)?.sges().filter(|sge| sge.length != 0);
+        let sges: ArrayVec<Sge, SGES> = sges.take(SGES).collect();
+        let mut done = 0;
+        for sge in &sges {
+            // Each key is checked again, under its own mark.
+            self.enter(sge.lkey.0)?;
+            self.reserve(0).ok_or(Obstacle::Relay)?;
+            let place = self.peer.keys.check_local(self.scope.pd, sge, true);
+            let (place, run) = (place.map_err(|_| Obstacle::Relay)?, sge.length as usize);
+            let run = run.min(from.len() - done);
+            self.check_landed(place, run)?;
+            // SAFETY: the target posted these bytes to be received into, and the mark keeps them
+            // from being handed back.
+            unsafe {
+                match self.peer.locate(place, run) {
+                    Some(to) => from.gather(done, to, run),
+                    None => {
+                        self.kernel_copy(qp, Direction::ToPeer, from, done..done + run, place)?
+                    }
+                }
+            }
+            done += run;
+            if done == from.len() {
+                self.publish(request, done, Flags::PLACED, None);
+                return Ok(());
+            }
+        }
+        Err(Obstacle::Relay)
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, length: u32) -> Option<u32> {
+        self.producer.reserve(&self.inbox.slots, length, || self.inbox.head.replies.progress.get())
+    }
+
+    /// Publishes the reserved slot as a message that uses the next receive.
+    #[inline(always)]
+    fn publish(
+        &mut self,
+        request: &SendRequest,
+        length: usize,
+        how: Flags,
+        data: Option<(u32, u32)>,
+    ) {
+        let slot = self.producer.next().slot(&self.inbox.slots);
+        let header = message::describe(slot, request, length, how);
+        self.producer.publish(&self.inbox.slots, header, data);
+        self.next_receive = self.next_receive.wrapping_add(1);
+        self.add_news(request.flags.contains(SendFlags::SOLICITED));
+    }
+
+    /// Copies between `part` of the local side and memory of the target's own, by system call.
+    ///
+    /// # Safety
+    /// The key of `place` must allow it, and have been checked under the present mark.
+    #[inline(never)]
+    unsafe fn kernel_copy(
+        &mut self,
+        qp: &Qp,
+        direction: Direction,
+        local: &Spans,
+        part: Range<usize>,
+        place: Place,
+    ) -> Result<(), Obstacle> {
+        let process = self.peer.copy_target().ok_or(Obstacle::Relay)?;
+        let iovecs = &self.door.visit.iovecs;
+        for offset in part.clone().step_by(KERNEL_COPY_BYTES) {
+            let length = (part.end - offset).min(KERNEL_COPY_BYTES);
+            let address = place.address.wrapping_add((offset - part.start) as u64);
+            // The kernel copies iovecs in order, so the last word of a write lands last.
+            let tail =
+                if direction == Direction::ToPeer { tail_length(address, length) } else { 0 };
+            let body = (length - tail) as u64;
+            let words = [1, address, body, address.wrapping_add(body), tail as u64];
+            // The first word, the guard page's address, is the target's to zero.
+            for (word, value) in iovecs.as_flattened()[1..].iter().zip(words) {
+                word.store(value, Relaxed);
+            }
+            // SAFETY: passed on from the caller.
+            match unsafe { process.copy(direction, local, offset, length, iovecs) } {
+                Ok(()) => qp.record.sends.kernel_copies.add(1),
+                Err(CopyError::Forbidden) => {
+                    self.peer.forbid_copies();
+                    return Err(Obstacle::Relay);
+                }
+                Err(CopyError::NoGuard) => {
+                    // If the target cancelled the copy, what it revoked must be checked anew
+                    // before another starts.
+                    iovecs[0][0].store(self.peer.identity.guard, Relaxed);
+                    self.door.leave(false);
+                    return Err(Obstacle::Relay);
+                }
+                Err(CopyError::Unmapped) => {
+                    self.relay.suspect = true;
+                    return Err(Obstacle::Relay);
+                }
+            }
+        }
+        Ok(())
+    }
+}

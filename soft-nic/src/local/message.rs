@@ -1,0 +1,154 @@
+//! The messages in an inbox.
+//!
+//! The header is the opcode under the flags. The words of the slot are:
+//!
+//! | word | low half | high half |
+//! | --- | --- | --- |
+//! | 0 | length of the whole request | immediate, or key to invalidate |
+//! | 1 | position of this chunk in the data area | its length |
+//! | 2 | its offset in the request | remote key |
+//! | 3 | remote address | |
+//! | 4, 5 | the operands of an atomic | |
+//!
+//! An `INLINE` send has its payload in words 1 to 6 instead, and a `PLACED` message only word 0.
+
+use crate::completion::Outcome;
+use crate::shared::mailbox::Mailbox;
+use crate::shared::ring::Slot;
+use ferroce_driver::{Access, CompletionFlags, Opcode, Operation, SendFlags, SendRequest};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The most that travels in the slot itself.
+pub(super) const INLINE_BYTES: usize = 48;
+/// The most that one message has in the data area.
+pub(super) const CHUNK_BYTES: usize = 32 << 10;
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Flags: u32 {
+        const INLINE = 1 << 8;
+        /// The requester has put the payload where it belongs.
+        const PLACED = 1 << 9;
+        const SOLICITED = 1 << 10;
+        /// Nothing is checked yet, and the requester waits for a reply.
+        const RELAYED = 1 << 11;
+        /// The requester has seen every earlier reply, so stop discarding.
+        const RESTART = 1 << 12;
+        /// The kernel found part of the memory unmapped, so look before touching it.
+        const SUSPECT = 1 << 13;
+    }
+}
+
+/// A run of a request's bytes in the data area.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Chunk {
+    pub(super) position: u32,
+    pub(super) length: u32,
+    pub(super) offset: u32,
+}
+
+/// Fills in word 0, and returns the header.
+#[inline]
+pub(super) fn describe(slot: &Slot, request: &SendRequest, length: usize, flags: Flags) -> u32 {
+    slot.set_pair(0, length as u32, request.extra());
+    let solicited = request.flags.contains(SendFlags::SOLICITED);
+    request.opcode.0 | flags.bits() | if solicited { Flags::SOLICITED.bits() } else { 0 }
+}
+
+/// Fills in words 1 to 5.
+pub(super) fn describe_chunk(slot: &Slot, request: &SendRequest, chunk: Chunk) {
+    let ((address, key), [first, second]) = (request.remote(), request.operands());
+    slot.set_pair(1, chunk.position, chunk.length);
+    slot.set_pair(2, chunk.offset, key.0);
+    for (word, value) in slot.words[3..].iter().zip([address, first, second]) {
+        word.store(value, Relaxed);
+    }
+}
+
+/// Where an inline payload goes.
+#[inline]
+pub(super) fn inline_payload(slot: &Slot) -> *mut u8 {
+    slot.words[1..].as_ptr().cast_mut().cast()
+}
+
+/// The right that a one-sided operation needs.
+#[inline]
+pub(super) fn needed_access(opcode: Opcode) -> Access {
+    match opcode {
+        Opcode::READ => Access::REMOTE_READ,
+        _ if opcode.is_atomic() => Access::REMOTE_ATOMIC,
+        _ => Access::REMOTE_WRITE,
+    }
+}
+
+/// What a receive reports of a message.
+#[inline]
+pub(super) fn outcome(opcode: Opcode, length: u32, extra: u32, solicited: bool) -> Outcome {
+    let (operation, flags) = match opcode {
+        Opcode::WRITE_WITH_IMMEDIATE => (Operation::RECEIVE_WRITE, CompletionFlags::IMMEDIATE),
+        Opcode::SEND_WITH_IMMEDIATE => (Operation::RECEIVE, CompletionFlags::IMMEDIATE),
+        Opcode::SEND_WITH_INVALIDATE => (Operation::RECEIVE, CompletionFlags::INVALIDATED),
+        _ => (Operation::RECEIVE, CompletionFlags::empty()),
+    };
+    let extra = if flags.is_empty() { 0 } else { extra };
+    Outcome { extra, flags: flags.bits() as u8, solicited, ..Outcome::new(operation, length) }
+}
+
+/// A message whose lengths have been checked against the inbox and against each other.
+pub(super) struct Message<'a> {
+    slot: &'a Slot,
+    pub(super) opcode: Opcode,
+    pub(super) flags: Flags,
+    pub(super) length: u32,
+    pub(super) extra: u32,
+    /// The bytes of this message, for `chunk.length`.
+    pub(super) data: *mut u8,
+    pub(super) chunk: Chunk,
+}
+
+impl<'a> Message<'a> {
+    #[inline]
+    pub(super) fn read(mailbox: &Mailbox, header: u32, slot: &'a Slot) -> Option<Self> {
+        let (opcode, flags) = (Opcode(header & 0xff), Flags::from_bits_truncate(header));
+        let (length, extra) = slot.pair(0);
+        let (data, chunk) = if flags.intersects(Flags::INLINE | Flags::PLACED) {
+            let here = if flags.contains(Flags::PLACED) { 0 } else { length };
+            let chunk = Chunk { position: 0, length: here, offset: length - here };
+            (Some(inline_payload(slot)).filter(|_| here as usize <= INLINE_BYTES)?, chunk)
+        } else {
+            let ((position, here), (offset, _)) = (slot.pair(1), slot.pair(2));
+            let data = mailbox.data(position, here).filter(|_| here <= length)?;
+            (
+                data,
+                Some(Chunk { position, length: here, offset })
+                    .filter(|_| offset <= length - here)?,
+            )
+        };
+        Some(Self { slot, opcode, flags, length, extra, data, chunk })
+    }
+
+    /// Its part of the data area, if it has one.
+    #[inline]
+    pub(super) fn data_range(&self) -> Option<(u32, u32)> {
+        let in_slot = self.flags.intersects(Flags::INLINE | Flags::PLACED);
+        (!in_slot).then_some((self.chunk.position, self.chunk.length))
+    }
+
+    #[inline]
+    pub(super) fn is_last(&self) -> bool {
+        self.chunk.offset + self.chunk.length == self.length
+    }
+
+    #[inline]
+    pub(super) fn outcome(&self) -> Outcome {
+        outcome(self.opcode, self.length, self.extra, self.flags.contains(Flags::SOLICITED))
+    }
+
+    pub(super) fn remote(&self) -> (u64, u32) {
+        (self.slot.words[3].load(Relaxed), self.slot.pair(2).1)
+    }
+
+    pub(super) fn operands(&self) -> [u64; 2] {
+        [4, 5].map(|word| self.slot.words[word].load(Relaxed))
+    }
+}

@@ -1,0 +1,297 @@
+//! The receiving end of a connection: serves the inbox, replies, and winds down after an error.
+//! It lives under the lock of the completion queue that its receives complete on.
+
+use super::execute::{self, Refusal};
+use super::message::{Flags, Message};
+use super::relay::WINDOW;
+use super::visitors::{Presence, Visitor};
+use crate::completion::{Driver, Entries};
+use crate::fault::{Cause, Fault};
+use crate::queue_pair::Qp;
+use crate::queue_pair::receiver::Receiver;
+use crate::shared::heap::Block;
+use crate::shared::mailbox::Mailbox;
+use crate::shared::ring::{Cursor, DATA_BYTES};
+use ferroce_driver::{Event, Opcode, Psn, QpState, Status, Transport};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
+
+/// How often a failed queue pair looks whether its peer has left.
+const RECHECK: Duration = Duration::from_millis(1);
+
+/// What is left after a turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Served {
+    All,
+    /// Something that only time will settle.
+    Later,
+    More,
+}
+
+impl Served {
+    pub(crate) fn rest(self) -> Option<Duration> {
+        match self {
+            Self::All => None,
+            Self::Later => Some(RECHECK),
+            Self::More => Some(Duration::ZERO),
+        }
+    }
+}
+
+pub(crate) struct Responder {
+    pub(super) receiver: Receiver,
+    inbox: Option<Inbox>,
+}
+
+/// One connection's inbox. A queue pair that is connected again gets a new one.
+pub(crate) struct Inbox {
+    mailbox: Mailbox,
+    block: Block,
+    cursor: Cursor,
+    /// The requester, once it has been looked up.
+    visitor: Option<Visitor>,
+    /// A relayed message failed, and those that followed it are not carried out.
+    discarding: bool,
+    /// A message put the queue pair in the error state, so no more are delivered.
+    broken: bool,
+    established: bool,
+    recheck_at: Option<Instant>,
+}
+
+impl Inbox {
+    pub(crate) fn new(qp: &Qp, psn: Psn) -> io::Result<Self> {
+        // A slot for every receive, so that a send never waits for the target to make room.
+        let slots = qp.capacity.receive_depth.max(WINDOW).next_power_of_two();
+        let (block, mailbox) = Mailbox::allocate(&qp.nic.heap, slots)?;
+        mailbox.head.sender.psn.store(psn.0, Relaxed);
+        qp.record.face.inbox.store(block.offset(), Relaxed);
+        qp.record.face.inbox_slots.store(slots, Relaxed);
+        Ok(Self {
+            mailbox,
+            block,
+            cursor: Cursor::default(),
+            visitor: None,
+            discarding: false,
+            broken: false,
+            established: false,
+            recheck_at: None,
+        })
+    }
+
+    #[inline]
+    fn publish_progress(&self, receiver: &Receiver) {
+        let replies = &self.mailbox.head.replies;
+        replies.receives.store(receiver.ended(), Relaxed);
+        replies.progress.set(self.cursor);
+    }
+
+    /// Serves messages, up to a ring's worth. With `by` absent, it stops at a relayed one.
+    #[inline]
+    fn drain(
+        &mut self,
+        receiver: &mut Receiver,
+        entries: &mut Entries,
+        by: Option<Driver>,
+    ) -> Served {
+        let (start, mut replied) = (self.cursor, false);
+        let served = loop {
+            let Some((header, slot)) = self.cursor.peek(&self.mailbox.slots) else {
+                break Served::All;
+            };
+            let relayed = header & Flags::RELAYED.bits() != 0;
+            if self.broken || (relayed && by.is_none()) {
+                break Served::All;
+            }
+            if self.cursor.slot.wrapping_sub(start.slot) as usize == self.mailbox.slots.len()
+                || (relayed && self.cursor.data.wrapping_sub(start.data) >= 4 * DATA_BYTES)
+            {
+                break Served::More;
+            }
+            let Some(message) = Message::read(&self.mailbox, header, slot) else {
+                let malformed = Refusal::Invalid(Cause::Malformed);
+                self.broken = refuse(receiver, entries, malformed, None);
+                self.cursor.advance(None);
+                continue;
+            };
+            let (sequence, opcode) = (self.cursor.slot, message.opcode);
+            self.cursor.advance(message.data_range());
+            if !relayed {
+                if let Err(refusal) = execute::deliver(receiver, entries, &message) {
+                    self.broken = refuse(receiver, entries, refusal, Some(opcode));
+                }
+                continue;
+            }
+
+            let replies = &self.mailbox.head.replies;
+            let reliable = receiver.qp.transport == Transport::Rc;
+            if message.flags.contains(Flags::RESTART) || (!reliable && message.chunk.offset == 0) {
+                self.discarding = false;
+                replies.failure.store(0, Relaxed);
+            }
+            if !self.discarding
+                && let Err(refusal) = execute::relayed(receiver, entries, &message)
+            {
+                self.discarding = true;
+                self.broken = refuse(receiver, entries, refusal, Some(opcode));
+                if reliable {
+                    let failure = u64::from(sequence) << 32 | u64::from(refusal.reply().to_bits());
+                    replies.failure.store(failure, Relaxed);
+                }
+            }
+            replies.polled.store((by == Some(Driver::Program)).into(), Relaxed);
+            self.publish_progress(receiver);
+            replied = true;
+        };
+        if self.cursor != start {
+            self.publish_progress(receiver);
+            // The agent may have been called because the requester waits for room.
+            if replied || by == Some(Driver::Agent) {
+                self.announce_replies(&receiver.qp);
+            }
+            if self.broken {
+                // Only now, or the requester could find the gate closed and no reply.
+                receiver.qp.fail();
+            }
+        }
+        served
+    }
+
+    fn announce_replies(&mut self, qp: &Qp) {
+        if self.visitor.is_none() {
+            self.visitor = Visitor::of(qp);
+        }
+        if let Some(Visitor { peer, qp, .. }) = &self.visitor {
+            // Pairs with the fence of a requester that lies down.
+            fence(SeqCst);
+            peer.announce_replies(peer.control().qp(*qp).face.send_cq.load(Relaxed));
+        }
+    }
+}
+
+/// Acts on a refused message at its target. Says whether that has put it in the error state.
+#[cold]
+fn refuse(
+    receiver: &mut Receiver,
+    entries: &mut Entries,
+    refusal: Refusal,
+    opcode: Option<Opcode>,
+) -> bool {
+    let qp = receiver.qp.clone();
+    let holds_receive =
+        matches!(opcode, Some(Opcode::WRITE_WITH_IMMEDIATE | Opcode::SEND_WITH_INVALIDATE));
+    let report = match refusal {
+        Refusal::NoReceive if qp.transport == Transport::Rc => return false,
+        Refusal::Receive(fault) => Ok(fault),
+        Refusal::Invalid(Cause::Malformed) => Err(Event::QpFatal(qp.number)),
+        _ if qp.transport != Transport::Rc => {
+            qp.record.receives.dropped.add(1);
+            return false;
+        }
+        Refusal::Access(cause) if holds_receive => Ok(Fault::new(Status::LOCAL_ACCESS, cause)),
+        Refusal::Access(_) => Err(Event::QpAccessError(qp.number)),
+        _ => Err(Event::QpRequestError(qp.number)),
+    };
+    qp.change_state(|state| state != QpState::Reset, QpState::Error);
+    // An error that a receive can report gets no event.
+    match report {
+        Ok(fault) => receiver.end(entries, Err(fault)),
+        Err(event) => qp.events.push(event),
+    }
+    true
+}
+
+impl Responder {
+    pub(crate) fn new(qp: &Arc<Qp>) -> Self {
+        Self { receiver: Receiver::new(qp), inbox: None }
+    }
+
+    pub(crate) fn serves(&self, qp: &Arc<Qp>) -> bool {
+        Arc::ptr_eq(&self.receiver.qp, qp)
+    }
+
+    pub(crate) fn open(&mut self, inbox: Inbox) {
+        inbox.publish_progress(&self.receiver);
+        self.inbox = Some(inbox);
+    }
+
+    pub(crate) fn next_psn(&self) -> Option<Psn> {
+        self.inbox.as_ref().map(|inbox| Psn(inbox.mailbox.head.sender.psn.load(Relaxed)))
+    }
+
+    #[inline]
+    pub(crate) fn has_message(&self) -> bool {
+        self.inbox.as_ref().is_some_and(|inbox| inbox.cursor.peek(&inbox.mailbox.slots).is_some())
+    }
+
+    pub(crate) fn set_watched(&self, watched: bool) {
+        self.receiver.qp.record.face.watched.store(watched.into(), Relaxed);
+        // Pairs with the requester's fence: it sees this, or the next look sees its message.
+        fence(SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn serve(&mut self, entries: &mut Entries, by: Driver) -> Served {
+        let qp = &self.receiver.qp;
+        let (state, Some(inbox)) = (qp.state(), &mut self.inbox) else {
+            return self.wind_down(entries);
+        };
+        match state {
+            QpState::Error | QpState::Reset => return self.wind_down(entries),
+            QpState::ReadyToReceive
+                if !inbox.established && inbox.mailbox.head.sender.greeted.load(Relaxed) != 0 =>
+            {
+                inbox.established = true;
+                qp.events.push(Event::CommunicationEstablished(qp.number));
+            }
+            _ => {}
+        }
+        let served = inbox.drain(&mut self.receiver, entries, Some(by));
+        if inbox.broken { self.wind_down(entries) } else { served }
+    }
+
+    /// In the error state, flushes the receives as soon as the peer can no longer fill them.
+    #[cold]
+    fn wind_down(&mut self, entries: &mut Entries) -> Served {
+        let qp = &self.receiver.qp;
+        if qp.state() != QpState::Error {
+            return Served::All;
+        }
+        if let Some(inbox) = &mut self.inbox {
+            qp.close_gate();
+            if let Some(visitor) = Visitor::of(qp).filter(|visitor| visitor.is_inside(None)) {
+                let now = Instant::now();
+                // A peer that runs is out again before it is worth asking the kernel about it.
+                let due = inbox.recheck_at.get_or_insert(now + RECHECK);
+                if now < *due {
+                    return Served::Later;
+                }
+                *due = now + RECHECK;
+                if visitor.presence(&qp.nic, None) != Presence::Gone {
+                    return Served::Later;
+                }
+            }
+            self.close(entries);
+        }
+        self.receiver.flush(entries);
+        Served::All
+    }
+
+    /// Delivers the sends that have completed at their sender, and gives up the inbox.
+    fn close(&mut self, entries: &mut Entries) {
+        let Some(mut inbox) = self.inbox.take() else { return };
+        inbox.drain(&mut self.receiver, entries, None);
+        let qp = &self.receiver.qp;
+        if let Some(visitor) = Visitor::of(qp) {
+            qp.nic.retired.keep(visitor, None, Arc::new(inbox.block));
+        }
+    }
+
+    /// For the reset state.
+    pub(crate) fn clear(&mut self, entries: &mut Entries) {
+        self.close(entries);
+        self.receiver.clear(entries);
+    }
+}

@@ -1,0 +1,64 @@
+//! The thread that covers for a program while it neither posts nor polls.
+//!
+//! It answers peers that attach, serves inboxes, and drives requests that had to wait. While
+//! there is traffic it dozes, waking at every tick, so that producers need no system call to be
+//! sure of it. Then it sleeps until it is called.
+
+use super::Nic;
+use crate::local::datagram;
+use crate::os::{self, DeathWatch};
+use crate::shared::sleep::Depth;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// The longest that a lazy call waits.
+const TICK: Duration = Duration::from_millis(2);
+/// How long after the last call the agent goes on dozing.
+const DOZE: Duration = Duration::from_millis(50);
+
+pub(super) fn spawn(nic: Arc<Nic>) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name("ferroce-agent".to_owned()).spawn(move || run(&nic))
+}
+
+fn run(nic: &Arc<Nic>) {
+    os::become_agent();
+    // No peer has our memory yet: this thread is the one that hands it out.
+    let _watch = DeathWatch::start(&nic.control.life);
+    let control = &*nic.control;
+    let mut attending = Vec::with_capacity(64);
+    let mut last_call: Option<Instant> = None;
+
+    while !nic.stopping.load(SeqCst) {
+        control.alarm.rise();
+        let has_calls = || control.calls.is_ringing() || control.datagrams.is_ringing();
+        if has_calls() {
+            last_call = Some(Instant::now());
+        }
+        if control.datagrams.is_ringing() {
+            datagram::sort(nic);
+        }
+        control.calls.take(|cq| attending.push(cq));
+        attending.sort_unstable();
+        attending.dedup();
+
+        let mut pause = nic.peers.retry_accept();
+        attending.retain(|&index| {
+            let again = nic.cqs.get(index).and_then(|cq| cq.cover(TICK));
+            pause = pause.min(again.unwrap_or(Duration::MAX));
+            again.is_some()
+        });
+
+        let dozing = last_call.is_some_and(|call| call.elapsed() < DOZE);
+        let depth = if dozing { Depth::Doze } else { Depth::Sleep };
+        if dozing {
+            pause = pause.min(TICK);
+        }
+        if pause.is_zero() || !control.alarm.lie_down(depth, has_calls) {
+            pause = Duration::ZERO;
+        }
+        nic.peers.wait(nic, pause);
+    }
+}

@@ -1,0 +1,166 @@
+//! What a process has once, however often it opens the device.
+
+mod agent;
+pub(crate) mod keys;
+pub(crate) mod peer;
+pub(crate) mod peers;
+mod registry;
+
+use crate::completion::Cq;
+use crate::limits::{COMPLETION_QUEUES, QUEUE_PAIRS, SLOTS, describe};
+use crate::local::visitors::Retired;
+use crate::os::{self, Bell, Generation, GuardPage, Socket};
+use crate::queue_pair::Qp;
+use crate::shared::heap::Heap;
+use crate::shared::layout::Control;
+use crate::shared::segment::{Segment, View};
+use crate::spin_lock::SpinLock;
+use ferroce_driver::{DeviceInfo, Error, ErrorKind, Result};
+use keys::Keys;
+use peer::{Identity, Peer};
+use peers::Peers;
+use registry::Registry;
+use std::io;
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+
+const OPEN: &str = "open soft0";
+
+pub(crate) struct Nic {
+    pub(crate) generation: Generation,
+    pub(crate) info: DeviceInfo,
+    pub(crate) control: View<Control>,
+    pub(crate) heap: Arc<Heap>,
+    /// This process, as a peer of its own queue pairs.
+    pub(crate) this: Arc<Peer>,
+    pub(crate) peers: Peers,
+    pub(crate) keys: Keys,
+    pub(crate) qps: Registry<Qp>,
+    pub(crate) cqs: Registry<Cq>,
+    pub(crate) retired: Retired,
+    /// Held while datagrams are taken from peers' outboxes.
+    pub(crate) sorting_datagrams: SpinLock<()>,
+    serials: AtomicU32,
+    stopping: AtomicBool,
+    _guard: GuardPage,
+}
+
+impl Nic {
+    fn new() -> Result<Self> {
+        let system = |call| move |error| out_of_resources(OPEN, call, error);
+        let segment = Arc::new(Segment::create().map_err(system("creating shared memory"))?);
+        let guard = GuardPage::new().map_err(system("mmap"))?;
+        let id = os::random().map_err(system("getrandom"))? | 1;
+        let salt = os::random().map_err(system("getrandom"))? as u32;
+        let (slot, listener) = claim_slot(id)?;
+        let identity = Identity { id, slot, salt, guard: guard.address() };
+        let keys = Keys::new(&segment.control, salt).map_err(system("mmap"))?;
+        let bell = Bell::new().map_err(system("eventfd"))?;
+        segment.control.peers[usize::from(slot)].id.store(id, Relaxed);
+        Ok(Self {
+            generation: Generation::current(),
+            info: describe(),
+            control: segment.control.clone(),
+            heap: Heap::new(segment.clone()),
+            this: Arc::new(Peer::this(identity, segment, bell, keys.table.clone())),
+            peers: Peers::new(listener).map_err(system("epoll"))?,
+            keys,
+            // A QP number comes round again as late as it can: an old peer may still use it.
+            qps: Registry::new("queue pairs", QUEUE_PAIRS, QUEUE_PAIRS),
+            cqs: Registry::new("completion queues", COMPLETION_QUEUES, 64),
+            retired: Retired::default(),
+            sorting_datagrams: SpinLock::default(),
+            serials: AtomicU32::new(1),
+            stopping: AtomicBool::new(false),
+            _guard: guard,
+        })
+    }
+
+    /// A number that is not zero, and differs from the four billion before it.
+    pub(crate) fn serial(&self) -> u32 {
+        std::iter::repeat_with(|| self.serials.fetch_add(1, Relaxed)).find(|&n| n != 0).unwrap_or(1)
+    }
+
+    /// Refuses the use of a parent's objects in a forked child.
+    #[inline]
+    pub(crate) fn check_owner(&self, operation: &'static str) -> Result<()> {
+        if !self.generation.is_inherited() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::InvalidState, operation, "the object was made before a fork")
+            .with_remedy("open the device again in the child"))
+    }
+}
+
+/// An error from the system, with the limit to raise if that is the likely cause.
+pub(crate) fn out_of_resources(operation: &'static str, call: &str, error: io::Error) -> Error {
+    let remedy = match error.raw_os_error() {
+        Some(libc::EMFILE) => "raise the limit on open files (ulimit -n)",
+        Some(libc::EFBIG) => "raise the limit on file size (ulimit -f)",
+        Some(libc::ENOMEM) => "free memory, or raise the limit on address space (ulimit -v)",
+        _ => return Error::system(operation, call, error),
+    };
+    Error::system(operation, call, error).with_remedy(remedy)
+}
+
+/// Takes a host-wide slot, by being the one to bind its name.
+fn claim_slot(random: u64) -> Result<(u16, Socket)> {
+    let usable = SLOTS as u64 - 2;
+    for step in 0..usable {
+        let slot = (1 + ((random >> 8) + step) % usable) as u16;
+        match Socket::listen(&slot.to_string()) {
+            Ok(listener) => return Ok((slot, listener)),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(out_of_resources(OPEN, "binding a Unix socket", error)),
+        }
+    }
+    let cause = format_args!("{usable} processes have it open, which is the limit for one user");
+    Err(Error::new(ErrorKind::LimitExceeded, OPEN, cause))
+}
+
+/// The NIC with its agent. The agent stops when the program's last object is gone.
+pub(crate) struct Running {
+    nic: Arc<Nic>,
+    agent: Option<JoinHandle<()>>,
+}
+
+impl Running {
+    pub(crate) fn get() -> Result<Arc<Self>> {
+        static CURRENT: Mutex<Weak<Running>> = Mutex::new(Weak::new());
+        let mut current = CURRENT.lock().unwrap();
+        if let Some(running) = current.upgrade().filter(|nic| !nic.generation.is_inherited()) {
+            return Ok(running);
+        }
+        let nic = Arc::new(Nic::new()?);
+        let agent = agent::spawn(nic.clone())
+            .map_err(|error| out_of_resources(OPEN, "starting a thread", error))?;
+        let running = Arc::new(Self { nic, agent: Some(agent) });
+        *current = Arc::downgrade(&running);
+        Ok(running)
+    }
+}
+
+impl Deref for Running {
+    type Target = Arc<Nic>;
+
+    fn deref(&self) -> &Arc<Nic> {
+        &self.nic
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let Some(agent) = self.agent.take() else { return };
+        if self.nic.generation.is_inherited() {
+            // The thread exists only in the parent.
+            return std::mem::forget(agent);
+        }
+        self.nic.heap.close();
+        self.nic.stopping.store(true, SeqCst);
+        self.nic.this.bell.ring();
+        _ = agent.join();
+    }
+}

@@ -1,0 +1,156 @@
+//! The open device, which makes every other object.
+
+use super::{Channel, CompletionQueue, QueuePair, Region, SharedReceiveQueue, Window};
+use crate::completion::EventQueue;
+use crate::fault::Cause;
+use crate::local::check_route;
+use crate::local::datagram::Route;
+use crate::nic::{Running, out_of_resources};
+use ferroce_driver::contract::{self, QpParts};
+use ferroce_driver::{
+    Access, DeviceInfo, Error, ErrorKind, Event, Handle, NetworkHeader, Path, Result, WindowType,
+};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// One opening of `soft0`, with asynchronous events of its own.
+#[derive(Clone)]
+pub struct Device {
+    pub(super) nic: Arc<Running>,
+    pub(super) events: Arc<EventQueue<Event>>,
+}
+
+/// The scope of keys.
+pub struct ProtectionDomain {
+    device: Device,
+    id: u32,
+}
+
+/// The way to a port, for datagrams.
+pub struct AddressHandle(Arc<Route>);
+
+impl Device {
+    /// Opens the device. The first opening in a process starts its agent thread.
+    pub fn open() -> Result<Self> {
+        let nic = Running::get()?;
+        let events = EventQueue::new().map_err(|e| out_of_resources("open soft0", "eventfd", e))?;
+        Ok(Self { nic, events: Arc::new(events) })
+    }
+
+    /// Refuses a part that another opening of the device made.
+    pub(super) fn check_part(
+        &self,
+        operation: &'static str,
+        what: &str,
+        owner: &Self,
+    ) -> Result<()> {
+        self.nic.check_owner(operation)?;
+        if Arc::ptr_eq(&self.events, &owner.events) {
+            return Ok(());
+        }
+        let cause = format_args!("the {what} belongs to another opening of the device");
+        Err(Error::new(ErrorKind::InvalidInput, operation, cause)
+            .with_remedy("make all parts from one open device"))
+    }
+
+    pub(super) fn domain(&self, operation: &'static str, pd: &ProtectionDomain) -> Result<u32> {
+        self.check_part(operation, "protection domain", &pd.device).map(|()| pd.id)
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+impl contract::Device for Device {
+    type ProtectionDomain = ProtectionDomain;
+    type Region = Region;
+    type Window = Window;
+    type AddressHandle = AddressHandle;
+    type Channel = Channel;
+    type CompletionQueue = CompletionQueue;
+    type SharedReceiveQueue = SharedReceiveQueue;
+    type QueuePair = QueuePair;
+
+    fn info(&self) -> &DeviceInfo {
+        &self.nic.info
+    }
+
+    fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
+        self.nic.check_owner("read an event")?;
+        Ok(self.events.pop(timeout))
+    }
+
+    fn explain(vendor_err: u32) -> Option<&'static str> {
+        Cause::from_code(vendor_err).text()
+    }
+
+    fn protection_domain(&self) -> Result<ProtectionDomain> {
+        self.nic.check_owner("create a protection domain")?;
+        Ok(ProtectionDomain { device: self.clone(), id: self.nic.serial() })
+    }
+
+    fn allocate(
+        &self,
+        pd: &ProtectionDomain,
+        length: usize,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Region> {
+        Region::allocate(self, pd, length, access, iova)
+    }
+
+    unsafe fn register(
+        &self,
+        pd: &ProtectionDomain,
+        memory: NonNull<[u8]>,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Region> {
+        Region::register(self, pd, memory, None, access, iova)
+    }
+
+    fn window(&self, pd: &ProtectionDomain, kind: WindowType) -> Result<Window> {
+        Window::new(self, pd, kind)
+    }
+
+    fn address_handle(&self, pd: &ProtectionDomain, path: &Path) -> Result<AddressHandle> {
+        const OPERATION: &str = "create an address handle";
+        let pd = self.domain(OPERATION, pd)?;
+        let source = check_route(&self.nic.info, OPERATION, path)?;
+        let header = source.zip(path.global).map(|(source, route)| NetworkHeader { source, route });
+        Ok(AddressHandle(Arc::new(Route { pd, service_level: path.service_level, header })))
+    }
+
+    fn channel(&self) -> Result<Channel> {
+        Channel::new(self)
+    }
+
+    fn completion_queue(&self, entries: u32, channel: Option<&Channel>) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, entries, channel)
+    }
+
+    fn shared_receive_queue(
+        &self,
+        pd: &ProtectionDomain,
+        depth: u32,
+        sges: u32,
+    ) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self, pd, depth, sges)
+    }
+
+    fn queue_pair(&self, parts: QpParts<'_, Self>) -> Result<QueuePair> {
+        QueuePair::new(self, parts)
+    }
+}
+
+impl contract::AddressHandle for AddressHandle {
+    #[inline]
+    fn handle(&self) -> Handle {
+        self.0.handle()
+    }
+}

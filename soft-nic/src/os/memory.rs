@@ -1,0 +1,118 @@
+//! Memory files, mappings and pages.
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+pub(crate) fn installed_memory() -> u64 {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 * page_size() as u64 }
+}
+
+/// A sparse file with no name, which can grow and never shrink: a mapping of it cannot fault.
+pub(crate) struct MemoryFile(File);
+
+impl MemoryFile {
+    pub(crate) fn create() -> io::Result<Self> {
+        let file = memfd_create(c"ferroce", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
+        Ok(Self(file.into()))
+    }
+
+    /// Takes over a file that a peer sent.
+    pub(crate) fn adopt(file: OwnedFd) -> io::Result<Self> {
+        let seals = SealFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GET_SEALS)?);
+        match seals.contains(SealFlag::F_SEAL_SHRINK) {
+            true => Ok(Self(file.into())),
+            false => Err(io::Error::other("the memory file is not sealed")),
+        }
+    }
+
+    pub(crate) fn grow(&self, length: u64) -> io::Result<()> {
+        // Past this limit the kernel would answer with a fatal signal.
+        if length > getrlimit(Resource::RLIMIT_FSIZE)?.0 {
+            return Err(io::Error::from_raw_os_error(libc::EFBIG));
+        }
+        if self.0.metadata()?.len() < length { self.0.set_len(length) } else { Ok(()) }
+    }
+
+    pub(crate) fn map(&self, offset: u64, length: u64) -> io::Result<MmapRaw> {
+        if self.0.metadata()?.len() < offset + length {
+            return Err(io::Error::other("the memory file is too short"));
+        }
+        let mapping = MmapOptions::new().offset(offset).len(length as usize).map_raw(&self.0)?;
+        // A core dump would fill in every hole.
+        mapping.advise(Advice::DontDump)?;
+        Ok(mapping)
+    }
+
+    /// Gives pages back to the system. They read as zeroes afterwards.
+    pub(crate) fn release(&self, offset: u64, length: u64) -> io::Result<()> {
+        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        Ok(fallocate(&self.0, mode, offset as i64, length as i64)?)
+    }
+}
+
+impl AsFd for MemoryFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Faults the pages in, as pinning would, and so finds out whether they are mapped with the
+/// access asked for. Kernels before 5.14 cannot, and there it succeeds.
+pub(crate) fn populate(memory: NonNull<[u8]>, write: bool) -> io::Result<()> {
+    let advice = if write { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    let lead = memory.addr().get() % page_size();
+    let start = memory.cast::<u8>().as_ptr().wrapping_sub(lead);
+    // SAFETY: this advice changes no byte and no mapping.
+    let advise = |start: *mut u8, length| unsafe { libc::madvise(start.cast(), length, advice) };
+    if memory.is_empty() || advise(start, lead.saturating_add(memory.len())) == 0 {
+        return Ok(());
+    }
+    let error = io::Error::last_os_error();
+    if advise(ptr::null_mut(), 0) == 0 { Err(error) } else { Ok(()) }
+}
+
+/// A page at a random address. A peer's every copy into this process starts with it, and so
+/// fails at once in a program that has since taken over the process id.
+pub(crate) struct GuardPage(usize);
+
+impl GuardPage {
+    pub(crate) fn new() -> io::Result<Self> {
+        // The smallest address space that we run in has 39 bits. The hint avoids its lowest
+        // quarter, where programs that are not position-independent keep their heap.
+        let hint = ((1 << 37) + super::random()? as usize % (1 << 37)) & !(page_size() - 1);
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: without MAP_FIXED the call replaces no mapping.
+        let page = unsafe { libc::mmap(hint as *mut _, page_size(), access, flags, -1, 0) };
+        if page == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the page is ours, and the advice only keeps it from children.
+        unsafe { libc::madvise(page, page_size(), libc::MADV_DONTFORK) };
+        Ok(Self(page as usize))
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.0 as u64
+    }
+}
+
+impl Drop for GuardPage {
+    fn drop(&mut self) {
+        // SAFETY: the page is ours, and nothing in this process points into it.
+        unsafe { libc::munmap(self.0 as *mut _, page_size()) };
+    }
+}

@@ -1,0 +1,20 @@
+//! Every call to the operating system. A port replaces this module alone.
+
+mod fork;
+mod memory;
+mod process;
+mod socket;
+mod wake;
+
+pub(crate) use fork::Generation;
+pub(crate) use memory::{GuardPage, MemoryFile, installed_memory, page_size, populate};
+pub(crate) use process::{
+    Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,
+};
+pub(crate) use socket::{Socket, SocketSet};
+pub(crate) use wake::{Bell, futex_wait, futex_wake};
+
+/// Unpredictable bits, for keys and names.
+pub(crate) fn random() -> std::io::Result<u64> {
+    getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))
+}

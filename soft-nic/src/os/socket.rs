@@ -1,0 +1,140 @@
+//! Abstract Unix sockets. They belong to the network namespace and vanish with their process.
+
+use super::fork::{Generation, close_in_children};
+use super::wake::timespec;
+use super::{Bell, ProcessId};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag,
+    SockType, UnixAddr, sockopt,
+};
+use nix::unistd::geteuid;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
+
+/// A socket for whole messages between processes of one user. No call on it blocks.
+pub(crate) struct Socket {
+    fd: RawFd,
+    generation: Generation,
+}
+
+fn address(name: &str) -> io::Result<UnixAddr> {
+    Ok(UnixAddr::new_abstract(format!("ferroce/{}/{name}", geteuid()).as_bytes())?)
+}
+
+impl Socket {
+    fn own(fd: RawFd) -> Self {
+        let generation = Generation::current();
+        close_in_children(fd, true);
+        Self { fd, generation }
+    }
+
+    fn open() -> io::Result<Self> {
+        let fd = socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?;
+        Ok(Self::own(std::os::fd::IntoRawFd::into_raw_fd(fd)))
+    }
+
+    pub(crate) fn listen(name: &str) -> io::Result<Self> {
+        let this = Self::open()?;
+        socket::bind(this.fd, &address(name)?)?;
+        socket::listen(&this, Backlog::MAXCONN)?;
+        Ok(this)
+    }
+
+    pub(crate) fn connect(name: &str) -> io::Result<Self> {
+        let this = Self::open()?;
+        socket::connect(this.fd, &address(name)?)?;
+        Ok(this)
+    }
+
+    pub(crate) fn accept(&self) -> io::Result<Self> {
+        Ok(Self::own(socket::accept4(self.fd, FLAGS)?))
+    }
+
+    /// The process at the other end, if it is visible from here. Fails if it is another user's.
+    pub(crate) fn peer(&self) -> io::Result<Option<ProcessId>> {
+        let credentials = socket::getsockopt(self, sockopt::PeerCredentials)?;
+        if credentials.uid() != geteuid().as_raw() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        Ok((credentials.pid() != 0).then_some(ProcessId(credentials.pid())))
+    }
+
+    pub(crate) fn send(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let files: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
+        let rights = [ControlMessage::ScmRights(&files)];
+        let data = [IoSlice::new(bytes)];
+        socket::sendmsg::<()>(self.fd, &data, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+        Ok(())
+    }
+
+    /// Receives one message and up to two files. A length of zero is the end.
+    pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+        let mut space = nix::cmsg_space!([RawFd; 2]);
+        let mut data = [IoSliceMut::new(bytes)];
+        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+        let message = socket::recvmsg::<()>(self.fd, &mut data, Some(&mut space), flags)?;
+        let mut files = Vec::new();
+        for control in message.cmsgs()? {
+            if let ControlMessageOwned::ScmRights(fds) = control {
+                // SAFETY: the kernel has just made these descriptors for us.
+                files.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+            }
+        }
+        Ok((message.bytes, files))
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open until `drop`; inherited objects are never used.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if !self.generation.is_inherited() {
+            close_in_children(self.fd, false);
+            // SAFETY: the descriptor is ours, and is not used again.
+            unsafe { libc::close(self.fd) };
+        }
+    }
+}
+
+/// Sockets to wait on. Each reports a change once, so its reader must read it dry.
+pub(crate) struct SocketSet(Epoll);
+
+impl SocketSet {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?))
+    }
+
+    pub(crate) fn add(&self, socket: &Socket, token: u64) -> io::Result<()> {
+        Ok(self.0.add(socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token))?)
+    }
+
+    /// Sleeps until `bell` rings or a socket changes, and calls `ready` with the token of each
+    /// socket that did. It may return early.
+    pub(crate) fn wait(&self, bell: &Bell, timeout: Duration, mut ready: impl FnMut(u64)) {
+        // `epoll_wait` alone could not time less than a millisecond.
+        let mut fds = [bell.as_fd(), self.0.0.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        if matches!(ppoll(&mut fds, Some(timespec(timeout)), None), Ok(0) | Err(Errno::EINTR)) {
+            return;
+        }
+        let [rung, changed] = fds.map(|fd| fd.any().unwrap_or(true));
+        if rung {
+            bell.silence();
+        }
+        if changed {
+            let mut events = [EpollEvent::empty(); 16];
+            let count = self.0.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+            events[..count].iter().for_each(|event| ready(event.data()));
+        }
+    }
+}

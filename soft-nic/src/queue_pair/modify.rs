@@ -1,0 +1,147 @@
+//! State changes that the program asks for.
+
+use super::Qp;
+use crate::completion::Driver;
+use crate::limits::slot_of;
+use crate::local::responder::Inbox;
+use crate::local::visitors::{self, Visitor};
+use crate::local::{self, datagram};
+use crate::nic::out_of_resources;
+use crate::nic::peers::Reach;
+use crate::spin_lock::Backoff;
+use ferroce_driver::{
+    Access, QpAttributes, QpNumber, QpState, Result, Transport, check_transition,
+};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+const OPERATION: &str = "modify the queue pair";
+
+/// How long connecting waits for a new peer process to answer. Requests wait for a slower one.
+const ATTACH_PATIENCE: Duration = Duration::from_millis(250);
+
+impl Qp {
+    pub(crate) fn modify(self: &Arc<Self>, changes: &QpAttributes) -> Result<()> {
+        self.nic.check_owner(OPERATION)?;
+        let mut attributes = self.attributes.lock().unwrap();
+        let from = self.state();
+        let to = check_transition(self.transport, from, changes)?;
+        self.nic.info.check_attributes(attributes.port.unwrap_or(1), changes)?;
+        if let Some(path) = &changes.path {
+            local::check_route(&self.nic.info, OPERATION, path)?;
+        }
+        if self.transport == Transport::Ud {
+            // Datagrams that have arrived meet the state and the Q_Key of that time.
+            datagram::sort(&self.nic);
+        }
+        match to {
+            QpState::Reset => {
+                if !self.shut_out_peer() {
+                    self.fail();
+                    return Err(visitors::stalled("reset the queue pair"));
+                }
+                self.clear();
+                *attributes = QpAttributes::default();
+            }
+            QpState::Error => {
+                self.fail();
+                self.sender.lock().resume(self, Driver::Program);
+                self.shut_out_peer();
+                self.receive_cq.settle();
+            }
+            _ => self.advance(from, to, &mut attributes, changes)?,
+        }
+        Ok(())
+    }
+
+    /// A step between two working states.
+    fn advance(
+        self: &Arc<Self>,
+        from: QpState,
+        to: QpState,
+        attributes: &mut QpAttributes,
+        changes: &QpAttributes,
+    ) -> Result<()> {
+        self.send_cq.check_usable(OPERATION)?;
+        self.receive_cq.check_usable(OPERATION)?;
+        if let (Some(peer), Some(psn)) = (changes.dest_qpn, changes.rq_psn) {
+            let inbox = Inbox::new(self, psn)
+                .map_err(|error| out_of_resources(OPERATION, "allocating shared memory", error))?;
+            self.dest_qpn.store(peer.0 + 1, SeqCst);
+            self.record.face.dest_qpn.store(peer.0, Relaxed);
+            self.with_responder(|responder, _| responder.open(inbox));
+        }
+        attributes.merge(changes);
+        self.show(attributes);
+        self.sender.lock().configure(attributes, changes);
+
+        // If it has failed meanwhile, that counts as having happened after this step.
+        if self.change_state(|state| state == from, to) {
+            if let Some(peer) = changes.dest_qpn {
+                self.record.face.gate.store(self.nic.serial(), SeqCst);
+                if self.state() == QpState::Error {
+                    self.close_gate();
+                }
+                self.attach(peer);
+            }
+            self.sender.lock().resume(self, Driver::Program);
+        }
+        Ok(())
+    }
+
+    fn show(&self, attributes: &QpAttributes) {
+        let mut access = attributes.access.unwrap_or_default() & Access::REMOTE;
+        if attributes.max_dest_rd_atomic.unwrap_or(0) == 0 {
+            access &= Access::REMOTE_WRITE;
+        }
+        self.access.store(access.bits(), Relaxed);
+        self.qkey.store(attributes.qkey.unwrap_or(0), Relaxed);
+        let face = &self.record.face;
+        face.access.store(access.bits(), Relaxed);
+        face.min_rnr_timer.store(attributes.min_rnr_timer.unwrap_or(0).into(), Relaxed);
+    }
+
+    /// Maps the peer's process now, so that it is not needed when the first request comes.
+    fn attach(&self, peer: QpNumber) {
+        let (mut backoff, start) = (Backoff::default(), std::time::Instant::now());
+        while let Reach::Pending { since, .. } = self.nic.peers.reach(&self.nic, slot_of(peer))
+            && since.min(start).elapsed() < ATTACH_PATIENCE
+        {
+            backoff.pause();
+        }
+    }
+
+    /// Closes the gate and waits for the peer to leave. Says whether no access of its can land.
+    pub(super) fn shut_out_peer(&self) -> bool {
+        self.close_gate();
+        Visitor::of(self).is_none_or(|visitor| visitor.wait_until_gone(&self.nic, None))
+    }
+
+    /// Enters the reset state, discarding requests and their completions.
+    pub(super) fn clear(self: &Arc<Self>) {
+        self.change_state(|_| true, QpState::Reset);
+        let mut sender = self.sender.lock();
+        sender.clear();
+        self.with_responder(|responder, entries| responder.clear(entries));
+        for cq in [&self.send_cq, &self.receive_cq] {
+            cq.with(|inner| inner.entries.purge(self.number));
+        }
+        for queue in [&self.record.sends, &self.record.receives] {
+            queue.retired.store(queue.posted.load(Relaxed), Relaxed);
+        }
+        drop(sender);
+        self.dest_qpn.store(0, SeqCst);
+        self.nic.retired.sweep();
+    }
+
+    pub(crate) fn query(self: &Arc<Self>) -> Result<QpAttributes> {
+        self.nic.check_owner("query the queue pair")?;
+        let mut attributes = *self.attributes.lock().unwrap();
+        attributes.state = Some(self.state());
+        attributes.sq_psn = attributes.sq_psn.map(|_| self.sender.lock().next_psn());
+        attributes.rq_psn =
+            self.with_responder(|responder, _| responder.next_psn()).or(attributes.rq_psn);
+        Ok(attributes)
+    }
+}

@@ -1,0 +1,85 @@
+//! The timers and retry counts of the request at the head of a send queue.
+
+use super::step::Wait;
+use crate::fault::{Cause, Fault};
+use ferroce_driver::timers::{UNLIMITED_RNR_RETRIES, ack_timeout, rnr_delay};
+use ferroce_driver::{QpAttributes, Status};
+use std::time::{Duration, Instant};
+
+/// A sleeper is not woken sooner than this to try again.
+pub(super) const SHORTEST_REST: Duration = Duration::from_micros(50);
+const LONGEST_REST: Duration = Duration::from_millis(16);
+
+#[derive(Default)]
+pub(super) struct Patience {
+    /// How long a peer may be missing; `None` is for ever.
+    budget: Option<Duration>,
+    rnr_retry: u8,
+    waiting: Option<Waiting>,
+}
+
+struct Waiting {
+    since: Instant,
+    not_before: Instant,
+    missing_since: Option<Instant>,
+    rnr_retries: u8,
+}
+
+impl Patience {
+    pub(super) fn configure(&mut self, attributes: &QpAttributes) {
+        let tries = u32::from(attributes.retry_count.unwrap_or(0)) + 1;
+        self.budget = attributes.timeout.and_then(ack_timeout).map(|timeout| timeout * tries);
+        self.rnr_retry = attributes.rnr_retry.unwrap_or(0);
+    }
+
+    /// Progress refills both counts.
+    #[inline]
+    pub(super) fn refill(&mut self) {
+        self.waiting = None;
+    }
+
+    /// Whether it is too early to try again.
+    pub(super) fn holds_back(&self) -> bool {
+        self.waiting.as_ref().is_some_and(|waiting| Instant::now() < waiting.not_before)
+    }
+
+    /// Notes one more reason to wait. Returns for how long it has waited, unless that is enough.
+    pub(super) fn wait(&mut self, reason: Wait) -> Result<Duration, Fault> {
+        let now = Instant::now();
+        let fresh = Waiting { since: now, not_before: now, missing_since: None, rnr_retries: 0 };
+        let waiting = self.waiting.get_or_insert(fresh);
+        let age = now - waiting.since;
+        let backoff = (age / 8).clamp(Duration::from_micros(5), LONGEST_REST / 4);
+        let delay = match reason {
+            Wait::Replies => Duration::ZERO,
+            Wait::Busy => backoff,
+            Wait::Receive(timer) => {
+                waiting.missing_since = None;
+                if self.rnr_retry != UNLIMITED_RNR_RETRIES {
+                    if waiting.rnr_retries >= self.rnr_retry {
+                        return Err(Fault::new(Status::RNR_RETRY_EXCEEDED, Cause::NoReceive));
+                    }
+                    waiting.rnr_retries += 1;
+                }
+                rnr_delay(timer)
+            }
+            Wait::Peer(cause) => {
+                let missing = now - *waiting.missing_since.get_or_insert(now);
+                if self.budget.is_some_and(|budget| missing >= budget) {
+                    return Err(Fault::new(Status::RETRY_EXCEEDED, cause));
+                }
+                backoff
+            }
+        };
+        waiting.not_before = now + delay;
+        Ok(age)
+    }
+
+    /// How long a sleeper can sleep before it tries again: longer, the longer the wait has been.
+    pub(super) fn rest(&self) -> Duration {
+        let Some(waiting) = &self.waiting else { return SHORTEST_REST };
+        let now = Instant::now();
+        let backoff = ((now - waiting.since) / 2).clamp(SHORTEST_REST, LONGEST_REST);
+        backoff.max(waiting.not_before.saturating_duration_since(now))
+    }
+}

@@ -1,0 +1,143 @@
+//! Posting to a queue pair's own receive queue.
+
+use super::Qp;
+use super::shared_receives::Srq;
+use crate::local::datagram;
+use crate::nic::{Nic, out_of_resources};
+use crate::shared::heap::Block;
+use crate::shared::receive_ring::{ReceiveRing, Shape};
+use ferroce_driver::contract::PostError;
+use ferroce_driver::{
+    Capacity, Error, ErrorKind, QpState, ReceiveRequest, Result, Transport, check_limit,
+};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
+
+pub(super) const POST: &str = "post a receive";
+
+pub(super) enum Receives {
+    Own(OwnReceives),
+    Shared(Arc<Srq>),
+}
+
+pub(super) struct OwnReceives {
+    pub(super) ring: ReceiveRing,
+    /// The copy that a connected peer reads.
+    board: Option<(ReceiveRing, Block)>,
+    shape: Shape,
+    posted: AtomicU32,
+}
+
+impl OwnReceives {
+    pub(super) fn new(nic: &Nic, transport: Transport, capacity: &Capacity) -> Result<Self> {
+        let shape = Shape { depth: capacity.receive_depth, sges: capacity.receive_sges };
+        let board = (transport != Transport::Ud).then(|| ReceiveRing::allocate(&nic.heap, shape));
+        let board = board.transpose().map_err(|error| {
+            out_of_resources("create a queue pair", "allocating shared memory", error)
+        })?;
+        Ok(Self { ring: ReceiveRing::private(shape), board, shape, posted: AtomicU32::new(0) })
+    }
+}
+
+impl Receives {
+    pub(super) fn board_offset(&self) -> u64 {
+        match self {
+            Self::Own(OwnReceives { board: Some((_, block)), .. }) => block.offset(),
+            _ => 0,
+        }
+    }
+}
+
+/// Publishes a chain of receives from the sequence number `first` on, up to `room` of them.
+/// Returns how many, and why not more.
+///
+/// # Safety
+/// The chain and its lists must be in place.
+#[inline]
+pub(super) unsafe fn publish(
+    ring: &ReceiveRing,
+    shape: Shape,
+    (first, room): (u32, u32),
+    chain: &ReceiveRequest,
+) -> (u32, Result<(), PostError>) {
+    let (mut next, mut count) = (Some(chain), 0);
+    while let Some(request) = next {
+        let field = "the number of SGEs (receive_sges)";
+        let admitted = match count < room {
+            true => check_limit(POST, field, request.sge_count(), shape.sges),
+            false => Err(full(shape.depth)),
+        };
+        if let Err(error) = admitted {
+            return (count, Err(PostError { posted: count as usize, error }));
+        }
+        // SAFETY: passed on from the caller.
+        unsafe {
+            ring.publish(first.wrapping_add(count), request.wr_id, request.sges());
+            next = request.next.as_ref();
+        }
+        count += 1;
+    }
+    (count, Ok(()))
+}
+
+#[cold]
+fn full(depth: u32) -> Error {
+    Error::new(ErrorKind::QueueFull, POST, format_args!("all {depth} slots are taken"))
+        .with_remedy("poll completions, which frees them, or create a deeper queue")
+}
+
+impl Qp {
+    /// # Safety
+    /// As the contract says for `post_receive`.
+    #[inline]
+    pub(crate) unsafe fn post_receive(&self, chain: &ReceiveRequest) -> Result<(), PostError> {
+        let own = self.own_receives().map_err(|error| PostError { posted: 0, error })?;
+        if self.transport == Transport::Ud {
+            // A datagram that came before this receive must not find it.
+            datagram::sort(&self.nic);
+        }
+        let (first, record) = (own.posted.load(Relaxed), &self.record.receives);
+        // Acquire pairs with the release of the poll that freed the slots.
+        let room = own.shape.depth.saturating_sub(first.wrapping_sub(record.retired.load(Acquire)));
+        // SAFETY: passed on from the caller.
+        let (count, result) = unsafe { publish(&own.ring, own.shape, (first, room), chain) };
+        own.posted.store(first.wrapping_add(count), Relaxed);
+        record.posted.store(first.wrapping_add(count), Relaxed);
+
+        // Either a flush finds these receives, or we find the error state. The fence comes before
+        // the board is written, or it would wait for cache lines that the peer holds.
+        fence(SeqCst);
+        if self.state() == QpState::Error {
+            self.call_responder();
+        }
+        if let Some((board, _)) = &own.board {
+            let mut next = Some(chain);
+            for sequence in (0..count).map(|index| first.wrapping_add(index)) {
+                let Some(request) = next else { break };
+                // SAFETY: passed on from the caller.
+                unsafe {
+                    board.publish(sequence, request.wr_id, request.sges());
+                    next = request.next.as_ref();
+                }
+            }
+        }
+        result
+    }
+
+    #[inline]
+    fn own_receives(&self) -> Result<&OwnReceives> {
+        self.nic.check_owner(POST)?;
+        match &self.receives {
+            Receives::Shared(_) => {
+                let cause = "the queue pair has a shared receive queue";
+                Err(Error::new(ErrorKind::InvalidInput, POST, cause).with_remedy("post it there"))
+            }
+            Receives::Own(_) if self.state() == QpState::Reset => {
+                Err(Error::new(ErrorKind::InvalidState, POST, "the queue pair is in RESET")
+                    .with_remedy("move it to INIT first"))
+            }
+            Receives::Own(own) => Ok(own),
+        }
+    }
+}

@@ -1,0 +1,429 @@
+//! The send queue. A request is carried out while it is posted if it can be. Otherwise it joins
+//! the backlog, with all behind it, and a poller or the agent resumes it.
+
+use super::backlog::Backlog;
+use super::patience::Patience;
+use super::step::{Step, Wait};
+use super::{BIND_TYPE_1, Qp, windows};
+use crate::completion::{Driver, Entry, Origin, Outcome};
+use crate::fault::{Cause, Fault};
+use crate::limits::MESSAGE_BYTES;
+use crate::local::datagram::Route;
+use crate::local::requester::Requester;
+use crate::shared::sleep::Urgency;
+use crate::spans::Spans;
+use arrayvec::ArrayVec;
+use ferroce_driver::contract::PostError;
+use ferroce_driver::{
+    Capacity, Error, ErrorKind, Event, Opcode, Operation, Psn, QpAttributes, QpState, Result,
+    SendFlags, SendRequest, Status, Transport, check_limit,
+};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+pub(super) const POST: &str = "post to the send queue";
+
+pub(super) struct SendQueue {
+    posted: u32,
+    ended: u32,
+    backlog: Backlog,
+    /// How many requests at the front of the backlog wait for replies.
+    in_flight: usize,
+    /// Completions that go to the completion queue together.
+    done: ArrayVec<Entry, 32>,
+    patience: Patience,
+    requester: Requester,
+    report_drained: bool,
+}
+
+impl SendQueue {
+    pub(super) fn new(capacity: &Capacity) -> Self {
+        Self {
+            posted: 0,
+            ended: 0,
+            backlog: Backlog::new(capacity),
+            in_flight: 0,
+            done: ArrayVec::new(),
+            patience: Patience::default(),
+            requester: Requester::default(),
+            report_drained: false,
+        }
+    }
+
+    pub(super) fn configure(&mut self, attributes: &QpAttributes, changes: &QpAttributes) {
+        self.patience.configure(attributes);
+        self.requester.configure(changes);
+        if changes.state.is_some_and(|state| state != QpState::SendQueueDrained) {
+            self.report_drained = false;
+        }
+        self.report_drained |= changes.notify_drained == Some(true);
+    }
+
+    pub(super) fn next_psn(&self) -> Psn {
+        self.requester.next_psn()
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.abandon();
+        while self.backlog.pop().is_some() {}
+        self.ended = self.posted;
+        self.requester = Requester::default();
+    }
+
+    /// Forgets what is in flight. The backlog keeps the requests.
+    fn abandon(&mut self) {
+        self.requester.disconnect();
+        self.in_flight = 0;
+        self.patience.refill();
+    }
+
+    /// # Safety
+    /// As the contract says for `post_send`.
+    #[inline]
+    pub(super) unsafe fn post(
+        &mut self,
+        qp: &Arc<Qp>,
+        first: &SendRequest,
+    ) -> Result<(), PostError> {
+        let state = qp.state();
+        if !state.takes_sends() {
+            return Err(too_early(state));
+        }
+        // Acquire pairs with the release of the poll that freed the slots.
+        let taken = self.posted.wrapping_sub(qp.record.sends.retired.load(Acquire));
+        let room = (qp.capacity.send_depth as usize)
+            .saturating_sub((taken as usize).max(self.backlog.len()));
+        let mut at_once = state == QpState::ReadyToSend && self.backlog.len() == 0;
+        let (mut next, mut posted, mut result) = (Some(first), 0, Ok(()));
+        while let Some(request) = next {
+            // SAFETY: the caller keeps the chain and all that it points to in place, and `admit`
+            // has checked the request against the queue's room and capacity.
+            unsafe {
+                if let Err(error) = admit(qp, request, posted < room) {
+                    result = Err(PostError { posted, error });
+                    break;
+                }
+                let step = at_once.then(|| self.start(qp, request));
+                if let Some(Step::Done(length)) = step {
+                    self.end(qp, request, Ok(length));
+                } else {
+                    at_once = false;
+                    self.defer(qp, request, step);
+                }
+                next = request.next.as_ref();
+            }
+            posted += 1;
+        }
+        self.posted = self.posted.wrapping_add(posted as u32);
+        qp.record.sends.posted.store(self.posted, Relaxed);
+        if at_once {
+            self.hand_over(qp);
+        } else if self.resume(qp, Driver::Program).is_some()
+            && qp.send_cq.record.armed.load(Relaxed) != 0
+        {
+            // The program is about to sleep on its channel, and will not drive this itself.
+            qp.nic.this.call_agent(qp.send_cq.index, Urgency::Now);
+        }
+        result
+    }
+
+    /// Puts a request in the backlog. `step` is how far it came, if it was tried.
+    ///
+    /// # Safety
+    /// The request must have been admitted, and all that it points to be in place.
+    #[inline(never)]
+    unsafe fn defer(&mut self, qp: &Arc<Qp>, request: &SendRequest, step: Option<Step>) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let is_datagram = qp.transport == Transport::Ud && request.opcode.is_send();
+            let route = is_datagram.then(|| Route::share(request.destination().0));
+            self.backlog.push(request, route);
+        }
+        if let Some(step) = step {
+            self.follow(qp, step, Driver::Program);
+        }
+    }
+
+    /// Checks the local side of a request, and gives it to the data path.
+    ///
+    /// # Safety
+    /// All that the request points to must be in place.
+    #[inline(always)]
+    unsafe fn start(&mut self, qp: &Arc<Qp>, request: &SendRequest) -> Step {
+        if !carries_data(qp.transport, request.opcode) {
+            return self.start_without_data(qp, request);
+        }
+        let mut spans = Spans::default();
+        // SAFETY: passed on from the caller. The spans stay registered while the send queue's
+        // lock is held: deregistration passes through it.
+        unsafe {
+            match find_local(qp, request, &mut spans) {
+                Ok(()) => self.requester.start(qp, request, &spans),
+                Err(fault) => Step::Fail(fault),
+            }
+        }
+    }
+
+    #[cold]
+    fn start_without_data(&mut self, qp: &Arc<Qp>, request: &SendRequest) -> Step {
+        let cause = match request.opcode {
+            _ if self.in_flight > 0 => return Step::Wait(Wait::Replies),
+            Opcode::BIND_WINDOW | Opcode::LOCAL_INVALIDATE | BIND_TYPE_1 => {
+                if qp.transport != Transport::Ud {
+                    // Our own mark may be on the very key that is about to be withdrawn.
+                    self.requester.leave();
+                    return windows::carry_out(qp, request);
+                }
+                Cause::WrongTransport
+            }
+            opcode if carries_data(Transport::Rc, opcode) => Cause::WrongTransport,
+            _ => Cause::UnknownOpcode,
+        };
+        Step::Fail(Fault::new(Status::LOCAL_OPERATION, cause))
+    }
+
+    /// Ends the oldest request that has not ended.
+    #[inline(always)]
+    fn end(&mut self, qp: &Qp, request: &SendRequest, result: Result<u32, Fault>) {
+        self.ended = self.ended.wrapping_add(1);
+        let record = &qp.record.sends;
+        let (fault, outcome) = match result {
+            Ok(length) => {
+                record.succeeded.add(1);
+                record.bytes.add(length.into());
+                if !request.flags.contains(SendFlags::SIGNALED) {
+                    return;
+                }
+                let operation = match request.opcode {
+                    BIND_TYPE_1 => Operation::BIND_WINDOW,
+                    opcode => opcode.operation(),
+                };
+                (Fault::NONE, Outcome::new(operation, length))
+            }
+            Err(fault) => {
+                record.errors.add((fault != Fault::FLUSHED).into());
+                (fault, Outcome::default())
+            }
+        };
+        if self.done.is_full() {
+            self.hand_over(qp);
+        }
+        let (wr_id, retires) = (request.wr_id, self.ended);
+        self.done.push(Entry {
+            wr_id,
+            qp: qp.number,
+            retires,
+            origin: Origin::Send,
+            fault,
+            outcome,
+        });
+    }
+
+    fn end_front(&mut self, qp: &Qp, result: Result<u32, Fault>) {
+        if let Some(request) = self.backlog.pop() {
+            self.end(qp, &request, result);
+        }
+        self.patience.refill();
+    }
+
+    /// Tells the peer what it was sent, and then the completion queue what has ended.
+    #[inline]
+    fn hand_over(&mut self, qp: &Qp) {
+        self.requester.leave();
+        if !self.done.is_empty() {
+            qp.send_cq.with(|inner| self.done.iter().for_each(|entry| inner.entries.push(*entry)));
+            self.done.clear();
+        }
+    }
+
+    /// Takes the backlog as far as it goes. If it is stalled, says how long it can rest.
+    #[inline(never)]
+    pub(super) fn resume(&mut self, qp: &Arc<Qp>, by: Driver) -> Option<Duration> {
+        let stalled = loop {
+            let state = qp.state();
+            if matches!(state, QpState::Error | QpState::SendQueueError) {
+                self.abandon();
+                while self.backlog.len() > 0 {
+                    self.end_front(qp, Err(Fault::FLUSHED));
+                }
+            }
+            let working = self.requester.is_working();
+            if !working && (state != QpState::ReadyToSend || self.backlog.len() == 0) {
+                if state == QpState::SendQueueDrained && std::mem::take(&mut self.report_drained) {
+                    self.hand_over(qp);
+                    qp.events.push(Event::SendQueueDrained(qp.number));
+                }
+                break false;
+            }
+            if self.patience.holds_back() || !self.take_a_step(qp, state, by) {
+                break true;
+            }
+        };
+        self.hand_over(qp);
+        if stalled {
+            qp.send_cq.stall(qp, by);
+        }
+        stalled.then(|| if by == Driver::Program { Duration::ZERO } else { self.patience.rest() })
+    }
+
+    /// Reads a reply, or starts a request. Says whether there may be more to do at once.
+    fn take_a_step(&mut self, qp: &Arc<Qp>, state: QpState, by: Driver) -> bool {
+        if let Some(front) = self.backlog.get(0).filter(|_| self.requester.is_working()) {
+            let patience = &mut self.patience;
+            // SAFETY: the backlog keeps the request's list in place.
+            let find = |spans: &mut Spans| unsafe { find_local(qp, front, spans) };
+            match self.requester.read_replies(qp, front, find, || patience.refill()) {
+                Step::InFlight => {}
+                step @ Step::Wait(Wait::Peer(_)) => return self.follow(qp, step, by),
+                // The requests behind it were discarded, unless it succeeded.
+                step => {
+                    self.in_flight = if let Step::Done(_) = step { self.in_flight - 1 } else { 0 };
+                    return self.follow_front(qp, step, by);
+                }
+            }
+        }
+        let may_start = state == QpState::ReadyToSend || self.requester.is_mid_request();
+        let step = match self.backlog.get(self.in_flight).filter(|_| may_start).copied() {
+            // SAFETY: the backlog keeps what the request points to in place.
+            Some(request) => unsafe { self.start(qp, &request) },
+            None => Step::Wait(Wait::Replies),
+        };
+        self.follow(qp, step, by)
+    }
+
+    /// Acts on a step of the first request that is not in flight.
+    fn follow(&mut self, qp: &Arc<Qp>, step: Step, by: Driver) -> bool {
+        match step {
+            // It must not end before the requests in front of it.
+            Step::Fail(_) if self.in_flight > 0 => {
+                self.follow_front(qp, Step::Wait(Wait::Replies), by)
+            }
+            step => self.follow_front(qp, step, by),
+        }
+    }
+
+    fn follow_front(&mut self, qp: &Arc<Qp>, step: Step, by: Driver) -> bool {
+        match step {
+            Step::Done(length) => self.end_front(qp, Ok(length)),
+            Step::InFlight => self.in_flight += 1,
+            Step::Wait(reason) => match self.patience.wait(reason) {
+                Ok(waited) => {
+                    match reason {
+                        Wait::Receive(_) => qp.record.sends.rnr_waits.add(1),
+                        Wait::Replies => self.requester.nudge(waited, by),
+                        _ => {}
+                    }
+                    return false;
+                }
+                Err(fault) => self.fail_front(qp, fault),
+            },
+            Step::Fail(fault) => self.fail_front(qp, fault),
+        }
+        true
+    }
+
+    #[cold]
+    fn fail_front(&mut self, qp: &Arc<Qp>, fault: Fault) {
+        tracing::debug!(qp = %qp.number, status = ?fault.status(), cause = ?fault.cause, "failed");
+        self.abandon();
+        self.end_front(qp, Err(fault));
+        if qp.transport == Transport::Rc {
+            qp.fail();
+        } else {
+            let sending = |state| matches!(state, QpState::ReadyToSend | QpState::SendQueueDrained);
+            qp.change_state(sending, QpState::SendQueueError);
+        }
+    }
+}
+
+#[inline(always)]
+fn carries_data(transport: Transport, opcode: Opcode) -> bool {
+    const UD: u32 = 1 << Opcode::SEND.0 | 1 << Opcode::SEND_WITH_IMMEDIATE.0;
+    const UC: u32 = UD
+        | 1 << Opcode::SEND_WITH_INVALIDATE.0
+        | 1 << Opcode::WRITE.0
+        | 1 << Opcode::WRITE_WITH_IMMEDIATE.0;
+    const RC: u32 =
+        UC | 1 << Opcode::READ.0 | 1 << Opcode::COMPARE_AND_SWAP.0 | 1 << Opcode::FETCH_AND_ADD.0;
+    let allowed = match transport {
+        Transport::Rc => RC,
+        Transport::Uc => UC,
+        _ => UD,
+    };
+    allowed.unbounded_shr(opcode.0) & 1 == 1
+}
+
+/// The checks that refuse a request at once, with no completion.
+///
+/// # Safety
+/// The request's list must be in place.
+#[inline(always)]
+unsafe fn admit(qp: &Qp, request: &SendRequest, has_room: bool) -> Result<()> {
+    if !has_room {
+        return Err(full(qp.capacity.send_depth));
+    }
+    check_limit(
+        POST,
+        "the number of SGEs (send_sges)",
+        request.sge_count(),
+        qp.capacity.send_sges,
+    )?;
+    if request.flags.contains(SendFlags::INLINE) {
+        if request.opcode.fetches() {
+            return Err(Error::new(ErrorKind::InvalidInput, POST, "a read or an atomic is inline"));
+        }
+        // SAFETY: passed on from the caller.
+        let length: u64 = unsafe { request.sges() }.iter().map(|sge| u64::from(sge.length)).sum();
+        check_limit(
+            POST,
+            "the inline data (inline_bytes)",
+            length,
+            qp.capacity.inline_bytes.into(),
+        )?;
+    }
+    if qp.transport == Transport::Ud && request.opcode.is_send() && request.destination().0.0 == 0 {
+        return Err(Error::new(ErrorKind::InvalidInput, POST, "a datagram has no address handle"));
+    }
+    Ok(())
+}
+
+/// Checks the request's local keys and lengths, and finds its bytes.
+///
+/// # Safety
+/// The request's list must be in place.
+#[inline(always)]
+unsafe fn find_local(qp: &Qp, request: &SendRequest, spans: &mut Spans) -> Result<(), Fault> {
+    let (inline, fetches) = (request.flags.contains(SendFlags::INLINE), request.opcode.fetches());
+    // SAFETY: passed on from the caller.
+    for sge in unsafe { request.sges() }.iter().filter(|sge| sge.length != 0) {
+        let address = match inline {
+            true => sge.addr,
+            false => {
+                let place = qp.nic.keys.table.check_local(qp.scope.pd, sge, fetches);
+                place.map_err(|cause| Fault::new(Status::LOCAL_PROTECTION, cause))?.address
+            }
+        };
+        spans.push(address, sge.length as usize);
+    }
+    if spans.len() > MESSAGE_BYTES as usize {
+        return Err(Fault::new(Status::LOCAL_LENGTH, Cause::TooLong));
+    }
+    if request.opcode.is_atomic() && spans.len() != 8 {
+        return Err(Fault::new(Status::LOCAL_LENGTH, Cause::AtomicLength));
+    }
+    Ok(())
+}
+
+#[cold]
+fn too_early(state: QpState) -> PostError {
+    let cause = format_args!("the queue pair is in {state}, and sends need RTS");
+    let error = Error::new(ErrorKind::InvalidState, POST, cause).with_remedy("connect it first");
+    PostError { posted: 0, error }
+}
+
+#[cold]
+fn full(depth: u32) -> Error {
+    Error::new(ErrorKind::QueueFull, POST, format_args!("all {depth} slots (send_depth) are taken"))
+        .with_remedy("poll completions, which frees them; unsignaled requests need a signaled one")
+}

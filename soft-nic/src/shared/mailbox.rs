@@ -1,0 +1,73 @@
+//! A ring laid out in a block of the heap: a head, the slots, and the data area.
+
+use super::heap::{Block, Heap};
+use super::ring::{DATA_BYTES, Progress, Slot};
+use super::segment::{Plain, Segment, View};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+/// Written by the consumer.
+#[repr(C, align(128))]
+pub(crate) struct Replies {
+    pub(crate) progress: Progress,
+    /// The sequence number of the last relayed message that failed, above the fault; or zero.
+    pub(crate) failure: AtomicU64,
+    /// The sequence number of the next receive.
+    pub(crate) receives: AtomicU32,
+    /// Whether a thread of the program, and not the agent, served the last relayed message.
+    pub(crate) polled: AtomicU32,
+}
+
+/// Written by the producer.
+#[repr(C, align(128))]
+pub(crate) struct Sender {
+    /// The PSN of its next request.
+    pub(crate) psn: AtomicU32,
+    /// Whether it has ever had a request.
+    pub(crate) greeted: AtomicU32,
+}
+
+#[repr(C)]
+pub(crate) struct Head {
+    pub(crate) replies: Replies,
+    pub(crate) sender: Sender,
+}
+
+// SAFETY: it has only atomics.
+unsafe impl Plain for Head {}
+// SAFETY: it has only atomics.
+unsafe impl Plain for Slot {}
+// SAFETY: it is an atomic.
+unsafe impl Plain for AtomicU8 {}
+
+pub(crate) struct Mailbox {
+    pub(crate) head: View<Head>,
+    pub(crate) slots: View<[Slot]>,
+    data: View<[AtomicU8]>,
+}
+
+impl Mailbox {
+    /// A new mailbox in this process's heap. `slots` is a power of two.
+    pub(crate) fn allocate(heap: &Arc<Heap>, slots: u32) -> io::Result<(Block, Self)> {
+        let bytes = size_of::<Head>() + slots as usize * size_of::<Slot>() + DATA_BYTES as usize;
+        let block = heap.allocate(bytes)?;
+        let mailbox = Self::at(&heap.segment, block.offset(), slots).expect("the block holds it");
+        Ok((block, mailbox))
+    }
+
+    pub(crate) fn at(segment: &Arc<Segment>, offset: u64, slots: u32) -> Option<Self> {
+        let head = segment.view::<Head>(offset, 1)?.map(|one| &one[0]);
+        let offset = offset + size_of::<Head>() as u64;
+        let slots = segment.view(offset, slots.is_power_of_two().then_some(slots as usize)?)?;
+        let data = segment.view(offset + size_of_val(&*slots) as u64, DATA_BYTES as usize)?;
+        Some(Self { head, slots, data })
+    }
+
+    /// The `length` bytes at `position` in the data area, unless they would run off its end.
+    #[inline]
+    pub(crate) fn data(&self, position: u32, length: u32) -> Option<*mut u8> {
+        let bytes = self.data[(position % DATA_BYTES) as usize..].get(..length as usize)?;
+        Some(bytes.as_ptr().cast_mut().cast())
+    }
+}

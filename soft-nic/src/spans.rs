@@ -1,0 +1,159 @@
+//! Checked runs of this process's memory, and the copies into and out of them.
+
+use crate::limits::SGES;
+use arrayvec::ArrayVec;
+use std::ptr;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+/// The local side of one message. Making one is safe; using it needs the memory to be there.
+#[derive(Default)]
+pub(crate) struct Spans {
+    runs: ArrayVec<(*mut u8, usize), SGES>,
+    length: usize,
+}
+
+impl Spans {
+    #[inline]
+    pub(crate) fn push(&mut self, address: u64, length: usize) {
+        self.runs.push((address as *mut u8, length));
+        self.length += length;
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Calls `each` with the runs that make up `length` bytes from `offset` on.
+    #[inline]
+    pub(crate) fn visit(
+        &self,
+        mut offset: usize,
+        mut length: usize,
+        mut each: impl FnMut(*mut u8, usize),
+    ) {
+        for &(start, run) in &self.runs {
+            if length == 0 {
+                break;
+            }
+            let taken = run.saturating_sub(offset).min(length);
+            if taken > 0 {
+                each(start.wrapping_add(offset), taken);
+            }
+            offset = offset.saturating_sub(run);
+            length -= taken;
+        }
+    }
+
+    /// Copies `length` bytes, from `offset` on, to `to`.
+    ///
+    /// # Safety
+    /// The spans must be readable and hold that range, and `to` be writable for `length` bytes.
+    #[inline]
+    pub(crate) unsafe fn gather(&self, offset: usize, mut to: *mut u8, length: usize) {
+        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
+        unsafe {
+            if let [(only, _)] = self.runs[..] {
+                return copy(only.add(offset), to, length);
+            }
+            self.visit(offset, length, |from, run| {
+                ptr::copy(from, to, run);
+                to = to.add(run);
+            });
+        }
+    }
+
+    /// Fills `length` bytes, from `offset` on, from `from`.
+    ///
+    /// # Safety
+    /// The spans must be writable and hold that range, and `from` be readable for `length` bytes.
+    #[inline]
+    pub(crate) unsafe fn scatter(&self, offset: usize, mut from: *const u8, length: usize) {
+        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
+        unsafe {
+            if let [(only, _)] = self.runs[..] {
+                return copy(from, only.add(offset), length);
+            }
+            self.visit(offset, length, |to, run| {
+                ptr::copy(from, to, run);
+                from = from.add(run);
+            });
+        }
+    }
+
+    /// Copies everything to `to`, the last aligned word last: programs spin on it.
+    ///
+    /// # Safety
+    /// As for `gather`, over the whole length, which must not be zero.
+    #[inline]
+    pub(crate) unsafe fn write_to(&self, to: *mut u8) {
+        let tail = tail_length(to as u64, self.length);
+        let body = self.length - tail;
+        let mut word = [0; 8];
+        // SAFETY: the caller vouches for both sides. A tail of 8 bytes is aligned. Release pairs
+        // with the acquire load of a program that waits for the tail.
+        unsafe {
+            if body > 0 {
+                self.gather(0, to, body);
+            }
+            if tail == 8 {
+                self.gather(body, word.as_mut_ptr(), 8);
+                return AtomicU64::from_ptr(to.add(body).cast())
+                    .store(u64::from_ne_bytes(word), Release);
+            }
+            self.gather(body, word.as_mut_ptr(), tail);
+            for (index, &byte) in word[..tail].iter().enumerate() {
+                AtomicU8::from_ptr(to.add(body + index)).store(byte, Release);
+            }
+        }
+    }
+}
+
+/// How many of the `length` bytes at `address` lie in the aligned word where they end.
+#[inline]
+pub(crate) fn tail_length(address: u64, length: usize) -> usize {
+    ((address as usize + length - 1) % 8 + 1).min(length)
+}
+
+/// `ptr::copy`, without a call for the sizes of flags, counters and headers.
+///
+/// # Safety
+/// As for `ptr::copy`.
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: both words lie within `length`, and are read before either is written.
+    unsafe {
+        if (8..=16).contains(&length) {
+            let first = from.cast::<u64>().read_unaligned();
+            let last = from.add(length - 8).cast::<u64>().read_unaligned();
+            to.cast::<u64>().write_unaligned(first);
+            to.add(length - 8).cast::<u64>().write_unaligned(last);
+        } else {
+            ptr::copy(from, to, length);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn a_write_copies_every_run_and_nothing_else(
+            mut runs in prop::collection::vec(prop::collection::vec(1..=255u8, 1..40), 1..5),
+            shift in 0..8usize,
+        ) {
+            let mut spans = Spans::default();
+            runs.iter_mut().for_each(|run| spans.push(run.as_mut_ptr() as u64, run.len()));
+            let mut target = [0u8; 200];
+            // SAFETY: the runs are alive, and at most 156 bytes long together.
+            unsafe { spans.write_to(target[shift..].as_mut_ptr()) };
+            let mut expected = [vec![0; shift], runs.concat()].concat();
+            expected.resize(target.len(), 0);
+            prop_assert_eq!(&target[..], expected);
+        }
+    }
+}

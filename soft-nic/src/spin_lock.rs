@@ -1,0 +1,93 @@
+//! The lock that lets the agent cover for the threads that post and poll.
+//!
+//! It is nearly always free, so what counts is the free case: one atomic exchange and one plain
+//! store, where a futex mutex needs two exchanges. It is never shared between processes.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+use std::{hint, thread};
+
+#[derive(Default)]
+pub(crate) struct SpinLock<T> {
+    held: AtomicBool,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: only the one guard reaches the value.
+unsafe impl<T: Send> Sync for SpinLock<T> {}
+
+pub(crate) struct Guard<'a, T>(&'a SpinLock<T>);
+
+impl<T> SpinLock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { held: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    }
+
+    #[inline]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        // Acquire pairs with the release in `Guard::drop`.
+        if self.held.swap(true, Acquire) { None } else { Some(Guard(self)) }
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        self.try_lock().unwrap_or_else(|| self.wait())
+    }
+
+    #[cold]
+    fn wait(&self) -> Guard<'_, T> {
+        let mut backoff = Backoff::default();
+        loop {
+            if !self.held.load(Relaxed)
+                && let Some(guard) = self.try_lock()
+            {
+                return guard;
+            }
+            backoff.pause();
+        }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: this guard holds the lock.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this guard holds the lock.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.held.store(false, Release);
+    }
+}
+
+/// Waits for another thread, which may need this very core.
+#[derive(Default)]
+pub(crate) struct Backoff(u32);
+
+impl Backoff {
+    pub(crate) fn pause(&mut self) {
+        match self.0 {
+            0..64 => hint::spin_loop(),
+            64..256 => thread::yield_now(),
+            // Yielding never gives way to a thread of a lower scheduling class.
+            _ => thread::sleep(Duration::from_micros(50)),
+        }
+        self.0 = self.0.saturating_add(1);
+    }
+}
