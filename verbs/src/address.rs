@@ -1,0 +1,193 @@
+//! A queue pair's address, and its encodings.
+
+use crate::Device;
+use ferroce_driver::{
+    Error, ErrorKind, Gid, GlobalRoute, LinkLayer, Mtu, Path, Psn, QpNumber, Result, Transport,
+};
+use std::fmt;
+use std::str::FromStr;
+
+const VERSION: u8 = 1;
+const BYTES: usize = 40;
+const PREFIX: &str = "ferroce:";
+
+/// All that a peer needs to connect to a queue pair, or to send it datagrams.
+///
+/// Exchange it any way you like: as [bytes](Self::to_bytes), or as one word of text through
+/// `Display` and `FromStr`. Both forms have a version and a checksum, and later releases read them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QpAddress {
+    pub(crate) transport: Transport,
+    pub(crate) mtu: Mtu,
+    pub(crate) read_depth: u8,
+    pub(crate) number: QpNumber,
+    pub(crate) psn: Psn,
+    pub(crate) qkey: u32,
+    pub(crate) lid: u16,
+    pub(crate) gid: Gid,
+}
+
+impl QpAddress {
+    /// The queue pair's service.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// The queue pair's number.
+    pub fn number(&self) -> QpNumber {
+        self.number
+    }
+
+    /// The sequence number of its first packet.
+    pub fn psn(&self) -> Psn {
+        self.psn
+    }
+
+    /// The key that datagrams to it must carry.
+    pub fn qkey(&self) -> u32 {
+        self.qkey
+    }
+
+    /// Its port's LID; zero on Ethernet.
+    pub fn lid(&self) -> u16 {
+        self.lid
+    }
+
+    /// Its port's GID.
+    pub fn gid(&self) -> Gid {
+        self.gid
+    }
+
+    /// The largest packet that it takes.
+    pub fn mtu(&self) -> Mtu {
+        self.mtu
+    }
+
+    /// The way to it from `device`'s port.
+    pub fn path_from(&self, device: &Device) -> Path {
+        let mut path = Path::new(device.port().number);
+        path.dlid = self.lid;
+        if device.port().link_layer == LinkLayer::Ethernet {
+            path.global = Some(GlobalRoute::new(self.gid, device.gid().index));
+        }
+        path
+    }
+
+    /// The address in 40 bytes. A later version may have more.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![VERSION, self.transport as u8, self.mtu.code(), self.read_depth];
+        for word in [self.number.0, self.psn.0, self.qkey, self.lid.into()] {
+            bytes.extend(word.to_be_bytes());
+        }
+        bytes.extend(self.gid.0);
+        bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let intact = bytes
+            .split_last_chunk()
+            .is_some_and(|(body, sum)| crc32fast::hash(body) == u32::from_be_bytes(*sum));
+        if intact && bytes[0] > VERSION {
+            let cause = format_args!("its version is {}, and this one reads {VERSION}", bytes[0]);
+            return Err(Error::new(ErrorKind::Unsupported, READ, cause)
+                .with_remedy("upgrade Ferroce on this side"));
+        }
+        if bytes.len() != BYTES {
+            return Err(damaged(format_args!("it has {} bytes instead of {BYTES}", bytes.len())));
+        }
+        let word = |index: usize| u32::from_be_bytes(bytes.as_chunks().0[index]);
+        let decoded = || {
+            Some(Self {
+                transport: Transport::from_code(bytes[1].into())?,
+                mtu: Mtu::from_code(bytes[2])?,
+                read_depth: bytes[3],
+                number: Some(QpNumber(word(1))).filter(|number| *number <= QpNumber::MAX)?,
+                psn: Some(Psn(word(2))).filter(|psn| *psn <= Psn::MAX)?,
+                qkey: word(3),
+                lid: word(4).try_into().ok()?,
+                gid: Gid(*bytes[20..].first_chunk()?),
+            })
+        };
+        match intact {
+            true => decoded()
+                .filter(|_| bytes[0] == VERSION)
+                .ok_or_else(|| damaged("a field is out of range")),
+            false => Err(damaged("its checksum is wrong")),
+        }
+    }
+}
+
+const READ: &str = "read the queue pair address";
+
+fn damaged(cause: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, READ, cause).with_remedy("copy the peer's address whole")
+}
+
+impl fmt::Display for QpAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{PREFIX}{}", hex::encode(self.to_bytes()))
+    }
+}
+
+/// Letter case and white space do not matter, so it survives a terminal that wraps lines.
+impl FromStr for QpAddress {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.split_whitespace().collect::<String>().to_ascii_lowercase();
+        let digits = (text.strip_prefix(PREFIX))
+            .ok_or_else(|| damaged(format_args!("it does not start with {PREFIX:?}")))?;
+        Self::from_bytes(&hex::decode(digits).map_err(damaged)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    const BODY: &str = "010205100001400200abcdef1122334400000007fe800000000000000000000000000001";
+
+    fn sealed(body: &str) -> Vec<u8> {
+        let body = hex::decode(body).unwrap();
+        [&body[..], &crc32fast::hash(&body).to_be_bytes()].concat()
+    }
+
+    #[test]
+    fn version_1_reads_as_it_was_written() {
+        let expected = QpAddress {
+            transport: Transport::Rc,
+            mtu: Mtu::B4096,
+            read_depth: 16,
+            number: QpNumber(0x01_4002),
+            psn: Psn(0xab_cdef),
+            qkey: 0x1122_3344,
+            lid: 7,
+            gid: "fe80::1".parse::<std::net::IpAddr>().unwrap().into(),
+        };
+        assert_eq!(QpAddress::from_bytes(&sealed(BODY)).unwrap(), expected);
+        assert_eq!(expected.to_bytes(), sealed(BODY));
+        let text = expected.to_string();
+        let pasted = format!("  {}\r\n{}\r\n", &text[..50].to_uppercase(), &text[50..]);
+        assert_eq!(pasted.parse::<QpAddress>().unwrap(), expected);
+    }
+
+    #[test]
+    fn a_later_version_asks_for_an_upgrade() {
+        let error = QpAddress::from_bytes(&sealed(&format!("02{}0000", &BODY[2..]))).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+    }
+
+    proptest! {
+        #[test]
+        fn damage_is_noticed(place in 0..BYTES, flip in 1..=255u8, length in 0..BYTES) {
+            let mut bytes = sealed(BODY);
+            prop_assert!(QpAddress::from_bytes(&bytes[..length]).is_err());
+            prop_assert!(QpAddress::from_bytes(&vec![0; length]).is_err());
+            bytes[place] ^= flip;
+            prop_assert!(QpAddress::from_bytes(&bytes).is_err());
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! A descriptor for many completion queues.
+
+use crate::backend::{self, create, dispatch};
+use crate::{CompletionQueue, Device, raw};
+use ferroce_driver::contract::{Channel as _, Device as _};
+use ferroce_driver::{QueueId, Result};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+/// Reports which [armed](CompletionQueue::arm) completion queues have news. Its descriptor is
+/// readable while a notification waits, so it fits into `poll`, `epoll` or an event loop.
+///
+/// Arm, poll until the queue is empty, and only then sleep: a completion that was there before
+/// the arming gives no notification. To wait on one queue, [`CompletionQueue::wait`] is simpler,
+/// and wakes sooner.
+#[derive(Debug)]
+pub struct CompletionChannel {
+    pub(crate) backend: backend::Channel,
+    device: Device,
+}
+
+impl CompletionChannel {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        let backend = create!(device.backend(), |device| device.channel()?);
+        Ok(Self { backend, device: device.clone() })
+    }
+
+    /// Creates a completion queue that reports here.
+    pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
+        Ok(CompletionQueue::new(raw::CompletionQueue::new(&self.device, entries, Some(self))?))
+    }
+
+    /// Takes the oldest notification, waiting up to `timeout` for one.
+    pub fn next(&self, timeout: Duration) -> Result<Option<QueueId>> {
+        dispatch!(&self.backend, channel => channel.next(timeout))
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        dispatch!(&self.backend, channel => channel.as_fd())
+    }
+}

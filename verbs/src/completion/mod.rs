@@ -1,0 +1,9 @@
+//! Completions, the queues that they arrive in, and the channels that those notify.
+
+mod channel;
+mod queue;
+mod result;
+
+pub use channel::CompletionChannel;
+pub use queue::{CompletionQueue, Completions};
+pub use result::Completion;

@@ -1,0 +1,74 @@
+//! Where datagrams go.
+
+use crate::{Completion, ProtectionDomain, QpAddress, raw};
+use ferroce_driver::{
+    Error, ErrorKind, GlobalRoute, NetworkHeader, Path, QpNumber, Result, SendRequest, Transport,
+};
+use std::sync::Arc;
+
+/// A UD queue pair to send to: an address handle, a number and a Q_Key. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Destination(Arc<Target>);
+
+#[derive(Debug)]
+struct Target {
+    address: raw::AddressHandle,
+    number: QpNumber,
+    qkey: u32,
+    pd: ProtectionDomain,
+}
+
+impl Destination {
+    /// The queue pair `number` at the end of `path`. For a peer that is not built on Ferroce, or a
+    /// path with a service level or traffic class of its own.
+    pub fn new(pd: &ProtectionDomain, path: &Path, number: QpNumber, qkey: u32) -> Result<Self> {
+        ferroce_driver::check_limit("address datagrams", "the QP number", number, QpNumber::MAX)?;
+        let address = raw::AddressHandle::new(pd, path)?;
+        Ok(Self(Arc::new(Target { address, number, qkey, pd: pd.clone() })))
+    }
+
+    pub(crate) fn of_address(pd: &ProtectionDomain, address: &QpAddress) -> Result<Self> {
+        if address.transport != Transport::Ud {
+            let cause = format_args!("the peer's queue pair is {}, not UD", address.transport);
+            return Err(Error::new(ErrorKind::InvalidInput, "address datagrams", cause)
+                .with_remedy("connect to it instead"));
+        }
+        Self::new(pd, &address.path_from(pd.device()), address.number, address.qkey)
+    }
+
+    pub(crate) fn of_sender(
+        pd: &ProtectionDomain,
+        datagram: &Completion,
+        qkey: u32,
+    ) -> Result<Self> {
+        let refuse = |cause| Error::new(ErrorKind::InvalidInput, "address the reply", cause);
+        let (work, header) = (datagram.datagram())
+            .ok_or_else(|| refuse("the completion is not of a datagram received into a Buffer"))?;
+        let port = pd.device().port();
+        let mut path = Path::new(port.number);
+        (path.dlid, path.service_level) = (work.slid, work.sl);
+        if let Some(header) = header {
+            let NetworkHeader { source, route } = NetworkHeader::parse(header)
+                .ok_or_else(|| refuse("the network header in the buffer was overwritten"))?;
+            let chosen = pd.device().gid();
+            let mut ours = port.gids.iter().filter(|entry| entry.gid == route.dgid);
+            let ours = ours.find(|entry| entry.gid_type == chosen.gid_type).unwrap_or(chosen);
+            let mut back = GlobalRoute::new(source, ours.index);
+            (back.traffic_class, back.flow_label) = (route.traffic_class, route.flow_label);
+            path.global = Some(back);
+        }
+        Self::new(pd, &path, work.src_qp, qkey)
+    }
+
+    /// The number of the queue pair.
+    pub fn number(&self) -> QpNumber {
+        self.0.number
+    }
+
+    /// Addresses `request`, and says whether this destination belongs to `pd`.
+    #[inline]
+    pub(crate) fn address(&self, request: &mut SendRequest, pd: &ProtectionDomain) -> bool {
+        request.set_destination(self.0.address.handle(), self.0.number, self.0.qkey);
+        self.0.pd.is(pd)
+    }
+}

@@ -1,0 +1,51 @@
+//! Safe, fast RDMA verbs, with a software NIC that needs no root and no kernel module.
+//!
+//! ```
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+//!
+//! # How it stays safe
+//!
+//! - **Buffers move.** Posting a [`Request`] moves its [`Buffer`] into the queue pair. The
+//!   [`Completion`] hands it back, and so does a [`Refused`] post.
+//! - **Memory that peers can reach is its own type.** [`ExposedMemory`] is copied in and out, and
+//!   never lends out its bytes.
+//! - **Every request completes**, unless it is made [unsignaled](Request::unsignaled). A queue pair
+//!   reserves its room in the [`CompletionQueue`], which therefore cannot overflow.
+//! - **Objects drop in any order.** Each keeps what it needs alive.
+//!
+//! Posting and polling allocate nothing. The [`raw`] layer takes addresses and keys instead.
+
+mod address;
+mod backend;
+mod completion;
+mod destination;
+mod device;
+mod ledger;
+mod memory;
+mod protection_domain;
+mod queue_pair;
+pub mod raw;
+mod refused;
+mod request;
+mod shared_receive_queue;
+
+pub use address::QpAddress;
+pub use completion::{Completion, CompletionChannel, CompletionQueue, Completions};
+pub use destination::Destination;
+pub use device::{Device, DeviceBuilder, Link, devices};
+pub use ferroce_driver::{
+    Access, Capabilities, Capacity, Counters, DeviceInfo, DeviceKind, Error, ErrorKind, Event,
+    GRH_BYTES, Gid, GidEntry, GidType, GlobalRoute, Limits, LinkLayer, Mtu, Notify, Operation,
+    Path, PortInfo, PortState, Psn, QpAttributes, QpNumber, QpState, QueueId, RemoteKey, Result,
+    Status, Transport, WindowType,
+};
+pub use memory::{
+    Buffer, ExposedMemory, Exposure, FrozenBuffer, Memory, MemoryWindow, RegisterError,
+    RemoteSlice, Sink, Source,
+};
+pub use protection_domain::ProtectionDomain;
+pub use queue_pair::{QueuePair, QueuePairBuilder, ReceiveBatch, SendBatch};
+pub use refused::Refused;
+pub use request::Request;
+pub use shared_receive_queue::SharedReceiveQueue;

@@ -1,0 +1,223 @@
+//! What can be the local side of a request.
+
+use super::{Buffer, ExposedMemory, FrozenBuffer};
+use ferroce_driver::{LocalKey, Sge};
+use sealed::{Local, SgeList};
+
+/// The memory that a request held, of whatever kind.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub enum Memory {
+    /// None: the request had no data, or had it inline.
+    #[default]
+    None,
+    /// A buffer.
+    Buffer(Buffer),
+    /// A read-only buffer.
+    Frozen(FrozenBuffer),
+    /// Memory that peers can reach.
+    Exposed(ExposedMemory),
+    /// Pieces to gather from or scatter into, in order.
+    List(Vec<Memory>),
+}
+
+impl Memory {
+    /// The buffer, if that is what it is.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        match self {
+            Self::Buffer(buffer) => Some(buffer),
+            _ => None,
+        }
+    }
+}
+
+/// What a send or a write can take its bytes from: any registered memory, a `Vec<Memory>` to
+/// gather from, `()` for no bytes, or a byte slice, array or string to send inline.
+pub trait Source: Local {}
+
+/// What a receive, a read or an atomic can put its bytes into: a [`Buffer`], [`ExposedMemory`], a
+/// `Vec<Memory>` of those to scatter into, or `()` for no bytes.
+#[diagnostic::on_unimplemented(
+    message = "the device cannot write into `{Self}`",
+    note = "use a `Buffer` or `ExposedMemory`"
+)]
+pub trait Sink: Source {}
+
+pub(super) mod sealed {
+    #![expect(missing_debug_implementations, reason = "they seal public traits")]
+
+    use super::super::registration::Piece;
+    use super::Memory;
+    use crate::ProtectionDomain;
+    use ferroce_driver::{Error, ErrorKind, Result, Sge, check_limit};
+
+    pub trait Local: Sized {
+        const INLINE: bool = false;
+
+        fn list(&self, sges: &mut SgeList<'_>);
+
+        fn into_memory(self) -> Memory;
+    }
+
+    /// A request's scatter/gather list in the making. Flaws are noted, and reported at the end.
+    pub struct SgeList<'a> {
+        room: &'a mut [Sge],
+        pd: &'a ProtectionDomain,
+        count: usize,
+        length: u64,
+        foreign: bool,
+        pub(super) frozen: bool,
+    }
+
+    impl<'a> SgeList<'a> {
+        #[inline(always)]
+        pub(crate) fn new(room: &'a mut [Sge], pd: &'a ProtectionDomain) -> Self {
+            Self { room, pd, count: 0, length: 0, foreign: false, frozen: false }
+        }
+
+        /// Adapters read an entry of no bytes in different ways, so none is made.
+        #[inline(always)]
+        pub(super) fn push(&mut self, sge: Sge) {
+            if sge.length != 0 {
+                if let Some(place) = self.room.get_mut(self.count) {
+                    *place = sge;
+                }
+                self.count += 1;
+                self.length += u64::from(sge.length);
+            }
+        }
+
+        #[inline(always)]
+        pub(super) fn push_piece(&mut self, piece: &Piece) {
+            self.foreign |= !piece.registration.pd.is(self.pd);
+            self.push(piece.sge());
+        }
+
+        /// The list and its length in bytes. `written` says that the device will write to it.
+        #[inline(always)]
+        pub(crate) fn finish(
+            self,
+            operation: &'static str,
+            written: bool,
+        ) -> Result<(&'a [Sge], u32)> {
+            if self.foreign || (self.frozen && written) {
+                return Err(flaw(operation, self.foreign));
+            }
+            let field = "the number of pieces (send_sges or receive_sges)";
+            check_limit(operation, field, self.count, self.room.len())?;
+            check_limit(operation, "the length", self.length, 1 << 31)?;
+            Ok((&self.room[..self.count], self.length as u32))
+        }
+    }
+
+    #[cold]
+    fn flaw(operation: &'static str, foreign: bool) -> Error {
+        let (cause, remedy) = match foreign {
+            true => ("the memory belongs to another protection domain", "make it from the queue's"),
+            false => ("the device would write into a FrozenBuffer", "use a Buffer"),
+        };
+        Error::new(ErrorKind::InvalidInput, operation, cause).with_remedy(remedy)
+    }
+}
+
+macro_rules! registered {
+    ($type:ty, $variant:ident, frozen: $frozen:literal) => {
+        impl Source for $type {}
+
+        impl Local for $type {
+            #[inline(always)]
+            fn list(&self, sges: &mut SgeList<'_>) {
+                sges.frozen |= $frozen;
+                sges.push_piece(&self.piece);
+            }
+
+            #[inline(always)]
+            fn into_memory(self) -> Memory {
+                Memory::$variant(self)
+            }
+        }
+
+        impl From<$type> for Memory {
+            fn from(memory: $type) -> Self {
+                memory.into_memory()
+            }
+        }
+    };
+}
+
+registered!(Buffer, Buffer, frozen: false);
+registered!(FrozenBuffer, Frozen, frozen: true);
+registered!(ExposedMemory, Exposed, frozen: false);
+impl Sink for Buffer {}
+impl Sink for ExposedMemory {}
+
+impl Source for () {}
+impl Sink for () {}
+
+impl Local for () {
+    #[inline(always)]
+    fn list(&self, _: &mut SgeList<'_>) {}
+
+    #[inline(always)]
+    fn into_memory(self) -> Memory {
+        Memory::None
+    }
+}
+
+impl Source for Vec<Memory> {}
+impl Sink for Vec<Memory> {}
+
+impl Local for Vec<Memory> {
+    fn list(&self, sges: &mut SgeList<'_>) {
+        self.iter().for_each(|memory| memory.list(sges));
+    }
+
+    fn into_memory(self) -> Memory {
+        Memory::List(self)
+    }
+}
+
+impl Source for Memory {}
+impl Sink for Memory {}
+
+impl Local for Memory {
+    #[inline]
+    fn list(&self, sges: &mut SgeList<'_>) {
+        match self {
+            Self::None => {}
+            Self::Buffer(memory) => memory.list(sges),
+            Self::Frozen(memory) => memory.list(sges),
+            Self::Exposed(memory) => memory.list(sges),
+            Self::List(memory) => memory.list(sges),
+        }
+    }
+
+    #[inline(always)]
+    fn into_memory(self) -> Memory {
+        self
+    }
+}
+
+macro_rules! inline {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<$($generics)*> Source for &$type {}
+
+        impl<$($generics)*> Local for &$type {
+            const INLINE: bool = true;
+
+            #[inline(always)]
+            fn list(&self, sges: &mut SgeList<'_>) {
+                let length = self.len().min(u32::MAX as usize) as u32;
+                sges.push(Sge { addr: self.as_ptr() as u64, length, lkey: LocalKey(0) });
+            }
+
+            #[inline(always)]
+            fn into_memory(self) -> Memory {
+                Memory::None
+            }
+        }
+    )*};
+}
+
+inline!([] [u8], [] str, [const N: usize] [u8; N]);

@@ -1,0 +1,45 @@
+//! Registered memory, local and remote.
+
+mod buffer;
+mod exposed;
+mod local;
+mod registration;
+mod remote;
+mod window;
+
+pub use buffer::{Buffer, FrozenBuffer};
+pub use exposed::{ExposedMemory, Exposure};
+pub(crate) use local::sealed::SgeList;
+pub use local::{Memory, Sink, Source};
+pub use registration::RegisterError;
+pub use remote::RemoteSlice;
+pub use window::MemoryWindow;
+
+use std::ops::{Bound, Range, RangeBounds};
+
+/// `range` as offsets into `length` bytes. It panics as slicing does.
+#[track_caller]
+#[inline]
+fn within(range: impl RangeBounds<usize>, length: usize) -> Range<usize> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => Some(start),
+        Bound::Excluded(&start) => start.checked_add(1),
+        Bound::Unbounded => Some(0),
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.checked_add(1),
+        Bound::Excluded(&end) => Some(end),
+        Bound::Unbounded => Some(length),
+    };
+    match (start, end) {
+        (Some(start), Some(end)) if start <= end && end <= length => start..end,
+        _ => out_of_range(start, end, length),
+    }
+}
+
+#[cold]
+#[track_caller]
+fn out_of_range(start: Option<usize>, end: Option<usize>, length: usize) -> ! {
+    let [start, end] = [start, end].map(|bound| bound.unwrap_or(usize::MAX));
+    panic!("the range {start}..{end} is not within {length} bytes")
+}

@@ -1,0 +1,162 @@
+//! A region with the memory behind it, and pieces of that.
+
+use crate::{ProtectionDomain, raw};
+use ferroce_driver::{Access, Error, LocalKey, Result, Sge};
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub(super) struct Registration {
+    pub(super) lkey: LocalKey,
+    /// What to add to a pointer to get the address that requests use.
+    shift: u64,
+    pub(super) pd: ProtectionDomain,
+    pub(super) region: raw::Region,
+    /// What the caller's memory belongs to. It is a pointer, not a box, because its bytes are
+    /// borrowed for as long as they are registered.
+    owner: Option<NonNull<dyn Any + Send>>,
+}
+
+// SAFETY: the owner is `Send`, and is reached only through `&mut self`.
+unsafe impl Send for Registration {}
+// SAFETY: as above.
+unsafe impl Sync for Registration {}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // If the device may still use the memory, it leaks.
+        drop(self.take_owner());
+    }
+}
+
+impl Registration {
+    fn take_owner(&mut self) -> Option<Box<dyn Any + Send>> {
+        self.owner?;
+        self.region.deregister().ok()?;
+        // SAFETY: the pointer came from a box, and nothing borrows its bytes any more.
+        self.owner.take().map(|owner| unsafe { Box::from_raw(owner.as_ptr()) })
+    }
+}
+
+/// Some bytes of a registration. What may be done with them is up to the type around it.
+#[derive(Clone)]
+pub(super) struct Piece {
+    pub(super) start: NonNull<u8>,
+    pub(super) length: usize,
+    pub(super) registration: Arc<Registration>,
+}
+
+// SAFETY: a piece gives no access by itself.
+unsafe impl Send for Piece {}
+// SAFETY: as above.
+unsafe impl Sync for Piece {}
+
+impl Piece {
+    pub(super) fn allocate(
+        pd: &ProtectionDomain,
+        length: usize,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        Ok(Self::whole(pd, raw::Region::allocate(pd, length, access, iova)?, None))
+    }
+
+    pub(super) fn register<T: AsMut<[u8]> + Send + 'static>(
+        pd: &ProtectionDomain,
+        owner: T,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self, RegisterError<T>> {
+        let mut owner = NonNull::from(Box::leak(Box::new(owner)));
+        // SAFETY: the owner is neither touched nor moved until the region is deregistered, so its
+        // bytes stay borrowed and mapped.
+        unsafe {
+            match raw::Region::register(pd, owner.as_mut().as_mut().into(), access, iova) {
+                Ok(region) => Ok(Self::whole(pd, region, Some(owner))),
+                Err(error) => Err(RegisterError { error, owner: *Box::from_raw(owner.as_ptr()) }),
+            }
+        }
+    }
+
+    fn whole(
+        pd: &ProtectionDomain,
+        region: raw::Region,
+        owner: Option<NonNull<dyn Any + Send>>,
+    ) -> Self {
+        let (memory, lkey) = (region.memory(), region.lkey());
+        let shift = region.iova().wrapping_sub(memory.addr().get() as u64);
+        let registration = Arc::new(Registration { lkey, shift, pd: pd.clone(), region, owner });
+        Self { start: memory.cast(), length: memory.len(), registration }
+    }
+
+    /// Deregisters the memory and returns its owner, if this is the last piece and that a `T`.
+    pub(super) fn take_owner<T: 'static>(&mut self) -> Option<T> {
+        let registration = Arc::get_mut(&mut self.registration)?;
+        // SAFETY: no other piece is left, and only the type is looked at.
+        if !unsafe { registration.owner?.as_ref() }.is::<T>() {
+            return None;
+        }
+        registration.take_owner()?.downcast().ok().map(|owner| *owner)
+    }
+
+    /// `range` must lie within the registration, counted from this piece's start.
+    #[inline]
+    pub(super) fn part(&self, range: Range<usize>) -> Self {
+        // SAFETY: every caller has checked the range against bytes that it holds.
+        let start = unsafe { self.start.add(range.start) };
+        Self { start, length: range.len(), registration: self.registration.clone() }
+    }
+
+    /// The address that requests use for its first byte.
+    #[inline]
+    pub(super) fn iova(&self) -> u64 {
+        (self.start.addr().get() as u64).wrapping_add(self.registration.shift)
+    }
+
+    /// Its length saturates, at a value that is too long for any message.
+    #[inline]
+    pub(super) fn sge(&self) -> Sge {
+        let length = self.length.min(u32::MAX as usize) as u32;
+        Sge { addr: self.iova(), length, lkey: self.registration.lkey }
+    }
+}
+
+/// Memory that could not be registered, and why. `?` turns it into its [`Error`].
+pub struct RegisterError<T> {
+    error: Error,
+    owner: T,
+}
+
+impl<T> RegisterError<T> {
+    /// Why it failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The memory, unchanged.
+    pub fn into_owner(self) -> T {
+        self.owner
+    }
+}
+
+impl<T> From<RegisterError<T>> for Error {
+    fn from(failure: RegisterError<T>) -> Self {
+        failure.error
+    }
+}
+
+impl<T> fmt::Display for RegisterError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> fmt::Debug for RegisterError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> std::error::Error for RegisterError<T> {}

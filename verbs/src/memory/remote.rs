@@ -1,0 +1,79 @@
+//! A peer's memory.
+
+use super::within;
+use ferroce_driver::RemoteKey;
+use std::ops::RangeBounds;
+
+/// Bytes in a peer's memory, with the key to them. Only the peer can tell whether it is valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteSlice {
+    addr: u64,
+    length: usize,
+    rkey: RemoteKey,
+}
+
+impl RemoteSlice {
+    /// No bytes. A request that moves none needs no key.
+    pub const EMPTY: Self = Self::new(0, 0, RemoteKey(0));
+
+    /// The `length` bytes at the peer's address `addr`.
+    #[inline]
+    pub const fn new(addr: u64, length: usize, rkey: RemoteKey) -> Self {
+        Self { addr, length, rkey }
+    }
+
+    /// The address of its first byte.
+    #[inline]
+    pub const fn addr(&self) -> u64 {
+        self.addr
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub const fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether it has no bytes.
+    pub const fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// The key.
+    #[inline]
+    pub const fn rkey(&self) -> RemoteKey {
+        self.rkey
+    }
+
+    /// A part of it.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds.
+    #[inline]
+    #[must_use]
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let range = within(range, self.length);
+        Self::new(self.addr.wrapping_add(range.start as u64), range.len(), self.rkey)
+    }
+
+    /// The address, the length and the key, each big-endian.
+    pub fn to_bytes(&self) -> [u8; 20] {
+        let mut bytes = [0; 20];
+        bytes[..8].copy_from_slice(&self.addr.to_be_bytes());
+        bytes[8..16].copy_from_slice(&self.length.to_be_bytes());
+        bytes[16..].copy_from_slice(&self.rkey.0.to_be_bytes());
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    pub fn from_bytes(bytes: [u8; 20]) -> Self {
+        let ([addr, length], key) =
+            (std::array::from_fn(|i| bytes.as_chunks().0[i]), bytes.as_chunks().0[4]);
+        Self::new(
+            u64::from_be_bytes(addr),
+            usize::from_be_bytes(length),
+            RemoteKey(u32::from_be_bytes(key)),
+        )
+    }
+}

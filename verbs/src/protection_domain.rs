@@ -1,0 +1,88 @@
+//! Protection domains, from which memory and queue pairs are made.
+
+use crate::backend::{self, create};
+use crate::{
+    Access, Buffer, Completion, CompletionQueue, Destination, Device, Exposure, MemoryWindow,
+    QpAddress, QueuePairBuilder, RegisterError, Result, SharedReceiveQueue, WindowType,
+};
+use ferroce_driver::contract::Device as _;
+use std::sync::Arc;
+
+/// Memory and queue pairs work together only within one of these. Clones share it.
+#[derive(Clone, Debug)]
+pub struct ProtectionDomain(Arc<Domain>);
+
+#[derive(Debug)]
+struct Domain {
+    backend: backend::ProtectionDomain,
+    device: Device,
+}
+
+impl ProtectionDomain {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        let backend = create!(device.backend(), |device| device.protection_domain()?);
+        Ok(Self(Arc::new(Domain { backend, device: device.clone() })))
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Allocates a zeroed buffer, in the kind of memory that the device reaches fastest.
+    ///
+    /// Each call registers a region of whole pages. For many small buffers, allocate one and
+    /// [split](Buffer::into_chunks) it.
+    pub fn buffer(&self, length: usize) -> Result<Buffer> {
+        Buffer::allocate(self, length)
+    }
+
+    /// Registers memory that the program already has, such as a `Vec<u8>`, without copying it.
+    /// [`Buffer::into_owner`] gives it back.
+    pub fn register<T>(&self, owner: T) -> Result<Buffer, RegisterError<T>>
+    where
+        T: AsMut<[u8]> + Send + 'static,
+    {
+        Buffer::register(self, owner)
+    }
+
+    /// Starts making memory that peers may use as `access` says.
+    pub fn expose(&self, access: Access) -> Exposure<'_> {
+        Exposure::new(self, access)
+    }
+
+    /// Creates an unbound memory window.
+    pub fn memory_window(&self, kind: WindowType) -> Result<MemoryWindow> {
+        MemoryWindow::new(self, kind)
+    }
+
+    /// Starts making a queue pair whose requests complete on `cq`.
+    pub fn queue_pair<'a>(&'a self, cq: &'a CompletionQueue) -> QueuePairBuilder<'a> {
+        QueuePairBuilder::new(self, cq)
+    }
+
+    /// Creates a queue of up to `depth` receives, of up to `sges` pieces each, for many queue pairs.
+    pub fn shared_receive_queue(&self, depth: u32, sges: u32) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self, depth, sges)
+    }
+
+    /// Prepares to send datagrams to the UD queue pair at `address`.
+    pub fn destination(&self, address: &QpAddress) -> Result<Destination> {
+        Destination::of_address(self, address)
+    }
+
+    /// Prepares to answer the sender of a datagram, whose Q_Key is `qkey`. The datagram must have
+    /// been received into a [`Buffer`].
+    pub fn reply_destination(&self, datagram: &Completion, qkey: u32) -> Result<Destination> {
+        Destination::of_sender(self, datagram, qkey)
+    }
+
+    pub(crate) fn backend(&self) -> &backend::ProtectionDomain {
+        &self.0.backend
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}

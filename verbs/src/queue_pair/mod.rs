@@ -1,0 +1,238 @@
+//! Queue pairs that own the memory of their requests.
+
+mod batch;
+mod builder;
+mod work_queue;
+
+pub use batch::{ReceiveBatch, SendBatch};
+pub use builder::QueuePairBuilder;
+pub(crate) use work_queue::full;
+
+use crate::ledger::Pool;
+use crate::{
+    ExposedMemory, Memory, MemoryWindow, ProtectionDomain, QpAddress, Refused, RemoteSlice,
+    Request, Sink, Source, raw,
+};
+use ferroce_driver::{
+    Access, Capacity, Counters, Error, ErrorKind, Opcode, QpAttributes, QpNumber, QpState,
+    ReceiveRequest, Result, SendRequest, Transport, WindowType,
+};
+use std::fmt;
+use std::sync::Arc;
+use work_queue::WorkQueue;
+
+/// One end of a conversation: a queue of requests and a queue of receives.
+///
+/// It can move to another thread than its completion queue's. Dropping it ends its requests, and
+/// frees their memory.
+pub struct QueuePair {
+    raw: raw::QueuePair,
+    /// The memory in its shared receive queue, which must outlive `raw`.
+    pool: Option<Arc<Pool>>,
+    sends: WorkQueue<SendRequest>,
+    receives: WorkQueue<ReceiveRequest>,
+    pd: ProtectionDomain,
+    /// The requests since the last signaled one.
+    unsignaled: u32,
+    inline_bytes: u32,
+    datagrams: bool,
+}
+
+impl QueuePair {
+    fn new(mut raw: raw::QueuePair, parts: &QueuePairBuilder<'_>) -> Result<Self> {
+        // The device may hold more than was asked for, but only what is reserved is used.
+        let (asked, datagrams) = (parts.capacity, raw.transport() == Transport::Ud);
+        let receive_depth = if parts.srq.is_some() { 0 } else { asked.receive_depth };
+        let sends = parts.send_cq.roster.join("send_depth", asked.send_depth, false)?;
+        let receives = parts.receive_cq.roster.join("receive_depth", receive_depth, datagrams)?;
+        if let Some(srq) = parts.srq {
+            parts.receive_cq.roster.seat(&srq.pool, raw.number(), datagrams)?;
+        }
+        raw.init()?;
+        Ok(Self {
+            pool: parts.srq.map(|srq| srq.pool.clone()),
+            sends: WorkQueue::new(sends, asked.send_sges, SendRequest::new(0, Opcode::SEND, &[])),
+            receives: WorkQueue::new(receives, asked.receive_sges, ReceiveRequest::new(0, &[])),
+            pd: parts.pd.clone(),
+            unsignaled: 0,
+            inline_bytes: raw.capacity().inline_bytes,
+            datagrams,
+            raw,
+        })
+    }
+
+    /// Its number.
+    pub fn number(&self) -> QpNumber {
+        self.raw.number()
+    }
+
+    /// What the peer needs to connect to it, or to send it datagrams.
+    pub fn address(&self) -> QpAddress {
+        self.raw.address()
+    }
+
+    /// What it holds.
+    pub fn capacity(&self) -> Capacity {
+        let mut capacity = self.raw.capacity();
+        capacity.send_depth = self.sends.slots.writer.depth();
+        capacity.receive_depth = self.receives.slots.writer.depth();
+        capacity
+    }
+
+    /// Connects it to the queue pair at `peer`, and makes it ready to send. The peer does the same
+    /// with [this one's address](Self::address); requests that come sooner are retried.
+    pub fn connect(&mut self, peer: &QpAddress) -> Result<()> {
+        self.raw.connect(peer)
+    }
+
+    /// Posts one request. For many, a [batch](Self::batch) is faster.
+    #[inline(always)]
+    pub fn post<M: Source>(&mut self, request: Request<M>) -> Result<(), Refused> {
+        let mut batch = std::mem::ManuallyDrop::new(self.batch());
+        batch.push(request)?;
+        std::mem::ManuallyDrop::into_inner(batch).post()
+    }
+
+    /// Starts a batch of requests.
+    #[inline(always)]
+    pub fn batch<'data>(&mut self) -> SendBatch<'_, 'data> {
+        SendBatch::new(self)
+    }
+
+    /// Posts `into` for the peer's next send. `tag` comes back with it in the completion.
+    ///
+    /// On UD it needs [40 bytes](crate::GRH_BYTES) more than the datagram.
+    #[inline(always)]
+    pub fn receive(&mut self, tag: u64, into: impl Sink) -> Result<(), Refused> {
+        let mut batch = std::mem::ManuallyDrop::new(self.receive_batch());
+        batch.push(tag, into)?;
+        std::mem::ManuallyDrop::into_inner(batch).post()
+    }
+
+    /// Starts a batch of receives.
+    #[inline(always)]
+    pub fn receive_batch(&mut self) -> ReceiveBatch<'_> {
+        ReceiveBatch::new(self)
+    }
+
+    /// How many more requests it takes. Polling their completions makes room again.
+    #[inline]
+    pub fn send_room(&self) -> u32 {
+        self.sends.slots.writer.room()
+    }
+
+    /// How many more receives it takes.
+    #[inline]
+    pub fn receive_room(&self) -> u32 {
+        self.receives.slots.writer.room()
+    }
+
+    /// Posts the binding of `window` to `memory`, and returns what to tell the peer.
+    ///
+    /// The peer may use that once the binding has completed, or when it gets it in a later send of
+    /// this queue pair. To unbind a type 1 window, bind it to an empty slice. A type 2 window must
+    /// be [invalidated](Request::invalidate) before it is bound again.
+    pub fn bind(
+        &mut self,
+        tag: u64,
+        window: &mut MemoryWindow,
+        memory: &ExposedMemory,
+        access: Access,
+    ) -> Result<RemoteSlice> {
+        if !window.pd.is(&self.pd) || !memory.belongs_to(&self.pd) {
+            return Err(batch::invalid("the window or the memory is of another protection domain"));
+        }
+        let (handle, binding) = (window.raw.handle(), MemoryWindow::binding(memory, access));
+        let mut rkey = window.rkey.next();
+        let mut batch = self.batch();
+        let request = Request::new(Opcode::BIND_WINDOW, (), RemoteSlice::EMPTY, [0; 2]).tag(tag);
+        batch.push_with(request, |request| _ = request.set_binding(handle, rkey, binding))?;
+        match window.kind {
+            // SAFETY: the handles are live, and `&mut` keeps others from binding the window.
+            WindowType::Type1 => unsafe {
+                batch.post_by(|qp, staged| {
+                    rkey = qp.bind_window(staged.wr_id, staged.flags, &mut window.raw, &binding)?;
+                    Ok(())
+                })?;
+            },
+            _ => batch.post()?,
+        }
+        Ok(window.note(memory.clone(), access, rkey))
+    }
+
+    /// Its state and attributes.
+    pub fn query(&self) -> Result<QpAttributes> {
+        self.raw.query()
+    }
+
+    /// Its state.
+    pub fn state(&self) -> Result<QpState> {
+        self.raw.state()
+    }
+
+    /// What it has done, if the device counts by queue pair, as the soft NIC does.
+    pub fn counters(&self) -> Option<Counters> {
+        self.raw.counters()
+    }
+
+    /// Takes one step of the state machine, or changes attributes: all of them, or none.
+    ///
+    /// A change to [`QpState::Error`] flushes every request, so that each comes back in a
+    /// completion. For the reset state, use [`reset`](Self::reset).
+    pub fn modify(&mut self, changes: &QpAttributes) -> Result<()> {
+        if changes.state == Some(QpState::Reset) {
+            let cause = "a change to RESET would lose the memory that is posted";
+            return Err(Error::new(ErrorKind::InvalidInput, "modify the queue pair", cause)
+                .with_remedy("call `reset`"));
+        }
+        self.raw.modify(changes)
+    }
+
+    /// Ends the connection and every request, and makes it as it was when built, but for a new
+    /// [address](Self::address). Returns the tag and the memory of the requests, and then the
+    /// receives, whose completions were not polled.
+    ///
+    /// # Errors
+    /// [`PeerStalled`](ErrorKind::PeerStalled) leaves it in the error state, with its memory.
+    pub fn reset(&mut self) -> Result<Vec<(u64, Memory)>> {
+        let returned = self.reclaim()?;
+        self.raw.init()?;
+        Ok(returned)
+    }
+
+    /// Destroys it, as dropping does, but returns what [`reset`](Self::reset) would.
+    ///
+    /// # Errors
+    /// After [`PeerStalled`](ErrorKind::PeerStalled) the memory leaks, as the peer may write to it.
+    pub fn close(mut self) -> Result<Vec<(u64, Memory)>> {
+        self.reclaim()
+    }
+
+    fn reclaim(&mut self) -> Result<Vec<(u64, Memory)>> {
+        self.raw.modify(&QpAttributes::to(QpState::Reset))?;
+        self.unsignaled = 0;
+        // SAFETY: in the reset state, the device is done with every request.
+        Ok(unsafe { self.sends.reclaim().chain(self.receives.reclaim()) }.collect())
+    }
+
+    /// The request that would have ended a run of unsignaled ones may not have been posted.
+    fn signal_next(&mut self) {
+        self.unsignaled = self.sends.slots.writer.depth();
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // If this fails, the device may still have the memory: the slots are never emptied, and
+        // the shared receives are never freed.
+        if self.reclaim().is_err() {
+            std::mem::forget(self.pool.take());
+        }
+    }
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw.fmt(f)
+    }
+}

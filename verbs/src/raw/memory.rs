@@ -1,0 +1,123 @@
+//! Regions and windows.
+
+use crate::ProtectionDomain;
+use crate::backend::{self, create, dispatch};
+use ferroce_driver::contract::{Device as _, Region as _, Window as _};
+use ferroce_driver::{Access, Handle, LocalKey, RemoteKey, Result, Sge, WindowType};
+use std::ptr::NonNull;
+
+/// Registered memory. Dropping it deregisters it.
+///
+/// In both constructors, `iova` is the address that requests use for the first byte. By default it
+/// is the byte's own; another must be as far into its page.
+#[derive(Debug)]
+pub struct Region {
+    backend: backend::Region,
+    iova: u64,
+}
+
+impl Region {
+    /// Registers `length` new, zeroed bytes, of the kind that the device reaches fastest. They are
+    /// freed on deregistration.
+    pub fn allocate(
+        pd: &ProtectionDomain,
+        length: usize,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        let backend = create!(pd.device().backend(), |device, own| {
+            device.allocate(own(pd.backend())?, length, access, iova)?
+        });
+        Ok(Self::new(backend, iova))
+    }
+
+    /// Registers the caller's memory.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until [`deregister`](Self::deregister) succeeds, and until then
+    /// peers may use it at any time as `access` allows. The soft NIC does not pin it: whatever is
+    /// mapped there in its place would be read and written.
+    pub unsafe fn register(
+        pd: &ProtectionDomain,
+        memory: NonNull<[u8]>,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        let backend = create!(pd.device().backend(), |device, own| {
+            // SAFETY: passed on from the caller.
+            unsafe { device.register(own(pd.backend())?, memory, access, iova)? }
+        });
+        Ok(Self::new(backend, iova))
+    }
+
+    fn new(backend: backend::Region, iova: Option<u64>) -> Self {
+        let address = dispatch!(&backend, region => region.memory()).addr().get() as u64;
+        Self { backend, iova: iova.unwrap_or(address) }
+    }
+
+    /// The bytes.
+    pub fn memory(&self) -> NonNull<[u8]> {
+        dispatch!(&self.backend, region => region.memory())
+    }
+
+    /// The address that requests use for the first byte.
+    pub fn iova(&self) -> u64 {
+        self.iova
+    }
+
+    /// The key for this process's own requests.
+    pub fn lkey(&self) -> LocalKey {
+        dispatch!(&self.backend, region => region.lkey())
+    }
+
+    /// The key for peers.
+    pub fn rkey(&self) -> RemoteKey {
+        dispatch!(&self.backend, region => region.rkey())
+    }
+
+    /// An entry for `length` bytes from `offset` on. The device checks the range when it is used.
+    pub fn sge(&self, offset: usize, length: u32) -> Sge {
+        Sge { addr: self.iova.wrapping_add(offset as u64), length, lkey: self.lkey() }
+    }
+
+    /// Its name in a [`Binding`](super::Binding).
+    pub fn handle(&self) -> Handle {
+        dispatch!(&self.backend, region => region.handle())
+    }
+
+    /// Revokes its keys, as dropping does, but reports a failure. After `Ok`, no access lands.
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) while a window is bound to it, and
+    /// [`PeerStalled`](crate::ErrorKind::PeerStalled) if one more access may land.
+    pub fn deregister(&mut self) -> Result<()> {
+        dispatch!(&mut self.backend, region => region.deregister())
+    }
+}
+
+/// A memory window. Dropping it revokes it.
+#[derive(Debug)]
+pub struct Window(backend::Window);
+
+impl Window {
+    /// Creates an unbound window.
+    pub fn new(pd: &ProtectionDomain, kind: WindowType) -> Result<Self> {
+        Ok(Self(create!(pd.device().backend(), |device, own| device
+            .window(own(pd.backend())?, kind)?)))
+    }
+
+    /// The key that it was created with. Each binding changes the [low byte](RemoteKey::next).
+    pub fn initial_rkey(&self) -> RemoteKey {
+        dispatch!(&self.0, window => window.initial_rkey())
+    }
+
+    /// Its name in a request.
+    pub fn handle(&self) -> Handle {
+        dispatch!(&self.0, window => window.handle())
+    }
+
+    /// Revokes it for good, as dropping does, but reports a failure. After `Ok`, no access lands.
+    pub fn deallocate(&mut self) -> Result<()> {
+        dispatch!(&mut self.0, window => window.deallocate())
+    }
+}

@@ -1,0 +1,257 @@
+//! Queue pairs, and the steps that connect them.
+
+use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
+use crate::backend::{self, create, dispatch};
+use crate::{Device, ProtectionDomain, QpAddress, QueuePairBuilder};
+use ferroce_driver::contract::{Device as _, PostError, QpParts, QueuePair as _};
+use ferroce_driver::timers::UNLIMITED_RNR_RETRIES;
+use ferroce_driver::{
+    Access, Binding, Capacity, Counters, Error, ErrorKind, Mtu, Psn, QpAttributes, QpNumber,
+    QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest, Transport, check_limit,
+};
+use std::fmt;
+
+const CREATE: &str = "create a queue pair";
+const CONNECT: &str = "connect the queue pair";
+
+type Builder<'a> = QueuePairBuilder<'a, CompletionQueue, SharedReceiveQueue>;
+
+/// What `init` and `connect` apply.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub(crate) transport: Transport,
+    pub(crate) access: Access,
+    pub(crate) mtu: Option<Mtu>,
+    pub(crate) read_depth: Option<u8>,
+    pub(crate) timeout: u8,
+    pub(crate) retry_count: u8,
+    pub(crate) rnr_retry: u8,
+    pub(crate) min_rnr_timer: u8,
+    pub(crate) qkey: u32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transport: Transport::Rc,
+            access: Access::REMOTE,
+            mtu: None,
+            read_depth: None,
+            timeout: 16,
+            retry_count: 7,
+            rnr_retry: UNLIMITED_RNR_RETRIES,
+            min_rnr_timer: 1,
+            qkey: 0x1111_1111,
+        }
+    }
+}
+
+/// One end of a conversation. Dropping it discards its requests.
+pub struct QueuePair {
+    backend: backend::QueuePair,
+    address: QpAddress,
+    settings: Settings,
+    device: Device,
+}
+
+impl QueuePair {
+    /// Starts making a queue pair whose requests complete on `cq`.
+    pub fn builder<'a>(
+        pd: &'a ProtectionDomain,
+        cq: &'a CompletionQueue,
+    ) -> QueuePairBuilder<'a, CompletionQueue, SharedReceiveQueue> {
+        QueuePairBuilder::new(pd, cq)
+    }
+
+    pub(crate) fn new(parts: &Builder<'_>) -> Result<Self> {
+        let (device, settings) = (parts.pd.device(), parts.settings);
+        let (port, limits) = (device.port(), &device.info().limits);
+        let most_reads = limits.max_rd_atomic.min(limits.max_dest_rd_atomic);
+        let (mtu, read_depth) =
+            (settings.mtu.unwrap_or(port.mtu), settings.read_depth.unwrap_or(most_reads));
+        // Checked now, so that connecting cannot fail half-way for them.
+        check_limit(CREATE, "mtu", mtu, port.mtu)?;
+        check_limit(CREATE, "read_depth", read_depth, most_reads)?;
+        check_limit(CREATE, "timeout", settings.timeout, 31)?;
+        check_limit(CREATE, "retry_count", settings.retry_count, 7)?;
+        check_limit(CREATE, "rnr_retry", settings.rnr_retry, 7)?;
+        check_limit(CREATE, "min_rnr_timer", settings.min_rnr_timer, 31)?;
+
+        let backend = create!(device.backend(), |device, own| device.queue_pair(QpParts {
+            pd: own(parts.pd.backend())?,
+            send_cq: own(&parts.send_cq.backend)?,
+            receive_cq: own(&parts.receive_cq.backend)?,
+            srq: parts.srq.map(|srq| own(&srq.0)).transpose()?,
+            transport: settings.transport,
+            capacity: parts.capacity,
+        })?);
+        let address = QpAddress {
+            transport: settings.transport,
+            mtu,
+            read_depth,
+            number: dispatch!(&backend, qp => qp.number()),
+            psn: random_psn()?,
+            qkey: settings.qkey,
+            lid: port.lid,
+            gid: device.gid().gid,
+        };
+        Ok(Self { backend, address, settings, device: device.clone() })
+    }
+
+    /// Its number.
+    pub fn number(&self) -> QpNumber {
+        self.address.number
+    }
+
+    /// Its service.
+    pub fn transport(&self) -> Transport {
+        self.address.transport
+    }
+
+    /// What the peer needs to connect to it. A change to the reset state gives it a new one.
+    pub fn address(&self) -> QpAddress {
+        self.address
+    }
+
+    /// What it holds, which may be more than was asked for.
+    pub fn capacity(&self) -> Capacity {
+        dispatch!(&self.backend, qp => qp.capacity())
+    }
+
+    /// Takes it from the reset state to where it takes receives: INIT or, for UD, RTS.
+    pub fn init(&mut self) -> Result<()> {
+        let init = QpAttributes::to(QpState::Init).port(self.device.port().number).pkey_index(0);
+        if self.transport() != Transport::Ud {
+            return self.modify(&init.access(self.settings.access));
+        }
+        self.modify(&init.qkey(self.address.qkey))?;
+        self.modify(&QpAttributes::to(QpState::ReadyToReceive))?;
+        self.modify(&QpAttributes::to(QpState::ReadyToSend).sq_psn(self.address.psn))
+    }
+
+    /// Takes it from RESET or INIT to RTS, connected to the queue pair at `peer`.
+    pub fn connect(&mut self, peer: &QpAddress) -> Result<()> {
+        let (ours, settings) = (self.address, self.settings);
+        let refuse = |kind, cause: &dyn fmt::Display, remedy| {
+            Err(Error::new(kind, CONNECT, cause).with_remedy(remedy))
+        };
+        if ours.transport == Transport::Ud {
+            let remedy = "send to a destination instead";
+            return refuse(ErrorKind::InvalidInput, &"UD has no connections", remedy);
+        }
+        if peer.transport != ours.transport {
+            let cause =
+                format_args!("it is {}, and the peer's is {}", ours.transport, peer.transport);
+            return refuse(ErrorKind::InvalidInput, &cause, "build both with the same transport");
+        }
+        match self.state()? {
+            QpState::Reset => self.init()?,
+            QpState::Init => {}
+            state => {
+                let cause = format_args!("it is in {state}, not INIT");
+                return refuse(ErrorKind::InvalidState, &cause, "reset it first");
+            }
+        }
+        let mut receive = QpAttributes::to(QpState::ReadyToReceive)
+            .path(peer.path_from(&self.device))
+            .path_mtu(ours.mtu.min(peer.mtu))
+            .dest_qpn(peer.number)
+            .rq_psn(peer.psn);
+        let mut send = QpAttributes::to(QpState::ReadyToSend).sq_psn(ours.psn);
+        if ours.transport == Transport::Rc {
+            receive =
+                receive.max_dest_rd_atomic(ours.read_depth).min_rnr_timer(settings.min_rnr_timer);
+            send = send
+                .max_rd_atomic(ours.read_depth.min(peer.read_depth))
+                .timeout(settings.timeout)
+                .retry_count(settings.retry_count)
+                .rnr_retry(settings.rnr_retry);
+        }
+        self.modify(&receive)?;
+        self.modify(&send)
+    }
+
+    /// Takes one step of the state machine, or changes attributes: all of them, or none. After a
+    /// change to the reset state, none of its requests touches memory or completes.
+    pub fn modify(&mut self, changes: &QpAttributes) -> Result<()> {
+        // Packets of the old connection must not pass for the next one's.
+        let psn = (changes.state == Some(QpState::Reset)).then(random_psn).transpose()?;
+        dispatch!(&self.backend, qp => qp.modify(changes))?;
+        self.address.psn = psn.or(changes.sq_psn).unwrap_or(self.address.psn);
+        self.address.qkey = changes.qkey.unwrap_or(self.address.qkey);
+        Ok(())
+    }
+
+    /// Its state and attributes.
+    pub fn query(&self) -> Result<QpAttributes> {
+        dispatch!(&self.backend, qp => qp.query())
+    }
+
+    /// Its state.
+    pub fn state(&self) -> Result<QpState> {
+        Ok(self.query()?.state.unwrap_or(QpState::Error))
+    }
+
+    /// What it has done, if the device counts by queue pair, as the soft NIC does.
+    pub fn counters(&self) -> Option<Counters> {
+        dispatch!(&self.backend, qp => qp.counters())
+    }
+
+    /// Posts requests, in order.
+    ///
+    /// # Safety
+    /// Their lists and inline data must be in place during the call. The memory and the handles
+    /// that they name must be live, and belong to the device until each request ends: by a
+    /// completion of it or of a later one, or by a reset.
+    #[inline]
+    pub unsafe fn post_send(&mut self, requests: &mut [SendRequest]) -> Result<(), PostError> {
+        let first = chain!(requests);
+        // SAFETY: passed on from the caller, and `&mut` keeps other posters out.
+        unsafe { dispatch!(&self.backend, qp => qp.post_send(first)) }
+    }
+
+    /// Posts receives, in order.
+    ///
+    /// # Safety
+    /// Their lists must be in place during the call. The memory that they name belongs to the
+    /// device until each receive ends.
+    #[inline]
+    pub unsafe fn post_receive(
+        &mut self,
+        requests: &mut [ReceiveRequest],
+    ) -> Result<(), PostError> {
+        let first = chain!(requests);
+        // SAFETY: passed on from the caller, and `&mut` keeps other posters out.
+        unsafe { dispatch!(&self.backend, qp => qp.post_receive(first)) }
+    }
+
+    /// Posts the binding of a type 1 window, and returns the key that it will have.
+    ///
+    /// # Safety
+    /// The window and the region must be live objects of this device, and peers may use the
+    /// memory as the binding allows.
+    pub unsafe fn bind_window(
+        &mut self,
+        wr_id: u64,
+        flags: SendFlags,
+        window: &mut Window,
+        binding: &Binding,
+    ) -> Result<RemoteKey> {
+        // SAFETY: passed on from the caller, and `&mut` keeps other posters and binders out.
+        unsafe {
+            dispatch!(&self.backend, qp => qp.bind_window(wr_id, flags, window.handle(), binding))
+        }
+    }
+}
+
+fn random_psn() -> Result<Psn> {
+    let random =
+        getrandom::u32().map_err(|error| Error::new(ErrorKind::System, "pick a PSN", error))?;
+    Ok(Psn(random & Psn::MAX.0))
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "QueuePair({} {})", self.transport(), self.number())
+    }
+}

@@ -1,0 +1,128 @@
+//! Completion queues, shared receive queues and address handles.
+
+use super::chain;
+use crate::backend::{self, create, dispatch};
+use crate::{CompletionChannel, Device, ProtectionDomain};
+use ferroce_driver::contract::{
+    AddressHandle as _, CompletionQueue as _, Device as _, PostError, SharedReceiveQueue as _,
+};
+use ferroce_driver::{Handle, Notify, Path, QueueId, ReceiveRequest, Result, WorkCompletion};
+use std::time::Duration;
+
+/// Where requests end.
+#[derive(Debug)]
+pub struct CompletionQueue {
+    pub(super) backend: backend::CompletionQueue,
+    device: Device,
+}
+
+impl CompletionQueue {
+    /// Creates a queue for at least `entries` completions, which reports to `channel` when armed.
+    pub fn new(device: &Device, entries: u32, channel: Option<&CompletionChannel>) -> Result<Self> {
+        let backend = create!(device.backend(), |device, own| {
+            device.completion_queue(
+                entries,
+                channel.map(|channel| own(&channel.backend)).transpose()?,
+            )?
+        });
+        Ok(Self { backend, device: device.clone() })
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its name in events and notifications.
+    pub fn id(&self) -> QueueId {
+        dispatch!(&self.backend, cq => cq.id())
+    }
+
+    /// The completions that it holds. One more is an overrun.
+    pub fn capacity(&self) -> u32 {
+        dispatch!(&self.backend, cq => cq.capacity())
+    }
+
+    /// Changes its capacity, keeping the completions that it holds.
+    pub fn resize(&mut self, entries: u32) -> Result<()> {
+        dispatch!(&mut self.backend, cq => cq.resize(entries))
+    }
+
+    /// Moves the oldest completions to the start of `into`, and returns how many.
+    #[inline]
+    pub fn poll(&mut self, into: &mut [WorkCompletion]) -> Result<usize> {
+        dispatch!(&self.backend, cq => cq.poll(into))
+    }
+
+    /// As [`poll`](Self::poll), but sleeps while there is none, for up to `timeout`.
+    pub fn wait(&mut self, into: &mut [WorkCompletion], timeout: Duration) -> Result<usize> {
+        dispatch!(&mut self.backend, cq => cq.wait(into, timeout))
+    }
+
+    /// Asks for one notification on its channel, for a completion that is added after this call.
+    pub fn arm(&mut self, notify: Notify) -> Result<()> {
+        dispatch!(&self.backend, cq => cq.arm(notify))
+    }
+
+    /// The cause of a failure in words, where the device's `vendor_err` is documented.
+    pub fn explain(&self, completion: &WorkCompletion) -> Option<&'static str> {
+        self.device.explainer()(completion.vendor_err)
+    }
+}
+
+/// Receives for many queue pairs.
+#[derive(Debug)]
+pub struct SharedReceiveQueue(pub(super) backend::SharedReceiveQueue);
+
+impl SharedReceiveQueue {
+    /// Creates a queue for at least `depth` receives of `sges` entries.
+    pub fn new(pd: &ProtectionDomain, depth: u32, sges: u32) -> Result<Self> {
+        Ok(Self(create!(pd.device().backend(), |device, own| {
+            device.shared_receive_queue(own(pd.backend())?, depth, sges)?
+        })))
+    }
+
+    /// Its name in events.
+    pub fn id(&self) -> QueueId {
+        dispatch!(&self.0, srq => srq.id())
+    }
+
+    /// The receives that it holds.
+    pub fn depth(&self) -> u32 {
+        dispatch!(&self.0, srq => srq.depth())
+    }
+
+    /// Asks for one event, when a message leaves fewer than `limit` receives. Zero cancels it.
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        dispatch!(&self.0, srq => srq.set_limit(limit))
+    }
+
+    /// Posts receives.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post_receive`](super::QueuePair::post_receive).
+    #[inline]
+    pub unsafe fn post(&mut self, requests: &mut [ReceiveRequest]) -> Result<(), PostError> {
+        let first = chain!(requests);
+        // SAFETY: passed on from the caller.
+        unsafe { dispatch!(&self.0, srq => srq.post(first)) }
+    }
+}
+
+/// The way to a port, for datagrams.
+#[derive(Debug)]
+pub struct AddressHandle(backend::AddressHandle);
+
+impl AddressHandle {
+    /// Creates a handle for `path`.
+    pub fn new(pd: &ProtectionDomain, path: &Path) -> Result<Self> {
+        Ok(Self(create!(pd.device().backend(), |device, own| {
+            device.address_handle(own(pd.backend())?, path)?
+        })))
+    }
+
+    /// Its name in a request.
+    #[inline]
+    pub fn handle(&self) -> Handle {
+        dispatch!(&self.0, address => address.handle())
+    }
+}

@@ -1,0 +1,58 @@
+//! The error of a post, which hands the memory back.
+
+use crate::Memory;
+use ferroce_driver::Error;
+use std::fmt;
+
+/// Requests that were not posted, with their memory. `?` turns it into its [`Error`].
+pub struct Refused(Box<(Error, Vec<(u64, Memory)>)>);
+
+impl Refused {
+    #[cold]
+    pub(crate) fn new(error: Error, requests: Vec<(u64, Memory)>) -> Self {
+        Self(Box::new((error, requests)))
+    }
+
+    /// This refusal, and one more request behind it.
+    #[cold]
+    pub(crate) fn and(mut self, tag: u64, memory: Memory) -> Self {
+        self.0.1.push((tag, memory));
+        self
+    }
+
+    /// Why the first of them was refused.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// The tag and the memory of each request, in order.
+    pub fn into_requests(self) -> Vec<(u64, Memory)> {
+        self.0.1
+    }
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Self {
+        refused.0.0
+    }
+}
+
+impl From<Refused> for std::io::Error {
+    fn from(refused: Refused) -> Self {
+        refused.0.0.into()
+    }
+}
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl fmt::Debug for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl std::error::Error for Refused {}

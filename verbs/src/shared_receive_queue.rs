@@ -1,0 +1,70 @@
+//! Receives for many queue pairs.
+
+use crate::ledger::{self, Pool, Slot};
+use crate::memory::SgeList;
+use crate::queue_pair::full;
+use crate::{ProtectionDomain, Refused, Sink, raw};
+use ferroce_driver::{QueueId, ReceiveRequest, Result, Sge};
+use std::fmt;
+use std::sync::Arc;
+
+const POST: &str = "post a receive";
+
+/// Receives that any of its queue pairs can use. Each completes on the completion queue of the
+/// queue pair that used it.
+pub struct SharedReceiveQueue {
+    pub(crate) raw: raw::SharedReceiveQueue,
+    /// Every holder drops this after its hold on the device's queue.
+    pub(crate) pool: Arc<Pool>,
+    pd: ProtectionDomain,
+    sges: Box<[Sge]>,
+}
+
+impl SharedReceiveQueue {
+    pub(crate) fn new(pd: &ProtectionDomain, depth: u32, sges: u32) -> Result<Self> {
+        let raw = raw::SharedReceiveQueue::new(pd, depth, sges)?;
+        let sges = vec![Sge::default(); sges as usize].into();
+        Ok(Self { raw, pool: Arc::new(Pool::new(depth)), pd: pd.clone(), sges })
+    }
+
+    /// Its name in events.
+    pub fn id(&self) -> QueueId {
+        self.raw.id()
+    }
+
+    /// How many more receives it takes.
+    pub fn room(&self) -> u32 {
+        self.pool.room()
+    }
+
+    /// Asks for one [`SrqLimitReached`](crate::Event::SrqLimitReached) event, when a message leaves
+    /// fewer than `limit` receives. Zero cancels it.
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        self.raw.set_limit(limit)
+    }
+
+    /// Posts `into` for a message. `tag` comes back with it in the completion.
+    pub fn receive(&mut self, tag: u64, into: impl Sink) -> Result<(), Refused> {
+        let mut list = SgeList::new(&mut self.sges, &self.pd);
+        into.list(&mut list);
+        let memory = into.into_memory();
+        let sges = match list.finish(POST, true) {
+            Ok((sges, _)) => sges,
+            Err(error) => return Err(Refused::new(error, vec![(tag, memory)])),
+        };
+        let refuse = |error, slot: Option<Slot>| {
+            Refused::new(error, slot.into_iter().map(|slot| (tag, slot.memory)).collect())
+        };
+        let wr_id = (self.pool.put(Slot::receive(tag, memory)))
+            .map_err(|slot| refuse(full(POST, "depth", self.pool.depth()), Some(slot)))?;
+        // SAFETY: the pool holds the memory until the receive completes or the queue is gone.
+        unsafe { self.raw.post(&mut [ReceiveRequest::new(wr_id, sges)]) }
+            .map_err(|refusal| refuse(refusal.error, self.pool.take(ledger::split(wr_id).1)))
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedReceiveQueue").field("id", &self.id()).finish_non_exhaustive()
+    }
+}
