@@ -1,0 +1,162 @@
+//! `ferroce bench`: finds or starts the other process, and runs the plans against it.
+
+mod control;
+mod latency;
+mod options;
+mod plan;
+mod report;
+mod rig;
+mod session;
+mod stream;
+mod watchdog;
+
+pub(crate) use options::Options;
+
+use anyhow::{Context, Result, anyhow, bail};
+use control::{Control, Order};
+use ferroce::{Capabilities, Device};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+use options::{Job, Measurements};
+use plan::{Connection, Plan, Side, Verb};
+use report::Table;
+use std::io::{self, Write};
+use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::time::Duration;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) fn run(options: &Options, job: Job) -> Result<()> {
+    let device = options.open_device()?;
+    match job {
+        Job::Serve => serve(options, &device, Control::new(accept(options)?)?),
+        Job::ServeParent => {
+            let control = Control::new(io::stdin().as_fd().try_clone_to_owned()?)?;
+            // The parent has been told of any error, and reports it.
+            serve(options, &device, control).or(Ok(()))
+        }
+        Job::Measure(work) => match &work.host {
+            Some(host) => lead(options, &device, &work, dial(host, options.port)?),
+            None => {
+                let (ours, theirs) = UnixStream::pair()?;
+                let mut second = Command::new(std::env::current_exe()?)
+                    .args(std::env::args_os().skip(1))
+                    .arg("--second")
+                    .stdin(OwnedFd::from(theirs))
+                    .spawn()
+                    .context("cannot start the second process")?;
+                let result = lead(options, &device, &work, ours);
+                if result.is_err() {
+                    _ = second.kill();
+                }
+                second.wait()?;
+                result
+            }
+        },
+    }
+}
+
+fn accept(options: &Options) -> Result<TcpStream> {
+    let address =
+        SocketAddr::new(options.addr.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), options.port);
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot listen on {address} (--addr and --port change that)"))?;
+    eprintln!("waiting for a client on {}", listener.local_addr()?);
+    let (stream, _) = listener.accept()?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+fn dial(host: &str, port: u16) -> Result<TcpStream> {
+    let addresses = (host.to_socket_addrs())
+        .or_else(|_| (host.trim_matches(['[', ']']), port).to_socket_addrs())
+        .with_context(|| format!("{host:?} is neither a test nor a host that can be found"))?;
+    let mut failure = anyhow!("{host:?} has no address");
+    for address in addresses {
+        match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+            Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| stream)?),
+            Err(error) => {
+                failure = anyhow!(
+                    "cannot reach {address}: {error}; start `ferroce bench --server` there"
+                );
+            }
+        }
+    }
+    Err(failure)
+}
+
+/// Only this thread is pinned, not the soft NIC's agent, which the device has started by now.
+fn pin(options: &Options, side: Side) -> Result<()> {
+    let Some(cpu) = options.cpus.map(|cpus| cpus[side as usize]) else { return Ok(()) };
+    let mut set = CpuSet::new();
+    (set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))).map_err(|_| {
+        anyhow!("cannot run on CPU {cpu}; `taskset -cp $$` lists those that --cpus can name")
+    })
+}
+
+fn serve(options: &Options, device: &Device, mut control: Control) -> Result<()> {
+    (pin(options, Side::Server).and_then(|()| session::serve(device, &mut control)))
+        .inspect_err(|error| control.abort(error))
+}
+
+fn lead(
+    options: &Options,
+    device: &Device,
+    work: &Measurements,
+    socket: impl Into<OwnedFd>,
+) -> Result<()> {
+    let mut control = Control::new(socket)?;
+    match measure_all(options, device, work, &mut control) {
+        Ok(()) => control.send(&Order::Finish),
+        Err(error) => {
+            control.abort(&error);
+            Err(error)
+        }
+    }
+}
+
+/// Leaves out of the plans that were ours to choose what the device cannot do.
+fn fit(options: &Options, device: &Device, work: &Measurements) -> Vec<Plan> {
+    let mut plans = work.plans.clone();
+    if !work.named && !device.info().capabilities.contains(Capabilities::ATOMICS) {
+        plans.retain(|plan| plan.test.verb != Verb::Atomic);
+    }
+    for plan in &mut plans {
+        if plan.connection == Connection::Ud && options.sizes_are_ours() {
+            plan.bytes = plan.bytes.min(plan.mtu.unwrap_or(device.port().mtu.bytes()));
+        }
+    }
+    plans.dedup_by_key(|plan| (plan.test, plan.bytes));
+    plans
+}
+
+fn measure_all(
+    options: &Options,
+    device: &Device,
+    work: &Measurements,
+    control: &mut Control,
+) -> Result<()> {
+    pin(options, Side::Client)?;
+    let style = ProgressStyle::with_template("{msg:20} {bar:30} {percent:>3}%")?;
+    let (mut table, mut out) = (Table::default(), io::stdout());
+    for plan in fit(options, device, work) {
+        let name = format!("{} {}", plan.test, crate::units::bytes(plan.bytes.into()));
+        let progress = ProgressBar::new(100).with_style(style.clone()).with_message(name.clone());
+        let progress = progress.with_finish(ProgressFinish::AndClear);
+        let (report, flaw) =
+            session::measure(device, plan, control, &progress).context(name.clone())?;
+        drop(progress);
+        match options.json {
+            true => writeln!(out, "{}", serde_json::to_string(&report)?)?,
+            false => table.print(&mut out, &report)?,
+        }
+        if let Some(flaw) = flaw {
+            bail!("{name} moved the wrong bytes: {flaw}");
+        }
+    }
+    Ok(())
+}

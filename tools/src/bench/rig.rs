@@ -1,0 +1,231 @@
+//! One side's queues and memory for a measurement, and the check of what landed there.
+
+use super::control::Control;
+use super::plan::{Connection, MemoryKind, Plan, Side, Verb};
+use anyhow::{Context, Result, ensure};
+use ferroce::{
+    Access, Buffer, CompletionQueue, Destination, Device, ExposedMemory, GRH_BYTES, Memory, Mtu,
+    ProtectionDomain, QueuePair, RemoteSlice,
+};
+use serde::{Deserialize, Serialize};
+
+/// A queue pair with what its requests need.
+pub(super) struct Lane {
+    pub(super) qp: QueuePair,
+    pub(super) destination: Option<Destination>,
+    /// Handles to the local side of its requests, one for each that is not in flight.
+    pub(super) idle: Vec<Memory>,
+}
+
+pub(super) struct Rig {
+    pub(super) plan: Plan,
+    pub(super) side: Side,
+    pub(super) cq: CompletionQueue,
+    pub(super) lanes: Vec<Lane>,
+    /// The bytes to send, if they go inline.
+    pub(super) inline: Option<Vec<u8>>,
+    /// Where messages, or the results of reads and atomics, land.
+    pub(super) landing: ExposedMemory,
+    /// What the other side's one-sided requests work on.
+    target: ExposedMemory,
+    pub(super) remote: RemoteSlice,
+    /// Messages on each queue pair since the start, warm-up included.
+    pub(super) rounds_total: u64,
+    /// Messages received since the warm-up.
+    pub(super) received: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    addresses: Vec<String>,
+    target: [u8; 20],
+}
+
+/// What a side found after the last round.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Findings {
+    /// What is wrong with the bytes.
+    pub(super) flaw: Option<String>,
+    pub(super) received: u64,
+}
+
+fn buffer(pd: &ProtectionDomain, kind: MemoryKind, bytes: Vec<u8>) -> Result<Buffer> {
+    if kind == MemoryKind::Heap {
+        return Ok(pd.register(bytes)?);
+    }
+    let mut buffer = pd.buffer(bytes.len())?;
+    buffer.copy_from_slice(&bytes);
+    Ok(buffer)
+}
+
+fn exposed(
+    pd: &ProtectionDomain,
+    plan: &Plan,
+    access: Access,
+    length: usize,
+) -> Result<ExposedMemory> {
+    Ok(match plan.memory {
+        MemoryKind::Shared => pd.expose(access).allocate(length)?,
+        MemoryKind::Heap => {
+            // On a page of its own, as the library's memory is, so that both are copied alike.
+            let whole = pd.expose(access).register(vec![0; length + 2 * 4096])?;
+            let start = whole.as_ptr().align_offset(4096);
+            whole.slice(start..start + length)
+        }
+    })
+}
+
+impl Rig {
+    /// Builds it, and connects it to the other side's.
+    pub(super) fn new(
+        device: &Device,
+        plan: Plan,
+        side: Side,
+        control: &mut Control,
+    ) -> Result<Self> {
+        let (verb, bytes) = (plan.test.verb, plan.bytes as usize);
+        let pd = device.protection_domain()?;
+        let send_depth = if plan.test.latency { 16 } else { plan.tx_depth };
+        let receive_depth = match verb {
+            Verb::Send if plan.test.latency => 16,
+            Verb::Send => send_depth.saturating_mul(4).clamp(512, device.info().limits.queue_depth),
+            _ => 1,
+        };
+        let entries = send_depth.saturating_add(receive_depth).saturating_mul(plan.qps);
+        let cq = device.completion_queue(entries).context("too many requests; lower -q or -t")?;
+
+        let header = if plan.connection == Connection::Ud { GRH_BYTES } else { 0 };
+        let access = if verb == Verb::Write { Access::REMOTE_WRITE } else { Access::empty() };
+        let landing = exposed(&pd, &plan, access, header + bytes)?;
+        let target = match verb {
+            Verb::Read => exposed(&pd, &plan, Access::REMOTE_READ, bytes)?,
+            Verb::Atomic => exposed(&pd, &plan, Access::REMOTE_ATOMIC, 8)?,
+            _ => landing.clone(),
+        };
+        if verb == Verb::Read {
+            target.write(0, &plan.pattern(side));
+        }
+
+        let mut lanes = Vec::new();
+        for tag in 0..plan.qps.into() {
+            let mut builder = pd.queue_pair(&cq).transport(plan.connection.transport());
+            if let Some(mtu) = plan.mtu.and_then(Mtu::from_bytes) {
+                builder = builder.mtu(mtu);
+            }
+            if let Some(inline_bytes) = plan.inline_bytes {
+                builder = builder.inline_bytes(inline_bytes);
+            }
+            let mut qp = builder.send_depth(send_depth).receive_depth(receive_depth).build()?;
+            while verb == Verb::Send && qp.receive_room() > 0 {
+                qp.receive(tag, landing.clone())?;
+            }
+            lanes.push(Lane { qp, destination: None, idle: Vec::new() });
+        }
+        let most_inline =
+            lanes.first().context("the plan has no queue pair")?.qp.capacity().inline_bytes;
+        let is_inline =
+            !verb.fetches() && plan.bytes <= plan.inline_bytes.unwrap_or(most_inline.min(64));
+        let inline = is_inline.then(|| plan.pattern(side));
+        let remote = RemoteSlice::EMPTY;
+        let mut rig = Self {
+            plan,
+            side,
+            cq,
+            lanes,
+            inline,
+            landing,
+            target,
+            remote,
+            rounds_total: 0,
+            received: 0,
+        };
+        if !is_inline && plan.posts(side) {
+            rig.stock(&pd, send_depth)?;
+        }
+        rig.connect(&pd, control)?;
+        Ok(rig)
+    }
+
+    /// As in perftest, all requests in flight share one run of bytes.
+    fn stock(&mut self, pd: &ProtectionDomain, depth: u32) -> Result<()> {
+        let Plan { test, memory, .. } = self.plan;
+        let source = || buffer(pd, memory, self.plan.pattern(self.side));
+        if test.verb == Verb::Write && test.latency {
+            // Its last byte changes with each write.
+            self.lanes[0].idle.push(source()?.into());
+            return Ok(());
+        }
+        let frozen = (!test.verb.fetches()).then(source).transpose()?.map(Buffer::freeze);
+        let handle = |_| frozen.clone().map_or_else(|| self.landing.clone().into(), Memory::from);
+        self.lanes.iter_mut().for_each(|lane| lane.idle.extend((0..depth).map(handle)));
+        Ok(())
+    }
+
+    fn connect(&mut self, pd: &ProtectionDomain, control: &mut Control) -> Result<()> {
+        let addresses = self.lanes.iter().map(|lane| lane.qp.address().to_string()).collect();
+        let ours = Offer { addresses, target: self.target.remote().to_bytes() };
+        let theirs = control.swap(self.side == Side::Client, &ours)?;
+        self.remote = RemoteSlice::from_bytes(theirs.target);
+        for (lane, address) in self.lanes.iter_mut().zip(&theirs.addresses) {
+            let address = address.parse()?;
+            if self.plan.connection != Connection::Ud {
+                lane.qp.connect(&address)?;
+                continue;
+            }
+            let (bytes, mtu) = (self.plan.bytes, lane.qp.address().mtu().min(address.mtu()));
+            ensure!(bytes <= mtu.bytes(), "a datagram holds {mtu} bytes, not {bytes}; lower -s");
+            lane.destination = Some(pd.destination(&address)?);
+        }
+        Ok(())
+    }
+
+    /// Forgets what has arrived, so that the check is of the timed messages alone.
+    pub(super) fn wipe(&mut self) {
+        // The last byte of a watched write counts messages, and goes on counting.
+        self.landing.write(0, &vec![0; self.landing.len() - self.counter_bytes()]);
+        self.received = 0;
+    }
+
+    fn counter_bytes(&self) -> usize {
+        usize::from(self.plan.test.verb == Verb::Write && self.plan.test.latency)
+    }
+
+    pub(super) fn verify(&self) -> Findings {
+        let (plan, peer) = (&self.plan, self.side.other());
+        let total = self.rounds_total * u64::from(plan.qps);
+        let word =
+            |memory: &ExposedMemory| memory.atomic(0).load(std::sync::atomic::Ordering::SeqCst);
+        let flaw = match plan.test.verb {
+            Verb::Atomic if plan.posts(peer) && word(&self.target) != total => {
+                Some(format!("{total} additions of 1 came to {}", word(&self.target)))
+            }
+            // Each queue pair's last result is at least what it had added itself.
+            Verb::Atomic => (plan.posts(self.side)
+                && !(self.rounds_total - 1..total).contains(&word(&self.landing)))
+            .then(|| format!("the last of {total} additions found {}", word(&self.landing))),
+            verb if plan.posts(if verb.fetches() { self.side } else { peer }) => self.compare(),
+            _ => None,
+        };
+        Findings { flaw, received: self.received }
+    }
+
+    fn compare(&self) -> Option<String> {
+        let mut expected = self.plan.pattern(self.side.other());
+        if self.counter_bytes() > 0 {
+            *expected.last_mut()? = self.rounds_total as u8;
+        }
+        let found = self.landing.slice(self.landing.len() - expected.len()..).to_vec();
+        let at = found.iter().zip(&expected).position(|(found, expected)| found != expected)?;
+        Some(format!("byte {at} is {:#04x} instead of {:#04x}", found[at], expected[at]))
+    }
+
+    /// How the soft NIC reached the other side's memory.
+    pub(super) fn path(&self) -> Option<&'static str> {
+        let counters = self.lanes[0].qp.counters()?;
+        Some(match self.plan.memory {
+            MemoryKind::Shared => "mapped",
+            MemoryKind::Heap if counters.kernel_copies > counters.relayed => "process_vm",
+            MemoryKind::Heap => "ring",
+        })
+    }
+}
