@@ -1,0 +1,102 @@
+//! What the machine can do with no protocol at all.
+
+use crossbeam_utils::CachePadded;
+use memmap2::{MmapMut, MmapRaw};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::uio::{RemoteIoVec, process_vm_writev};
+use nix::unistd::Pid;
+use std::hint::black_box;
+use std::io::IoSlice;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Instant;
+use std::{ptr, thread};
+
+const MESSAGE: usize = 1 << 20;
+
+/// Runs `first` on CPU 0 beside `second` on CPU 1.
+fn pinned(first: impl FnOnce() -> f64 + Send, second: impl FnOnce() + Send) -> f64 {
+    let pin = |cpu| {
+        let mut set = CpuSet::new();
+        set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)).expect("two CPUs");
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| (pin(1), second()));
+        scope.spawn(|| (pin(0), first()).1).join().expect("it does not panic")
+    })
+}
+
+/// Seconds for each of `count` steps, after a tenth as many to warm up.
+fn time(count: usize, mut step: impl FnMut(usize)) -> f64 {
+    (0..count / 10).for_each(&mut step);
+    let start = Instant::now();
+    (count / 10..with_warm_up(count)).for_each(step);
+    start.elapsed().as_secs_f64() / count as f64
+}
+
+fn with_warm_up(count: usize) -> usize {
+    count + count / 10
+}
+
+fn pages(length: usize) -> MmapMut {
+    let mut pages = MmapMut::map_anon(length).expect("there is memory");
+    pages.fill(1);
+    pages
+}
+
+/// Nanoseconds for a store on one core to be seen on the other.
+pub(crate) fn cache_line() -> f64 {
+    const TRIPS: usize = 1_000_000;
+    let [ping, pong] = [(); 2].map(|()| CachePadded::new(AtomicUsize::new(0)));
+    let client = |trip| {
+        ping.store(trip + 1, Release);
+        while pong.load(Acquire) <= trip {}
+    };
+    let server = |trip| {
+        while ping.load(Acquire) <= trip {}
+        pong.store(trip + 1, Release);
+    };
+    pinned(|| time(TRIPS, client), || (0..with_warm_up(TRIPS)).for_each(server)) * 1e9 / 2.0
+}
+
+/// Bytes a second.
+pub(crate) fn memcpy() -> f64 {
+    let (from, mut to) = (pages(MESSAGE), pages(MESSAGE));
+    let copy = |_| black_box(&mut to[..]).copy_from_slice(black_box(&from[..]));
+    MESSAGE as f64 / pinned(|| time(12_000, copy), || ())
+}
+
+/// Bytes a second. The kernel takes the same way into this process as into another.
+pub(crate) fn process_vm() -> f64 {
+    let (from, to) = (pages(MESSAGE), MmapRaw::from(pages(MESSAGE)));
+    let (this, remote) = (Pid::this(), [RemoteIoVec { base: to.as_ptr() as usize, len: MESSAGE }]);
+    let copy =
+        |_| assert_eq!(process_vm_writev(this, &[IoSlice::new(&from)], &remote), Ok(MESSAGE));
+    MESSAGE as f64 / pinned(|| time(3000, copy), || ())
+}
+
+/// Bytes a second, when one core copies into a ring of 256 KiB and the other out of it.
+pub(crate) fn two_copy_ring() -> f64 {
+    const CHUNK: usize = 32 << 10;
+    const PLACES: usize = 8;
+    const CHUNKS: usize = 5000 * MESSAGE / CHUNK;
+    let (from, mut to, ring) =
+        (pages(MESSAGE), pages(MESSAGE), MmapRaw::from(pages(PLACES * CHUNK)));
+    let [filled, emptied] = [(); 2].map(|()| CachePadded::new(AtomicUsize::new(0)));
+    let place = |chunk: usize| ring.as_mut_ptr().wrapping_add(chunk % PLACES * CHUNK);
+    let fill = |chunk| {
+        while chunk - emptied.load(Acquire) == PLACES {}
+        let from = &from[chunk * CHUNK % MESSAGE..][..CHUNK];
+        // SAFETY: the counts give each place to one side at a time.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), place(chunk), CHUNK) };
+        filled.store(chunk + 1, Release);
+    };
+    let empty = |chunk| {
+        while filled.load(Acquire) == chunk {}
+        let to = &mut to[chunk * CHUNK % MESSAGE..][..CHUNK];
+        // SAFETY: as above.
+        unsafe { ptr::copy_nonoverlapping(place(chunk), to.as_mut_ptr(), CHUNK) };
+        emptied.store(chunk + 1, Release);
+    };
+    CHUNK as f64 / pinned(|| time(CHUNKS, fill), || (0..with_warm_up(CHUNKS)).for_each(empty))
+}

@@ -1,0 +1,83 @@
+//! Runs Ferroce beside its peers and floors. `benches/compare` builds and starts it.
+//!
+//! On a shared machine figures drift by large factors, so each ratio is taken between neighbouring
+//! runs, and the median over the rounds is reported.
+
+mod contenders;
+mod floors;
+mod rows;
+
+use anyhow::Result;
+use clap::Parser;
+use rows::{Row, Target};
+use std::process::ExitCode;
+
+#[derive(Debug, Parser)]
+struct Options {
+    /// Run only the rows whose names contain this
+    #[arg(default_value = "")]
+    filter: String,
+    /// How often each row is run
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// Ferroce's figure, and then each rival's. Odd rounds run them in the opposite order.
+fn run(row: &Row, round: u32) -> Result<Vec<f64>> {
+    let mut order: Vec<_> =
+        [&row.ours].into_iter().chain(row.rivals.iter().map(|r| &r.1)).collect();
+    let flip = round % 2 == 1;
+    if flip {
+        order.reverse();
+    }
+    let mut figures =
+        order.iter().map(|contender| contender.run(row.unit)).collect::<Result<Vec<_>>>()?;
+    if flip {
+        figures.reverse();
+    }
+    Ok(figures)
+}
+
+/// Prints a row, and says whether its targets are met.
+fn print(row: &Row, rounds: &[Vec<f64>]) -> bool {
+    let figure = |index: usize| row.unit.show(median(rounds.iter().map(|round| round[index])));
+    let mut all_met = true;
+    for (index, (name, _, target)) in (1..).zip(&row.rivals) {
+        let ratio = median(rounds.iter().map(|round| round[0] / round[index]));
+        let (goal, met) = match *target {
+            Target::None => (String::new(), true),
+            Target::AtMost(limit) => (format!("≤ {limit}"), ratio <= limit),
+            Target::AtLeast(limit) => (format!("≥ {limit}"), ratio >= limit),
+        };
+        all_met &= met;
+        let (work, ours) = if index == 1 { (row.name, figure(0)) } else { Default::default() };
+        let (theirs, missed) = (figure(index), if met { "" } else { " MISSED" });
+        println!("| {work} | {ours} | {name} | {theirs} | {ratio:.2} | {goal}{missed} |");
+    }
+    all_met
+}
+
+fn main() -> Result<ExitCode> {
+    let options = Options::parse();
+    let mut rows = rows::all();
+    rows.retain(|row| row.name.contains(&options.filter));
+    anyhow::ensure!(!rows.is_empty(), "no row's name contains {:?}", options.filter);
+    let mut results = vec![Vec::new(); rows.len()];
+    for round in 0..options.rounds {
+        let distance = floors::cache_line();
+        eprintln!("round {} of {}: a cache line takes {distance:.0} ns", round + 1, options.rounds);
+        for (row, results) in rows.iter().zip(&mut results) {
+            results.push(run(row, round)?);
+        }
+    }
+    println!("| work | Ferroce | beside | its figure | ratio | target |");
+    println!("| --- | --- | --- | --- | --- | --- |");
+    let missed = rows.iter().zip(&results).filter(|(row, rounds)| !print(row, rounds)).count();
+    Ok(if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,3 @@
+//! What the conformance suite and the benchmarks share.
+
+pub mod sandbox;

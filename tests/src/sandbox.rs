@@ -1,0 +1,17 @@
+//! Makes this process live as it would under stock Ubuntu's ptrace rules, or in a container.
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+/// Has `process_vm_readv` and `process_vm_writev` fail with `EPERM`, for good: in the calling
+/// thread, and in the threads and processes that it starts.
+pub fn forbid_process_vm() {
+    let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
+    let filter = SeccompFilter::new(
+        calls.map(|call| (call, Vec::new())).into(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+        std::env::consts::ARCH.try_into().expect("seccomp knows both of our targets"),
+    );
+    let program = filter.and_then(BpfProgram::try_from).expect("the filter is valid");
+    seccompiler::apply_filter(&program).expect("the kernel has seccomp");
+}
