@@ -1,3 +1,20 @@
-//! What the conformance suite and the benchmarks share.
+//! The harness of the conformance suite.
+//!
+//! A case is one function, which two processes run side by side. [`Run::a`] and [`Run::b`] give
+//! them turns; the rest of the function runs in both. While one has its turn the other sleeps in a
+//! system call, so every case also shows that a target needs no thread of its program.
 
+#![expect(missing_debug_implementations, reason = "nothing prints the harness")]
+
+mod end;
+mod harness;
+mod memory;
+mod run;
 pub mod sandbox;
+mod work;
+
+pub use end::{Builder, End, PATIENCE};
+pub use harness::{Case, Need, main};
+pub use memory::Block;
+pub use run::{MemoryKind, Run};
+pub use work::Work;

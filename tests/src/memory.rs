@@ -1,0 +1,153 @@
+//! Registered memory that knows what it should hold.
+
+use crate::{MemoryKind, Run};
+use ferroce::raw::{Region, Sge};
+use ferroce::{Access, ProtectionDomain, RemoteKey};
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+/// A region full of its side's pattern. When it is dropped, it checks that no byte has changed
+/// but those that the case has declared.
+pub struct Block {
+    /// The registration.
+    pub region: Region,
+    /// The address and the key of the other side's.
+    pub peer: (u64, RemoteKey),
+    /// What the other side's held at first.
+    pub theirs: Rc<[u8]>,
+    expected: Vec<u8>,
+    memory: NonNull<[u8]>,
+    heap: Option<Vec<u64>>,
+}
+
+fn pattern(run: &Run, is_a: bool, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(run.seed ^ u64::from(is_a)).fill(&mut bytes);
+    bytes
+}
+
+impl Block {
+    /// Both sides make one, and learn of each other's.
+    pub fn new(run: &Run, pd: &ProtectionDomain, length: usize, access: Access) -> Self {
+        Self::at(run, pd, length, access, |_| None)
+    }
+
+    /// `iova` is told how far into its page the memory starts.
+    pub fn at(
+        run: &Run,
+        pd: &ProtectionDomain,
+        length: usize,
+        access: Access,
+        iova: fn(u64) -> Option<u64>,
+    ) -> Self {
+        let mut heap = (run.memory == MemoryKind::Heap).then(|| vec![0u64; length.div_ceil(8)]);
+        let region = match &mut heap {
+            None => Region::allocate(pd, length, access, iova(0)),
+            Some(words) => {
+                let start = NonNull::new(words.as_mut_ptr().cast()).unwrap();
+                let memory = NonNull::slice_from_raw_parts(start, length);
+                // SAFETY: the words outlive the region, and are reached only through `memory`.
+                unsafe {
+                    Region::register(pd, memory, access, iova(start.addr().get() as u64 % 4096))
+                }
+            }
+        };
+        let region = region.unwrap();
+        let (memory, theirs) = (region.memory(), pattern(run, !run.is_a, length).into());
+        let mut block = Self {
+            peer: (0, RemoteKey(0)),
+            theirs,
+            expected: vec![0; length],
+            memory,
+            region,
+            heap,
+        };
+        block.set(0, &pattern(run, run.is_a, length));
+        let (address, key) = run.swap((block.region.iova(), block.region.rkey().0));
+        block.peer = (address, RemoteKey(key));
+        block
+    }
+
+    /// An entry for `range`, which may be out of bounds.
+    pub fn sge(&self, range: Range<usize>) -> Sge {
+        self.region.sge(range.start, range.len() as u32)
+    }
+
+    /// The byte at `offset`.
+    pub fn pointer(&self, offset: usize) -> *mut u8 {
+        self.memory.cast::<u8>().as_ptr().wrapping_add(offset)
+    }
+
+    /// A copy of what is there now.
+    pub fn get(&self, range: Range<usize>) -> Vec<u8> {
+        assert!(range.end <= self.memory.len());
+        // SAFETY: the range is ours.
+        unsafe { std::slice::from_raw_parts(self.pointer(range.start), range.len()) }.to_vec()
+    }
+
+    /// Writes `bytes` at `offset`.
+    pub fn set(&mut self, offset: usize, bytes: &[u8]) {
+        self.expected[offset..][..bytes.len()].copy_from_slice(bytes);
+        // SAFETY: the line above has checked the range.
+        unsafe { self.pointer(offset).copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// Checks that `bytes` have arrived at `offset`.
+    #[track_caller]
+    pub fn holds(&mut self, offset: usize, bytes: &[u8]) {
+        let range = offset..offset + bytes.len();
+        self.expected[range.clone()].copy_from_slice(bytes);
+        self.compare(range);
+    }
+
+    /// Checks that the other side's bytes in `range` have arrived at the same place here.
+    #[track_caller]
+    pub fn holds_theirs(&mut self, range: Range<usize>) {
+        self.holds(range.start, &self.theirs.clone()[range]);
+    }
+
+    /// Accepts whatever is in `range` now.
+    pub fn may_hold_anything(&mut self, range: Range<usize>) {
+        let found = self.get(range.clone());
+        self.expected[range].copy_from_slice(&found);
+    }
+
+    /// Checks every byte.
+    #[track_caller]
+    pub fn check(&self) {
+        self.compare(0..self.expected.len());
+    }
+
+    #[track_caller]
+    fn compare(&self, range: Range<usize>) {
+        let (found, expected) = (self.get(range.clone()), &self.expected[range.clone()]);
+        if found != expected {
+            let wrong: Vec<_> = (0..found.len()).filter(|&at| found[at] != expected[at]).collect();
+            let [first, last] = [wrong[0], wrong[wrong.len() - 1]].map(|at| range.start + at);
+            panic!("{} bytes are wrong, from {first} to {last}", wrong.len());
+        }
+    }
+
+    /// Deregisters it. Heap memory is still checked afterwards.
+    pub fn deregister(&mut self) {
+        self.check();
+        self.deregister_unchecked();
+    }
+
+    /// The same, for memory that is being written.
+    pub fn deregister_unchecked(&mut self) {
+        self.region.deregister().unwrap();
+        if self.heap.is_none() {
+            self.expected.clear();
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.check();
+        }
+    }
+}

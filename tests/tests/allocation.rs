@@ -1,0 +1,69 @@
+//! Posting and polling allocate nothing, on any thread. The test is alone in its process.
+
+use ferroce::{Access, Buffer, Device, Request};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+struct Counting(AtomicUsize);
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        self.0.fetch_add(1, SeqCst);
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting(AtomicUsize::new(0));
+
+#[test]
+fn posting_and_polling_allocate_nothing() {
+    let device = Device::open().unwrap();
+    let (pd, mut cq) =
+        (device.protection_domain().unwrap(), device.completion_queue(1024).unwrap());
+    let mut srq = pd.shared_receive_queue(8, 1).unwrap();
+    let mut direct = pd.queue_pair(&cq).build().unwrap();
+    // The soft NIC relays a send to a shared receive queue.
+    let mut relayed = pd.queue_pair(&cq).shared_receive_queue(&srq).build().unwrap();
+    direct.connect(&direct.address()).unwrap();
+    relayed.connect(&relayed.address()).unwrap();
+    let target = pd.expose(Access::REMOTE).allocate(50_000).unwrap();
+    let mut idle: Vec<Buffer> = pd.buffer(8 * 50_000).unwrap().into_chunks(50_000).collect();
+
+    let mut round = || {
+        let mut buffer =
+            |length| idle.pop().map(|mut buffer| (buffer.set_len(length), buffer).1).unwrap();
+        let mut batch = direct.batch();
+        batch.push(Request::write(buffer(50_000), target.remote()).unsignaled()).unwrap();
+        batch.push(Request::read(buffer(100), target.remote())).unwrap();
+        // It finds no receive at first, so it and those behind it have to wait.
+        batch.push(Request::send("inline")).unwrap();
+        batch.push(Request::fetch_and_add(buffer(8), target.remote(), 1)).unwrap();
+        batch.post().unwrap();
+        direct.receive(0, buffer(8)).unwrap();
+        srq.receive(0, buffer(50_000)).unwrap();
+        relayed.post(Request::send(buffer(50_000))).unwrap();
+        for _ in 0..7 {
+            let completion = cq.next(ferroce_tests::PATIENCE).unwrap();
+            completion.check().unwrap();
+            idle.extend(completion.into_buffer());
+        }
+    };
+    round();
+    // The agent thread and the test harness allocate as they start, at a time of their own. A
+    // fault of ours would show in every stretch.
+    let stretch = |_| {
+        let before = ALLOCATOR.0.load(SeqCst);
+        (0..300).for_each(|_| round());
+        ALLOCATOR.0.load(SeqCst) - before
+    };
+    assert_eq!((0..5).map(stretch).min(), Some(0));
+}

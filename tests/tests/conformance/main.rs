@@ -1,0 +1,31 @@
+//! What every device and link must do. `docs/semantics.md` has the rules, by the numbers that the
+//! names of the cases start with.
+
+mod bad_requests;
+mod completions;
+mod datagrams;
+mod lifecycle;
+mod missing_peers;
+mod notification;
+mod shared_receives;
+mod signals;
+mod transfers;
+mod unreliable;
+mod windows;
+
+fn main() -> std::process::ExitCode {
+    let modules = [
+        transfers::cases(),
+        bad_requests::cases(),
+        missing_peers::cases(),
+        completions::cases(),
+        notification::cases(),
+        shared_receives::cases(),
+        lifecycle::cases(),
+        windows::cases(),
+        datagrams::cases(),
+        unreliable::cases(),
+        signals::cases(),
+    ];
+    ferroce_tests::main(modules.concat())
+}

@@ -1,0 +1,153 @@
+//! Sleeping until there is a completion.
+
+use ferroce::raw::{self, Opcode, SendFlags, WorkCompletion};
+use ferroce::{CompletionChannel, Notify, QpState, Status};
+use ferroce_tests::{End, PATIENCE, Run, cases};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+cases! {
+    s25_one_arming_gives_one_event_for_a_later_entry;
+    s25_solicited_only_waits_for_a_solicited_message_or_an_error;
+    s25_arming_for_any_is_not_narrowed;
+    s25_the_descriptor_is_readable_while_an_event_waits;
+    s25_arm_poll_and_sleep_loses_no_wake_up;
+    a_blocking_wait_loses_no_wake_up;
+    a_wait_with_nothing_to_do_lasts_its_timeout;
+}
+
+struct Notified {
+    end: End,
+    channel: CompletionChannel,
+}
+
+impl Notified {
+    fn new(run: &Run) -> Self {
+        let (pd, channel) =
+            (run.device.protection_domain().unwrap(), run.device.completion_channel().unwrap());
+        let cq = raw::CompletionQueue::new(&run.device, 256, Some(&channel)).unwrap();
+        let qp = raw::QueuePair::builder(&pd, &cq).build().unwrap();
+        let mut end = run.connect(run.assemble(pd, cq, qp));
+        (0..8).for_each(|_| end.receive(1, 0..8));
+        run.swap(());
+        Self { end, channel }
+    }
+
+    /// Side A sends, and knows that the message has arrived.
+    fn send(&mut self, run: &Run, flags: SendFlags) {
+        run.a(|| {
+            self.end.finish(self.end.work(Opcode::SEND, 0..0).flag(flags));
+            self.end.flush_writes();
+        });
+    }
+
+    fn arm(&mut self, run: &Run, notify: Notify) {
+        run.b(|| self.end.cq.arm(notify).unwrap());
+    }
+
+    /// Checks that side B has exactly so many events.
+    #[track_caller]
+    fn events(&self, run: &Run, count: usize) {
+        run.b(|| {
+            (0..count).for_each(|_| {
+                assert_eq!(self.channel.next(PATIENCE).unwrap(), Some(self.end.cq.id()))
+            });
+            assert_eq!(self.channel.next(Duration::from_millis(10)).unwrap(), None);
+        });
+    }
+}
+
+fn s25_one_arming_gives_one_event_for_a_later_entry(run: &Run) {
+    let mut side = Notified::new(run);
+    side.send(run, SendFlags::empty());
+    side.arm(run, Notify::Any);
+    side.events(run, 0);
+    side.send(run, SendFlags::empty());
+    side.send(run, SendFlags::empty());
+    side.events(run, 1);
+}
+
+fn s25_solicited_only_waits_for_a_solicited_message_or_an_error(run: &Run) {
+    let mut side = Notified::new(run);
+    side.arm(run, Notify::Solicited);
+    side.send(run, SendFlags::empty());
+    side.events(run, 0);
+    side.send(run, SendFlags::SOLICITED);
+    side.events(run, 1);
+    side.arm(run, Notify::Solicited);
+    run.b(|| side.end.go(QpState::Error));
+    side.events(run, 1);
+}
+
+fn s25_arming_for_any_is_not_narrowed(run: &Run) {
+    let mut side = Notified::new(run);
+    side.arm(run, Notify::Any);
+    side.arm(run, Notify::Solicited);
+    side.send(run, SendFlags::empty());
+    side.events(run, 1);
+}
+
+fn s25_the_descriptor_is_readable_while_an_event_waits(run: &Run) {
+    let mut side = Notified::new(run);
+    let readable = |side: &Notified, timeout: Duration| {
+        let mut fds = [PollFd::new(side.channel.as_fd(), PollFlags::POLLIN)];
+        poll(&mut fds, PollTimeout::try_from(timeout).unwrap()).unwrap() == 1
+    };
+    side.arm(run, Notify::Any);
+    run.b(|| assert!(!readable(&side, Duration::ZERO)));
+    side.send(run, SendFlags::empty());
+    run.b(|| assert!(readable(&side, PATIENCE) && readable(&side, Duration::ZERO)));
+    side.events(run, 1);
+    run.b(|| assert!(!readable(&side, Duration::ZERO)));
+}
+
+/// A ping-pong in which each side sleeps by `next` for every completion.
+fn ping_pong(run: &Run, mut next: impl FnMut(&mut Notified) -> WorkCompletion) {
+    const TRIPS: usize = 1000;
+    let mut side = Notified::new(run);
+    let (mut sent, mut acknowledged, mut received) = (0, 0, 0);
+    while acknowledged < TRIPS || received < TRIPS {
+        if sent < TRIPS && sent < received + usize::from(run.is_a) {
+            side.end.post(side.end.work(Opcode::SEND, 0..0));
+            sent += 1;
+        }
+        let done = next(&mut side);
+        assert_eq!(done.status, Status::SUCCESS);
+        if done.operation.is_receive() {
+            side.end.receive(1, 0..8);
+            received += 1;
+        } else {
+            acknowledged += 1;
+        }
+    }
+    run.swap(());
+}
+
+fn s25_arm_poll_and_sleep_loses_no_wake_up(run: &Run) {
+    ping_pong(run, |side| {
+        let mut one = [WorkCompletion::default()];
+        loop {
+            side.end.cq.arm(Notify::Any).unwrap();
+            if side.end.cq.poll(&mut one).unwrap() == 1 {
+                return one[0];
+            }
+            side.channel.next(PATIENCE).unwrap().expect("a wake-up was lost");
+        }
+    });
+}
+
+fn a_blocking_wait_loses_no_wake_up(run: &Run) {
+    ping_pong(run, |side| {
+        let start = Instant::now();
+        let done = side.end.completion();
+        assert!(start.elapsed() < PATIENCE, "only the timeout ended the wait");
+        done
+    });
+}
+
+fn a_wait_with_nothing_to_do_lasts_its_timeout(run: &Run) {
+    let (mut end, start, timeout) = (run.connected(), Instant::now(), Duration::from_millis(30));
+    assert_eq!(end.cq.wait(&mut [WorkCompletion::default()], timeout).unwrap(), 0);
+    assert!(start.elapsed() >= timeout);
+}

@@ -1,0 +1,250 @@
+//! Peers that are killed or stopped. Side A signals side B, at moments that the seed decides.
+
+use crate::missing_peers::{gets_no_answer, impatient};
+use ferroce::raw::{self, Opcode, WorkCompletion};
+use ferroce::{ErrorKind, QpState, Status};
+use ferroce_tests::Need::{Local, Processes};
+use ferroce_tests::{Block, End, MemoryKind, PATIENCE, Run, Work, cases};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use std::time::Duration;
+use std::{fs, thread};
+
+cases! {
+    s13_a_killed_peer_gives_retry_exceeded_and_leaves_nothing_behind: Processes;
+    a_target_killed_in_mid_transfer_ends_every_request: Processes;
+    a_requester_killed_in_mid_transfer_holds_up_no_teardown: Processes;
+    a_target_that_is_stopped_and_continued_loses_nothing: Processes, Local;
+    no_write_of_a_stopped_requester_lands_after_deregistration: Processes, Local;
+    no_send_of_a_stopped_requester_lands_after_a_reset: Processes, Local;
+}
+
+/// Waits until every thread of `process` is in one of `states`, or gone.
+fn await_state(process: Pid, states: &str) {
+    let settled = |thread: fs::DirEntry| {
+        let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
+        stat.rsplit_once(") ").is_none_or(|(_, rest)| states.contains(&rest[..1]))
+    };
+    while fs::read_dir(format!("/proc/{process}/task")).is_ok_and(|all| !all.flatten().all(settled))
+    {
+        thread::yield_now();
+    }
+}
+
+fn end_process(process: Pid) {
+    kill(process, Signal::SIGKILL).unwrap();
+    await_state(process, "ZX");
+}
+
+fn stop(process: Pid) {
+    kill(process, Signal::SIGSTOP).unwrap();
+    await_state(process, "T");
+}
+
+fn wait_to_be_killed() -> ! {
+    loop {
+        thread::park();
+    }
+}
+
+/// Lets the other side get to some random instruction.
+fn dawdle(rng: &mut fastrand::Rng) {
+    thread::sleep(Duration::from_micros(rng.u64(..2000)));
+}
+
+fn s13_a_killed_peer_gives_retry_exceeded_and_leaves_nothing_behind(run: &Run) {
+    let (mut end, other) = (run.connected_with(impatient), run.other_process());
+    if !run.is_a {
+        wait_to_be_killed();
+    }
+    // Whatever it has open or mapped for writing must have no name, so that it ends with it.
+    let files = fs::read_dir(format!("/proc/{other}/fd")).unwrap().flatten();
+    let files = files.filter_map(|fd| fs::read_link(fd.path()).ok());
+    let nameless = ["/memfd:", "/dev/null", "/dev/infiniband/"];
+    let named = |name: &str| name.starts_with('/') && !nameless.iter().any(|n| name.starts_with(n));
+    assert_eq!(
+        files.filter(|file| named(&file.to_string_lossy())).collect::<Vec<_>>(),
+        [""; 0].map(std::path::PathBuf::from)
+    );
+    let maps = fs::read_to_string(format!("/proc/{other}/maps")).unwrap();
+    let shared = maps.lines().filter(|line| line.contains(" rw-s "));
+    assert!(!shared.filter_map(|line| line.split_whitespace().nth(5)).any(named), "{maps}");
+
+    end_process(other);
+    gets_no_answer(&mut end);
+}
+
+/// A random request for `end`, whose bytes are the same wherever they come from.
+fn random_work(end: &End, rng: &mut fastrand::Rng) -> Work {
+    let opcode = [Opcode::WRITE, Opcode::READ, Opcode::SEND][rng.usize(..3)];
+    let longest = [40, 5000, End::BYTES][rng.usize(..3)];
+    end.work(opcode, 0..rng.usize(1..=longest))
+}
+
+/// Both sides hold the same bytes, so that no transfer changes any.
+fn alike(run: &Run) -> End {
+    let mut end = run.connected_with(|qp| qp.timeout(14));
+    run.b(|| end.memory.set(0, &end.memory.theirs.clone()));
+    (0..100).for_each(|_| end.receive(u64::MAX, 0..End::BYTES));
+    run.swap(());
+    end
+}
+
+/// Keeps 16 random requests in flight until `count` have succeeded or one fails. Returns the
+/// statuses of those that failed.
+fn stream(end: &mut End, rng: &mut fastrand::Rng, count: u64) -> Vec<Status> {
+    let (mut posted, mut ended, mut failures) = (0, 0, Vec::new());
+    while ended < posted || (posted < count && failures.is_empty()) {
+        while posted < count.min(ended + 16) && failures.is_empty() {
+            end.post(random_work(end, rng).id(posted));
+            posted += 1;
+        }
+        let done = end.completion();
+        if done.wr_id != u64::MAX {
+            assert_eq!(done.wr_id, ended);
+            ended += 1;
+            failures.extend(Some(done.status).filter(|status| *status != Status::SUCCESS));
+        }
+    }
+    failures
+}
+
+/// Posts each receive again, until it gets an empty message.
+fn absorb(end: &mut End) {
+    while end.expect(u64::MAX, Status::SUCCESS).byte_len > 0 {
+        end.receive(u64::MAX, 0..End::BYTES);
+    }
+}
+
+fn a_target_killed_in_mid_transfer_ends_every_request(run: &Run) {
+    let (mut end, other) = (alike(run), run.other_process());
+    if !run.is_a {
+        return absorb(&mut end);
+    }
+    let mut rng = fastrand::Rng::with_seed(run.seed);
+    let mut killers = rng.fork();
+    let killer = thread::spawn(move || {
+        dawdle(&mut killers);
+        end_process(other);
+    });
+    let failures = stream(&mut end, &mut rng, u64::MAX);
+    assert_eq!(failures[0], Status::RETRY_EXCEEDED);
+    assert!(failures[1..].iter().all(|status| *status == Status::FLUSHED), "{failures:?}");
+    killer.join().unwrap();
+}
+
+fn a_requester_killed_in_mid_transfer_holds_up_no_teardown(run: &Run) {
+    let (mut end, other) = (alike(run), run.other_process());
+    let mut rng = fastrand::Rng::with_seed(run.seed);
+    if !run.is_a {
+        panic!("the stream ended: {:?}", stream(&mut end, &mut rng, u64::MAX));
+    }
+    let arrived = rng.usize(1..50);
+    (0..arrived).for_each(|_| _ = end.expect(u64::MAX, Status::SUCCESS));
+    if rng.bool() {
+        stop(other);
+    }
+    // Teardown races with its death.
+    kill(other, Signal::SIGKILL).unwrap();
+    end.go(QpState::Error);
+    let statuses: Vec<_> = (arrived..100).map(|_| end.completion().status).collect();
+    assert!(statuses.is_sorted_by_key(|status| *status != Status::SUCCESS), "{statuses:?}");
+    end.memory.deregister();
+    end.go(QpState::Reset);
+}
+
+fn a_target_that_is_stopped_and_continued_loses_nothing(run: &Run) {
+    let (mut end, other) = (alike(run), run.other_process());
+    if !run.is_a {
+        absorb(&mut end);
+        return run.swap(());
+    }
+    let mut rng = fastrand::Rng::with_seed(run.seed);
+    let mut stoppers = rng.fork();
+    let stopper = thread::spawn(move || {
+        for _ in 0..20 {
+            dawdle(&mut stoppers);
+            stop(other);
+            dawdle(&mut stoppers);
+            kill(other, Signal::SIGCONT).unwrap();
+        }
+    });
+    while !stopper.is_finished() {
+        assert_eq!(stream(&mut end, &mut rng, 100), []);
+    }
+    end.finish(end.work(Opcode::SEND, 0..0));
+    run.swap(());
+}
+
+/// Side B repeats `work` until it fails. Side A stops it somewhere, and has `revoke` run.
+fn with_stopped_requester(
+    run: &Run,
+    end: &mut End,
+    other: Pid,
+    rng: &mut fastrand::Rng,
+    work: Work,
+    revoke: impl FnOnce(&mut End),
+) {
+    run.swap(());
+    if run.is_a {
+        dawdle(rng);
+        stop(other);
+        revoke(end);
+    } else {
+        while end.try_post(std::slice::from_ref(&work)).is_ok()
+            && end.completion().status == Status::SUCCESS
+        {}
+    }
+    run.swap(());
+}
+
+fn no_write_of_a_stopped_requester_lands_after_deregistration(run: &Run) {
+    const BYTES: usize = 4 << 20;
+    let (other, mut rng) = (run.other_process(), fastrand::Rng::with_seed(run.seed));
+    for length in [8, 5000, BYTES].repeat(3) {
+        let mut end = run.connected();
+        let mut block = Block::new(run, &end.pd, BYTES, End::EVERY_RIGHT);
+        let (work, mut successor) = (Work::new(Opcode::WRITE, &block, 0..length), None);
+        with_stopped_requester(run, &mut end, other, &mut rng, work, |end| {
+            block.deregister_unchecked();
+            match run.memory {
+                MemoryKind::Heap => block.set(0, &vec![0; BYTES]),
+                // It would get the same pages, if they were handed out again.
+                MemoryKind::Library => successor = Some(end.pd.buffer(BYTES).unwrap()),
+            }
+            kill(other, Signal::SIGCONT).unwrap();
+        });
+        assert!(successor.is_none_or(|bytes| bytes[..] == vec![0; BYTES]));
+    }
+}
+
+fn no_send_of_a_stopped_requester_lands_after_a_reset(run: &Run) {
+    let (other, mut rng) = (run.other_process(), fastrand::Rng::with_seed(run.seed));
+    for length in [8, 5000, End::BYTES].repeat(3) {
+        let pd = run.device.protection_domain().unwrap();
+        let cq = raw::CompletionQueue::new(&run.device, 4200, None).unwrap();
+        let qp = impatient(raw::QueuePair::builder(&pd, &cq)).receive_depth(4096).build().unwrap();
+        let mut end = run.connect(run.assemble(pd, cq, qp));
+        run.a(|| (0..4096).for_each(|_| end.receive(1, 0..length)));
+        let work = end.work(Opcode::SEND, 0..length);
+        with_stopped_requester(run, &mut end, other, &mut rng, work, |end| {
+            let reset = end.qp.modify(&ferroce::QpAttributes::to(QpState::Reset));
+            if let Err(error) = &reset {
+                // Nothing can stop a copy into mapped pages, so the receive stays posted.
+                assert_eq!(
+                    (error.kind(), run.memory),
+                    (ErrorKind::PeerStalled, MemoryKind::Library)
+                );
+                kill(other, Signal::SIGCONT).unwrap();
+                let mut one = [WorkCompletion::default()];
+                while end.cq.wait(&mut one, PATIENCE).unwrap() == 1
+                    && one[0].status == Status::SUCCESS
+                {}
+                assert_eq!(one[0].status, Status::FLUSHED);
+                end.go(QpState::Reset);
+            }
+            end.memory.set(0, &vec![0; length]);
+            kill(other, Signal::SIGCONT).unwrap();
+        });
+    }
+}

@@ -1,0 +1,77 @@
+//! UC queue pairs.
+
+use ferroce::raw::Opcode;
+use ferroce::{Capabilities, QpState, RemoteKey, Status, Transport};
+use ferroce_tests::Need::Can;
+use ferroce_tests::{End, Run, cases};
+
+cases! {
+    s35_sends_and_writes_arrive: Can(Capabilities::UC);
+    s35_a_bad_key_or_no_receive_drops_the_message_silently: Can(Capabilities::UC);
+    s35_reads_and_atomics_fail_only_the_send_queue: Can(Capabilities::UC);
+    s35_a_missing_peer_goes_unnoticed: Can(Capabilities::UC);
+}
+
+fn connected(run: &Run) -> End {
+    run.connected_with(|qp| qp.transport(Transport::Uc))
+}
+
+fn s35_sends_and_writes_arrive(run: &Run) {
+    let mut end = connected(run);
+    for length in [8, 50_000] {
+        run.b(|| end.receive(1, 0..length));
+        run.a(|| {
+            end.finish(end.work(Opcode::WRITE, 100_000..100_000 + length));
+            end.finish(end.work(Opcode::SEND, 0..length));
+        });
+        run.b(|| {
+            assert_eq!(end.expect(1, Status::SUCCESS).byte_len as usize, length);
+            end.memory.holds_theirs(0..length);
+            end.memory.holds_theirs(100_000..100_000 + length);
+        });
+    }
+}
+
+fn s35_a_bad_key_or_no_receive_drops_the_message_silently(run: &Run) {
+    let mut end = connected(run);
+    run.a(|| {
+        end.finish(end.work(Opcode::SEND, 0..8));
+        end.finish(end.work(Opcode::WRITE, 0..40_000).at(end.memory.peer.0, RemoteKey(3)));
+        end.finish(end.work(Opcode::WRITE, 50_000..50_008));
+    });
+    run.b(|| {
+        // When the last write is there, the others have come and gone.
+        while end.memory.get(50_000..50_008) != end.memory.theirs[50_000..50_008] {
+            std::thread::yield_now();
+        }
+        end.memory.holds_theirs(50_000..50_008);
+        end.receive(1, 100..200);
+    });
+    run.a(|| _ = end.finish(end.work(Opcode::SEND, 100..200)));
+    run.b(|| {
+        end.expect(1, Status::SUCCESS);
+        end.memory.holds_theirs(100..200);
+        end.expect_no_event();
+    });
+    end.expect_state(QpState::ReadyToSend);
+}
+
+fn s35_reads_and_atomics_fail_only_the_send_queue(run: &Run) {
+    for opcode in [Opcode::READ, Opcode::FETCH_AND_ADD] {
+        let mut end = connected(run);
+        run.a(|| {
+            end.post(end.work(opcode, 0..8));
+            end.expect(0, Status::LOCAL_OPERATION);
+            end.expect_state(QpState::SendQueueError);
+        });
+    }
+}
+
+fn s35_a_missing_peer_goes_unnoticed(run: &Run) {
+    let mut end = connected(run);
+    run.b(|| end.go(QpState::Reset));
+    run.a(|| {
+        end.finish(end.work(Opcode::WRITE, 0..8));
+        end.finish(end.work(Opcode::SEND, 0..8));
+    });
+}

@@ -1,0 +1,187 @@
+//! Memory windows. Side B owns them, and side A uses them.
+
+use ferroce::raw::{Binding, Opcode, SendFlags, Window};
+use ferroce::{Access, Capabilities, ErrorKind, Operation, RemoteKey, Status, WindowType};
+use ferroce_tests::Need::Can;
+use ferroce_tests::{Block, End, Run, Work, cases};
+
+const TYPE_1: Capabilities = Capabilities::WINDOW_TYPE_1;
+const TYPE_2: Capabilities = Capabilities::WINDOW_TYPE_2;
+
+cases! {
+    a_window_gives_only_its_range_and_rights: Can(TYPE_1 | TYPE_2);
+    binding_a_type_1_window_again_revokes_its_old_key: Can(TYPE_1);
+    an_empty_binding_revokes_a_type_1_window: Can(TYPE_1);
+    a_local_invalidate_revokes_a_type_2_window: Can(TYPE_2);
+    a_send_with_invalidate_revokes_a_type_2_window: Can(TYPE_2);
+    a_type_2_window_serves_only_its_queue_pair: Can(TYPE_2);
+    a_type_2_window_can_be_zero_based: Can(TYPE_2);
+    a_bad_binding_fails_its_queue_pair: Can(TYPE_2);
+    s32_a_region_with_a_window_is_busy_until_that_is_gone: Can(TYPE_1);
+}
+
+/// A window over bytes 1000 to 2000 of a region that peers cannot reach by its own key.
+struct Scene {
+    window: Window,
+    kind: WindowType,
+    key: RemoteKey,
+    block: Block,
+    end: End,
+}
+
+impl Scene {
+    fn new(run: &Run, kind: WindowType) -> Self {
+        let end = run.connected();
+        let block = Block::new(run, &end.pd, 4096, Access::LOCAL_WRITE | Access::BIND_WINDOWS);
+        let window = Window::new(&end.pd, kind).unwrap();
+        Self { key: window.initial_rkey(), window, kind, block, end }
+    }
+
+    fn binding(&self, access: Access) -> Binding {
+        let region = &self.block.region;
+        Binding { region: region.handle(), addr: region.iova() + 1000, length: 1000, access }
+    }
+
+    fn post_bind(&mut self, binding: Binding) {
+        if self.kind == WindowType::Type1 {
+            // SAFETY: the window and the region are alive.
+            let key = unsafe {
+                self.end.qp.bind_window(5, SendFlags::SIGNALED, &mut self.window, &binding)
+            };
+            return self.key = key.unwrap();
+        }
+        self.key = self.key.next();
+        let work = self.end.work(Opcode::BIND_WINDOW, 0..0).id(5);
+        self.end.post(work.with(|r| r.set_binding(self.window.handle(), self.key, binding)));
+    }
+
+    fn bind(&mut self, run: &Run, binding: Binding) -> RemoteKey {
+        RemoteKey(run.b(|| {
+            self.post_bind(binding);
+            assert_eq!(self.end.expect(5, Status::SUCCESS).operation, Operation::BIND_WINDOW);
+            self.key.0
+        }))
+    }
+
+    fn work(&self, opcode: Opcode, range: std::ops::Range<usize>, key: RemoteKey) -> Work {
+        Work::new(opcode, &self.block, range.clone())
+            .at(self.block.peer.0 + range.start as u64, key)
+    }
+
+    /// Writes 8 bytes through the window.
+    fn works(&mut self, run: &Run, key: RemoteKey, at: usize) {
+        run.a(|| _ = self.end.finish(self.work(Opcode::WRITE, at..at + 8, key)));
+        run.b(|| self.block.holds_theirs(at..at + 8));
+    }
+
+    fn is_revoked(&mut self, run: &Run, key: RemoteKey) {
+        run.a(|| self.end.fail(self.work(Opcode::WRITE, 1500..1508, key), Status::REMOTE_ACCESS));
+    }
+}
+
+fn a_window_gives_only_its_range_and_rights(run: &Run) {
+    for kind in [WindowType::Type1, WindowType::Type2] {
+        for (opcode, range) in
+            [(Opcode::WRITE, 999..1007), (Opcode::WRITE, 1993..2001), (Opcode::READ, 1000..1008)]
+        {
+            let mut scene = Scene::new(run, kind);
+            let key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
+            scene.works(run, key, 1992);
+            run.a(|| scene.end.fail(scene.work(opcode, range, key), Status::REMOTE_ACCESS));
+        }
+    }
+}
+
+fn binding_a_type_1_window_again_revokes_its_old_key(run: &Run) {
+    let mut scene = Scene::new(run, WindowType::Type1);
+    let [old, new] = [(); 2].map(|()| scene.bind(run, scene.binding(Access::REMOTE_WRITE)));
+    scene.works(run, new, 1000);
+    scene.is_revoked(run, old);
+}
+
+fn an_empty_binding_revokes_a_type_1_window(run: &Run) {
+    let mut scene = Scene::new(run, WindowType::Type1);
+    let binding = scene.binding(Access::REMOTE_WRITE);
+    let key = scene.bind(run, binding);
+    scene.works(run, key, 1000);
+    scene.bind(run, Binding { length: 0, ..binding });
+    scene.is_revoked(run, key);
+}
+
+fn a_local_invalidate_revokes_a_type_2_window(run: &Run) {
+    let mut scene = Scene::new(run, WindowType::Type2);
+    let mut key = RemoteKey(0);
+    for at in [1000, 1100] {
+        key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
+        scene.works(run, key, at);
+        let work = scene.end.work(Opcode::LOCAL_INVALIDATE, 0..0).with(|r| r.set_invalidate(key));
+        run.b(|| assert_eq!(scene.end.finish(work).operation, Operation::LOCAL_INVALIDATE));
+    }
+    scene.is_revoked(run, key);
+}
+
+fn a_send_with_invalidate_revokes_a_type_2_window(run: &Run) {
+    let mut scene = Scene::new(run, WindowType::Type2);
+    let key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
+    scene.works(run, key, 1000);
+    let end = &mut scene.end;
+    run.b(|| end.receive(1, 0..100));
+    run.a(|| {
+        _ = end
+            .finish(end.work(Opcode::SEND_WITH_INVALIDATE, 0..100).with(|r| r.set_invalidate(key)))
+    });
+    run.b(|| {
+        assert_eq!(end.expect(1, Status::SUCCESS).invalidated(), Some(key));
+        end.memory.holds_theirs(0..100);
+    });
+    scene.is_revoked(run, key);
+}
+
+fn a_type_2_window_serves_only_its_queue_pair(run: &Run) {
+    let mut scene = Scene::new(run, WindowType::Type2);
+    let key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
+    let cq = ferroce::raw::CompletionQueue::new(&run.device, 256, None).unwrap();
+    let qp = ferroce::raw::QueuePair::builder(&scene.end.pd, &cq).build().unwrap();
+    let mut other = run.connect(run.assemble(scene.end.pd.clone(), cq, qp));
+    run.a(|| other.fail(scene.work(Opcode::WRITE, 1000..1008, key), Status::REMOTE_ACCESS));
+    scene.works(run, key, 1100);
+}
+
+fn a_type_2_window_can_be_zero_based(run: &Run) {
+    let mut scene = Scene::new(run, WindowType::Type2);
+    let key = scene.bind(run, scene.binding(Access::REMOTE_READ | Access::ZERO_BASED));
+    run.a(|| {
+        scene.end.finish(Work::new(Opcode::READ, &scene.block, 1010..2000).at(10, key));
+        scene.block.holds_theirs(1010..2000);
+    });
+}
+
+fn a_bad_binding_fails_its_queue_pair(run: &Run) {
+    for flaw in ["too long", "no right to bind", "still bound"] {
+        let mut scene = Scene::new(run, WindowType::Type2);
+        let mut binding = scene.binding(Access::REMOTE_WRITE);
+        let plain = &scene.end.memory.region;
+        match flaw {
+            "too long" => binding.length = 4000,
+            "no right to bind" => (binding.region, binding.addr) = (plain.handle(), plain.iova()),
+            _ => _ = scene.bind(run, binding),
+        }
+        run.b(|| {
+            scene.post_bind(binding);
+            scene.end.expect(5, Status::WINDOW_BIND);
+            scene.end.expect_state(ferroce::QpState::Error);
+        });
+    }
+}
+
+fn s32_a_region_with_a_window_is_busy_until_that_is_gone(run: &Run) {
+    let mut scene = Scene::new(run, WindowType::Type1);
+    let key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
+    run.b(|| assert_eq!(scene.block.region.deregister().unwrap_err().kind(), ErrorKind::Busy));
+    scene.works(run, key, 1000);
+    run.b(|| {
+        scene.window.deallocate().unwrap();
+        scene.block.deregister();
+    });
+    scene.is_revoked(run, key);
+}

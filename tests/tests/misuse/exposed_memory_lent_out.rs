@@ -1,0 +1,5 @@
+fn misuse(memory: &ferroce::ExposedMemory) -> &[u8] {
+    memory
+}
+
+fn main() {}

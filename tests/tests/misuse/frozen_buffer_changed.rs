@@ -1,0 +1,5 @@
+fn misuse(mut frozen: ferroce::FrozenBuffer) {
+    frozen[0] = 1;
+}
+
+fn main() {}

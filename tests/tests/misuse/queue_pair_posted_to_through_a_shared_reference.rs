@@ -1,0 +1,5 @@
+fn misuse(qp: &ferroce::QueuePair) {
+    qp.post(ferroce::Request::send("racing")).unwrap();
+}
+
+fn main() {}

@@ -1,0 +1,141 @@
+//! The command, as users and scripts run it.
+
+use serde_json::Value;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::process::{Command, Output, Stdio};
+
+fn ferroce(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ferroce"));
+    command.args(arguments.split_whitespace()).env("FERROCE_DEVICE", "soft0");
+    command
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+#[track_caller]
+fn objects(arguments: &str) -> Vec<Value> {
+    let Output { status, stdout, stderr } =
+        ferroce(&format!("{arguments} --json")).output().unwrap();
+    assert!(status.success() && stderr.is_empty(), "{arguments}: {}", text(&stderr));
+    text(&stdout).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[track_caller]
+fn fails(mut command: Command, code: i32, cause: &str) {
+    let output = command.output().unwrap();
+    let said = text(&output.stderr);
+    assert!(output.status.code() == Some(code) && said.contains(cause), "{command:?}: {output:?}");
+}
+
+#[test]
+fn devices_lists_the_soft_nic() {
+    let devices = objects("devices");
+    let soft = devices.iter().find(|device| device["name"] == "soft0").unwrap();
+    assert_eq!(soft["ports"][0]["state"], "active");
+    assert!(text(&ferroce("devices").output().unwrap().stdout).contains("soft0: soft NIC"));
+}
+
+#[test]
+fn bench_reports_every_field_that_scripts_read() {
+    for memory in ["shared", "heap"] {
+        let reports = objects(&format!("bench -s 8 -n 50 --memory {memory}"));
+        assert_eq!(reports.len(), 8);
+        for report in reports {
+            assert_eq!(
+                [&report["device"], &report["link"], &report["memory"]],
+                ["soft0", "local", memory]
+            );
+            assert_eq!([&report["bytes"], &report["iterations"], &report["lost"]], [8, 50, 0]);
+            assert_eq!(
+                (report["verified"] == true, report["path"] == "mapped"),
+                (true, memory == "shared")
+            );
+            let figure = |value: &Value| value.as_f64().unwrap();
+            let (bytes, messages) =
+                (figure(&report["bytes_per_second"]), figure(&report["messages_per_second"]));
+            assert!((bytes / messages - 8.0).abs() < 1e-6);
+            if report["test"].as_str().unwrap().ends_with("lat") {
+                let [mean, p50, p99, max] =
+                    ["mean", "p50", "p99", "max"].map(|name| figure(&report["latency_ns"][name]));
+                assert!(0.0 < p50 && p50 <= p99 && p99 <= max && mean <= max, "{report}");
+            }
+        }
+    }
+}
+
+#[test]
+fn bench_takes_perftests_flags() {
+    for flags in [
+        "write-bw -q 4 -t 16 -l 4 -m 1024 -b -n 100",
+        "send-bw -b -e -q 2 -s 100K -n 100",
+        "send-bw -c uc -n 5000",
+        "send-bw -c UD -n 5000",
+        "SEND_LAT -c UD -e -I 0 -n 100",
+        "ib_write_lat -s 1 -I 0 -n 300",
+        "atomic-bw -b -q 3 -t 1 -n 100",
+        "read-bw -s 0 -D 0.05",
+    ] {
+        let reports = objects(&format!("bench {flags}"));
+        assert!(
+            matches!(&reports[..], [report] if report["verified"] == true),
+            "{flags}: {reports:?}"
+        );
+    }
+    let sizes: Vec<_> =
+        objects("bench write-bw -a -n 2").iter().map(|r| r["bytes"].clone()).collect();
+    assert_eq!(sizes, Vec::from_iter((1..=23).map(|bits| 1 << bits)));
+}
+
+#[test]
+fn bench_prints_a_table_with_no_test_named() {
+    let table = text(&ferroce("bench -n 3").output().unwrap().stdout);
+    assert_eq!(table.matches("verified").count(), 9, "{table}");
+}
+
+#[test]
+fn wrong_usage_exits_with_2_and_a_failure_with_1() {
+    for (arguments, code, cause) in [
+        ("wirte-lat", 2, "is no test"),
+        ("read-bw -c UD", 2, "-c RC"),
+        ("write-lat -e", 2, "watches memory"),
+        ("atomic-lat -s 16", 2, "8 bytes"),
+        ("send-bw -s 3G", 2, "at most 2 GiB"),
+        ("send-bw -l 200", 2, "-t 200"),
+        ("--cpus 0", 2, "such as 0,1"),
+        ("-d mlx5_9", 1, "soft0"),
+        ("send-bw -c UD -s 8K", 1, "a datagram holds 4096"),
+        ("send-bw -I 1M", 1, "inline_bytes"),
+        ("--cpus 999,999", 1, "cannot run on CPU 999"),
+    ] {
+        fails(ferroce(&format!("bench {arguments}")), code, cause);
+    }
+    let mut bad_variable = ferroce("bench");
+    bad_variable.env("FERROCE_LINK", "carrier pigeon");
+    fails(bad_variable, 1, "FERROCE_LINK");
+}
+
+#[test]
+fn a_server_runs_what_its_client_asks_for() {
+    let mut server =
+        ferroce("bench --server --addr 127.0.0.1 -p 0").stderr(Stdio::piped()).spawn().unwrap();
+    let greeting = BufReader::new(server.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    let address = greeting.rsplit(' ').next().unwrap();
+    assert_eq!(objects(&format!("bench read-bw {address} -n 10"))[0]["verified"], true);
+    assert!(server.wait().unwrap().success());
+}
+
+#[test]
+fn a_server_of_another_kind_is_named_as_the_cause() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = ferroce(&format!("bench {}", listener.local_addr().unwrap()));
+    let stranger = std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        writeln!(stream, "220 mail ready").unwrap();
+        stream
+    });
+    fails(client, 1, "not this version of `ferroce bench`");
+    stranger.join().unwrap();
+}
