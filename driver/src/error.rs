@@ -91,19 +91,22 @@ impl Error {
 }
 
 /// Refuses a `value` of `field` that is above `limit`.
-#[inline]
+#[inline(always)]
 pub fn check_limit<T: PartialOrd + fmt::Display>(
     operation: &'static str,
     field: &str,
     value: T,
     limit: T,
 ) -> Result<()> {
-    if value <= limit {
-        return Ok(());
-    }
+    if value <= limit { Ok(()) } else { Err(above_limit(operation, field, value, limit)) }
+}
+
+#[cold]
+#[inline(never)]
+fn above_limit<T: fmt::Display>(operation: &'static str, field: &str, value: T, limit: T) -> Error {
     let cause = format_args!("{field} is {value}, above the limit of {limit}");
-    Err(Error::new(ErrorKind::LimitExceeded, operation, cause)
-        .with_remedy(format_args!("use at most {limit}")))
+    Error::new(ErrorKind::LimitExceeded, operation, cause)
+        .with_remedy(format_args!("use at most {limit}"))
 }
 
 impl fmt::Display for Error {

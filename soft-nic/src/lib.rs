@@ -12,6 +12,7 @@
 //! | `shared` | The memory that peers map, and the lock-free structures in it |
 //! | `os` | Every call to the operating system |
 
+mod cache;
 mod completion;
 mod fault;
 mod limits;

@@ -20,11 +20,6 @@ impl Spans {
         self.length += length;
     }
 
-    #[inline]
-    pub(crate) fn len(&self) -> usize {
-        self.length
-    }
-
     /// Calls `each` with the runs that make up `length` bytes from `offset` on.
     #[inline]
     pub(crate) fn visit(
@@ -45,51 +40,95 @@ impl Spans {
             length -= taken;
         }
     }
+}
+
+/// One run of bytes. It stays in registers, where [`Spans`] needs memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    pub(crate) start: *mut u8,
+    pub(crate) length: usize,
+}
+
+impl Local for Run {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.length
+    }
+
+    #[inline(always)]
+    fn with_spans<R>(&self, work: impl FnOnce(&Spans) -> R) -> R {
+        let mut spans = Spans::default();
+        spans.push(self.start as u64, self.length);
+        work(&spans)
+    }
+
+    #[inline(always)]
+    unsafe fn gather(&self, offset: usize, to: *mut u8, length: usize) {
+        // SAFETY: passed on from the caller.
+        unsafe { copy(self.start.add(offset), to, length) }
+    }
+
+    #[inline(always)]
+    unsafe fn scatter(&self, offset: usize, from: *const u8, length: usize) {
+        // SAFETY: passed on from the caller.
+        unsafe { copy(from, self.start.add(offset), length) }
+    }
+}
+
+impl Local for Spans {
+    #[inline]
+    fn len(&self) -> usize {
+        self.length
+    }
+
+    #[inline]
+    fn with_spans<R>(&self, work: impl FnOnce(&Spans) -> R) -> R {
+        work(self)
+    }
+
+    unsafe fn gather(&self, offset: usize, mut to: *mut u8, length: usize) {
+        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
+        self.visit(offset, length, |from, run| unsafe {
+            copy(from, to, run);
+            to = to.add(run);
+        });
+    }
+
+    unsafe fn scatter(&self, offset: usize, mut from: *const u8, length: usize) {
+        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
+        self.visit(offset, length, |to, run| unsafe {
+            copy(from, to, run);
+            from = from.add(run);
+        });
+    }
+}
+
+/// The local side of a message, in either form.
+pub(crate) trait Local {
+    fn len(&self) -> usize;
+
+    fn with_spans<R>(&self, work: impl FnOnce(&Spans) -> R) -> R;
 
     /// Copies `length` bytes, from `offset` on, to `to`.
     ///
     /// # Safety
-    /// The spans must be readable and hold that range, and `to` be writable for `length` bytes.
-    #[inline]
-    pub(crate) unsafe fn gather(&self, offset: usize, mut to: *mut u8, length: usize) {
-        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
-        unsafe {
-            if let [(only, _)] = self.runs[..] {
-                return copy(only.add(offset), to, length);
-            }
-            self.visit(offset, length, |from, run| {
-                ptr::copy(from, to, run);
-                to = to.add(run);
-            });
-        }
-    }
+    /// It must be readable and hold that range, and `to` be writable for `length` bytes.
+    unsafe fn gather(&self, offset: usize, to: *mut u8, length: usize);
 
     /// Fills `length` bytes, from `offset` on, from `from`.
     ///
     /// # Safety
-    /// The spans must be writable and hold that range, and `from` be readable for `length` bytes.
-    #[inline]
-    pub(crate) unsafe fn scatter(&self, offset: usize, mut from: *const u8, length: usize) {
-        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
-        unsafe {
-            if let [(only, _)] = self.runs[..] {
-                return copy(from, only.add(offset), length);
-            }
-            self.visit(offset, length, |to, run| {
-                ptr::copy(from, to, run);
-                from = from.add(run);
-            });
-        }
-    }
+    /// It must be writable and hold that range, and `from` be readable for `length` bytes.
+    unsafe fn scatter(&self, offset: usize, from: *const u8, length: usize);
 
     /// Copies everything to `to`, the last aligned word last: programs spin on it.
     ///
     /// # Safety
     /// As for `gather`, over the whole length, which must not be zero.
-    #[inline]
-    pub(crate) unsafe fn write_to(&self, to: *mut u8) {
-        let tail = tail_length(to as u64, self.length);
-        let body = self.length - tail;
+    #[inline(always)]
+    unsafe fn write_to(&self, to: *mut u8) {
+        let tail = tail_length(to as u64, self.len());
+        let body = self.len() - tail;
         let mut word = [0; 8];
         // SAFETY: the caller vouches for both sides. A tail of 8 bytes is aligned. Release pairs
         // with the acquire load of a program that waits for the tail.
@@ -102,8 +141,9 @@ impl Spans {
                 return AtomicU64::from_ptr(to.add(body).cast())
                     .store(u64::from_ne_bytes(word), Release);
             }
-            self.gather(body, word.as_mut_ptr(), tail);
-            for (index, &byte) in word[..tail].iter().enumerate() {
+            let mut bytes = [0; 8];
+            self.gather(body, bytes.as_mut_ptr(), tail);
+            for (index, &byte) in bytes.iter().take(tail).enumerate() {
                 AtomicU8::from_ptr(to.add(body + index)).store(byte, Release);
             }
         }

@@ -1,7 +1,7 @@
 //! Receives for many queue pairs.
 
 use crate::ledger::{self, Pool, Slot};
-use crate::memory::SgeList;
+use crate::memory::{Parcel, SgeList};
 use crate::queue_pair::full;
 use crate::{ProtectionDomain, Refused, Sink, raw};
 use ferroce_driver::{QueueId, ReceiveRequest, Result, Sge};
@@ -53,9 +53,9 @@ impl SharedReceiveQueue {
             Err(error) => return Err(Refused::new(error, vec![(tag, memory)])),
         };
         let refuse = |error, slot: Option<Slot>| {
-            Refused::new(error, slot.into_iter().map(|slot| (tag, slot.memory)).collect())
+            Refused::new(error, slot.into_iter().map(|slot| (tag, slot.memory.open())).collect())
         };
-        let wr_id = (self.pool.put(Slot::receive(tag, memory)))
+        let wr_id = (self.pool.put(Slot::receive(tag, Parcel::new(memory), false)))
             .map_err(|slot| refuse(full(POST, "depth", self.pool.depth()), Some(slot)))?;
         // SAFETY: the pool holds the memory until the receive completes or the queue is gone.
         unsafe { self.raw.post(&mut [ReceiveRequest::new(wr_id, sges)]) }

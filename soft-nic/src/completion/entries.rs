@@ -3,7 +3,7 @@
 use crate::fault::Fault;
 use crate::shared::layout::{Control, CqRecord};
 use ferroce_driver::{CompletionFlags, Operation, QpNumber, WorkCompletion};
-use std::collections::{TryReserveError, VecDeque};
+use std::collections::TryReserveError;
 use std::sync::atomic::Ordering::Release;
 
 /// The queue that a request was posted to.
@@ -42,69 +42,103 @@ impl Outcome {
     pub(crate) fn new(operation: Operation, length: u32) -> Self {
         Self { length, operation: operation.0 as u8, ..Self::default() }
     }
+
+    #[inline(always)]
+    pub(crate) fn report(&self, into: &mut WorkCompletion, wr_id: u64, qp: QpNumber, fault: Fault) {
+        into.wr_id = wr_id;
+        into.status = fault.status();
+        into.vendor_err = fault.cause as u32;
+        into.operation = Operation(self.operation.into());
+        into.byte_len = self.length;
+        into.extra = self.extra;
+        into.qp_num = qp;
+        into.src_qp = self.source;
+        into.flags = CompletionFlags::from_bits_retain(self.flags.into());
+        into.sl = self.service_level;
+        (into.pkey_index, into.slid, into.dlid_path_bits) = (0, 0, 0);
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Entries {
-    queue: VecDeque<Entry>,
+    /// Those from `head` on. It starts again at the front, where the cache is warm, whenever it
+    /// is empty; and it has room for twice the capacity, so that it rarely has to be moved there.
+    queue: Vec<Entry>,
+    head: usize,
+    /// The length at which the next entry needs a closer look.
+    brim: usize,
     capacity: usize,
     pub(super) overrun: bool,
-    /// The least arming that the entries added under this hold of the lock would satisfy.
-    pub(super) news: Option<u32>,
+    /// The armings that new entries would satisfy, as bits.
+    news: u32,
 }
 
 impl Entries {
     pub(super) fn resize(&mut self, capacity: usize) -> Result<(), TryReserveError> {
-        self.queue.try_reserve_exact(capacity - self.queue.len())?;
-        self.capacity = capacity;
+        self.queue.try_reserve_exact((2 * capacity).saturating_sub(self.queue.len()))?;
+        (self.capacity, self.brim) = (capacity, 0);
         Ok(())
     }
 
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.queue.len()
+        self.queue.len() - self.head
     }
 
+    #[inline]
     pub(super) fn capacity(&self) -> usize {
         self.capacity
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, entry: Entry) {
-        if self.queue.len() < self.capacity {
-            self.queue.push_back(entry);
-        } else {
-            self.overrun = true;
+        if self.queue.len() < self.brim || self.make_room() {
+            // SAFETY: `brim` is within the vector's capacity.
+            unsafe { std::hint::assert_unchecked(self.queue.len() < self.queue.capacity()) };
+            self.queue.push(entry);
         }
-        if entry.outcome.solicited || entry.fault != Fault::NONE || self.overrun {
-            self.news = Some(CqRecord::ARMED_SOLICITED);
-        } else {
-            self.news.get_or_insert(CqRecord::ARMED_ANY);
+        let urgent = entry.outcome.solicited || entry.fault != Fault::NONE;
+        self.news |= if urgent { CqRecord::ARMED_SOLICITED } else { CqRecord::ARMED_ANY };
+    }
+
+    #[cold]
+    fn make_room(&mut self) -> bool {
+        if self.head >= self.capacity {
+            self.queue.drain(..std::mem::take(&mut self.head));
+        }
+        self.brim = self.head + self.capacity;
+        if self.len() >= self.capacity {
+            self.overrun = true;
+            self.news |= CqRecord::ARMED_SOLICITED;
+        }
+        self.len() < self.capacity
+    }
+
+    /// The least arming that the entries added since the last call would satisfy.
+    #[inline(always)]
+    pub(super) fn take_news(&mut self) -> Option<u32> {
+        match std::mem::take(&mut self.news) {
+            0 => None,
+            news => Some(news & news.wrapping_neg()),
         }
     }
 
     /// Drops the completions of a queue pair's own queues. Those of a shared receive queue stay:
     /// nothing else would give their buffers back.
     pub(crate) fn purge(&mut self, qp: QpNumber) {
+        self.queue.drain(..std::mem::take(&mut self.head));
+        self.brim = 0;
         self.queue.retain(|entry| entry.qp != qp || entry.origin == Origin::SharedReceive);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, control: &Control, into: &mut [WorkCompletion]) -> usize {
-        let count = into.len().min(self.queue.len());
-        for completion in &mut into[..count] {
-            let Some(entry) = self.queue.pop_front() else { break };
-            completion.wr_id = entry.wr_id;
-            completion.status = entry.fault.status();
-            completion.vendor_err = entry.fault.cause as u32;
-            completion.operation = Operation(entry.outcome.operation.into());
-            completion.byte_len = entry.outcome.length;
-            completion.extra = entry.outcome.extra;
-            completion.qp_num = entry.qp;
-            completion.src_qp = entry.outcome.source;
-            completion.flags = CompletionFlags::from_bits_retain(entry.outcome.flags.into());
-            completion.sl = entry.outcome.service_level;
-            (completion.pkey_index, completion.slid, completion.dlid_path_bits) = (0, 0, 0);
+        let count = into.len().min(self.len());
+        if count == 0 {
+            return 0;
+        }
+        for (completion, entry) in into.iter_mut().zip(&self.queue[self.head..]) {
+            entry.outcome.report(completion, entry.wr_id, entry.qp, entry.fault);
             // Release pairs with the poster's acquire: the slots are no longer read.
             match entry.origin {
                 Origin::Send => control.qp(entry.qp).sends.retired.store(entry.retires, Release),
@@ -114,9 +148,10 @@ impl Entries {
                 Origin::SharedReceive => {}
             }
         }
-        if self.queue.is_empty() {
-            // Starts again at the front, where the cache is warm.
+        self.head += count;
+        if self.head == self.queue.len() {
             self.queue.clear();
+            (self.head, self.brim) = (0, self.capacity);
         }
         count
     }

@@ -55,6 +55,8 @@ pub(crate) struct Cq {
     /// The queue pairs whose sends complete here and had to wait. This lock is a leaf.
     stalled: SpinLock<VecDeque<Arc<Qp>>>,
     has_stalled: AtomicBool,
+    /// A hint, which spares a poll the attempt to skim.
+    has_entries: AtomicBool,
     overrun_reported: AtomicBool,
 }
 
@@ -91,6 +93,7 @@ impl Cq {
                 datagram_qps: AtomicU32::new(0),
                 inner: SpinLock::default(),
                 stalled: SpinLock::default(),
+                has_entries: AtomicBool::new(false),
                 has_stalled: AtomicBool::new(false),
                 overrun_reported: AtomicBool::new(false),
             };
@@ -125,7 +128,7 @@ impl Cq {
     }
 
     /// Runs `work` under the lock, and then tells those who wait about the entries it added.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut Inner) -> R) -> R {
         let mut inner = self.inner.lock();
         let result = work(&mut inner);
@@ -133,16 +136,27 @@ impl Cq {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlock(&self, mut inner: Guard<'_, Inner>) {
-        let Some(armed_for) = inner.entries.news.take() else { return };
+        self.has_entries.store(inner.entries.len() > 0, Relaxed);
+        let Some(armed_for) = inner.entries.take_news() else { return };
+        if inner.armed == 0 && !inner.entries.overrun {
+            drop(inner);
+            // A waiter sets its word before it takes the lock to look, so this needs no fence.
+            self.record.waiter.wake(os::futex_wake);
+        } else {
+            self.notify(inner, armed_for);
+        }
+    }
+
+    #[inline(never)]
+    fn notify(&self, mut inner: Guard<'_, Inner>, armed_for: u32) {
         let (fire, overrun) = (inner.armed >= armed_for, inner.entries.overrun);
         if fire {
             inner.armed = 0;
             self.record.armed.store(0, Relaxed);
         }
         drop(inner);
-        // A waiter sets its word before it takes the lock to look, so this needs no fence.
         self.record.waiter.wake(os::futex_wake);
         if fire && let Some(channel) = &self.channel {
             channel.push(self.id);
@@ -205,7 +219,7 @@ impl Cq {
     }
 
     /// The work outside the lock that may add entries.
-    #[inline]
+    #[inline(always)]
     fn drive(&self, by: Driver) -> Option<Duration> {
         if self.datagram_qps.load(Relaxed) != 0 && self.nic.control.datagrams.is_ringing() {
             datagram::sort(&self.nic);
@@ -214,7 +228,7 @@ impl Cq {
     }
 
     /// Polls, and says how long a sleeper may sleep.
-    #[inline]
+    #[inline(always)]
     fn poll_as(&self, into: &mut [WorkCompletion], by: Driver) -> Result<(usize, Duration)> {
         self.nic.check_owner("poll the completion queue")?;
         let rest = self.drive(by);
@@ -240,6 +254,31 @@ impl Cq {
 
     #[inline]
     pub(crate) fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize> {
+        match self.skim(into) {
+            Some(count) => Ok(count),
+            None => self.poll_generally(into),
+        }
+    }
+
+    /// The poll of a queue that is empty, and has nothing to do but watch its busy inboxes.
+    #[inline(always)]
+    fn skim(&self, into: &mut [WorkCompletion]) -> Option<usize> {
+        if self.has_entries.load(Relaxed)
+            || self.nic.generation.is_inherited()
+            || self.datagram_qps.load(Relaxed) != 0
+            || self.has_stalled.load(Relaxed)
+            || self.record.doorbell.is_ringing()
+        {
+            return None;
+        }
+        let Inner { entries, inboxes, armed, .. } = &mut *self.inner.try_lock()?;
+        // What bypasses the entries would neither notify nor count toward an overrun.
+        let may_overrun = entries.overrun || inboxes.receive_slots > entries.capacity();
+        if entries.len() > 0 || *armed != 0 || may_overrun { None } else { inboxes.skim(into) }
+    }
+
+    #[inline(never)]
+    fn poll_generally(&self, into: &mut [WorkCompletion]) -> Result<usize> {
         Ok(self.poll_as(into, Driver::Program)?.0)
     }
 

@@ -25,7 +25,7 @@ use crate::shared::layout::CqRecord;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::{Cursor, Producer, Slot};
 use crate::shared::sleep::Urgency;
-use crate::spans::Spans;
+use crate::spans::{Local, Spans};
 use crate::spin_lock::SpinLock;
 use ferroce_driver::{
     CompletionFlags, GRH_BYTES, Handle, NetworkHeader, Opcode, QpNumber, QpState, SendFlags,

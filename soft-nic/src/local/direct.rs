@@ -2,20 +2,25 @@
 //! trace that doing it again would not overwrite.
 
 use super::execute::atomic;
-use super::link::Link;
+use super::link::{Link, NOTHING};
 use super::message::{self, CHUNK_BYTES, Chunk, Flags, INLINE_BYTES, needed_access};
 use crate::limits::SGES;
 use crate::os::{CopyError, Direction};
 use crate::queue_pair::Qp;
-use crate::shared::key_table::Place;
-use crate::spans::{Spans, tail_length};
+use crate::shared::key_table::{LOCAL_READ, Place};
+use crate::shared::stretch::Alike;
+use crate::spans::{Local, Run, Spans, tail_length};
 use arrayvec::ArrayVec;
 use ferroce_driver::{Access, Opcode, SendFlags, SendRequest, Sge};
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The kernel cuts a copy short just below 2 GiB.
 const KERNEL_COPY_BYTES: usize = 1 << 30;
+
+/// How far ahead of the next receive the board is fetched.
+const RECEIVES_AHEAD: u32 = 8;
 
 /// Why a request was not done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +30,11 @@ pub(super) enum Obstacle {
     NoReceive,
     /// The target has gone, failed or been reset.
     Closed,
+}
+
+#[inline(always)]
+fn enclose(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+    one.start.min(other.start)..one.end.max(other.end)
 }
 
 impl Link {
@@ -102,17 +112,17 @@ impl Link {
             if self.inbox.head.replies.progress.get().slot != self.producer.next().slot {
                 return Err(Obstacle::Relay);
             }
-            self.unlanded = 0..0;
+            self.unlanded = NOTHING;
         }
         Ok(())
     }
 
     #[inline(always)]
-    unsafe fn write(
+    pub(super) unsafe fn write(
         &mut self,
         qp: &Qp,
         request: &SendRequest,
-        from: &Spans,
+        from: &impl Local,
     ) -> Result<(), Obstacle> {
         let length = from.len();
         let Some(place) = self.find_remote(request, Access::REMOTE_WRITE, length)? else {
@@ -121,8 +131,13 @@ impl Link {
         // SAFETY: the key allows the write, and the mark keeps its memory from being reused.
         unsafe {
             match self.peer.locate(place, length) {
-                Some(to) => from.write_to(to),
-                None => self.kernel_copy(qp, Direction::ToPeer, from, 0..length, place)?,
+                Some(to) => {
+                    from.write_to(to);
+                    qp.next_store.store(to, Relaxed);
+                }
+                None => from.with_spans(|from| {
+                    self.kernel_copy(qp, Direction::ToPeer, from, 0..length, place)
+                })?,
             }
         }
         Ok(())
@@ -146,12 +161,12 @@ impl Link {
         Ok(())
     }
 
-    #[inline]
-    unsafe fn fetch(
+    #[inline(always)]
+    pub(super) unsafe fn fetch(
         &mut self,
         qp: &Qp,
         request: &SendRequest,
-        into: &Spans,
+        into: &impl Local,
     ) -> Result<(), Obstacle> {
         let (opcode, length) = (request.opcode, into.len());
         let Some(place) = self.find_remote(request, needed_access(opcode), length)? else {
@@ -162,7 +177,9 @@ impl Link {
             match (opcode, self.peer.locate(place, length)) {
                 (Opcode::READ, Some(from)) => into.scatter(0, from, length),
                 (Opcode::READ, None) => {
-                    self.kernel_copy(qp, Direction::FromPeer, into, 0..length, place)?;
+                    into.with_spans(|into| {
+                        self.kernel_copy(qp, Direction::FromPeer, into, 0..length, place)
+                    })?;
                 }
                 (_, Some(word)) if (word as u64 | request.remote().0).is_multiple_of(8) => {
                     let old = atomic(opcode, word.cast(), request.operands());
@@ -178,8 +195,97 @@ impl Link {
         self.enter(0).and(Err(Obstacle::NoReceive))
     }
 
+    /// Checks the next receives, if that has not been done. It needs no mark.
     #[inline(always)]
-    unsafe fn send(
+    pub(super) fn look_ahead(&mut self) {
+        if self.ahead.count == 0 {
+            self.check_ahead();
+        }
+    }
+
+    #[inline(never)]
+    fn check_ahead(&mut self) {
+        let (Some(board), keys, pd) = (&self.board, &self.peer.keys, self.scope.pd) else { return };
+        let many = || {
+            let alike = self.stretch.from(self.next_receive)?;
+            let (start, length) =
+                (alike.addresses.start, alike.addresses.end.checked_sub(alike.addresses.start)?);
+            let need = LOCAL_READ | Access::LOCAL_WRITE;
+            let start = keys.check(alike.key, self.scope, need, start, length).ok()?.address;
+            Some(Alike { addresses: start..start.wrapping_add(length), ..alike })
+        };
+        let one = || {
+            board.prefetch(self.next_receive.wrapping_add(RECEIVES_AHEAD));
+            let (_, sge) = board.first(self.next_receive)?;
+            let start = keys.check_local(pd, &sge, true).ok()?.address;
+            let addresses = start..start.wrapping_add(sge.length.into());
+            Some(Alike { count: 1, key: sge.lkey.0, length: sge.length, addresses })
+        };
+        self.ahead = many().or_else(one).unwrap_or_default();
+    }
+
+    /// A send that fits a slot and the first entry of its receive.
+    #[inline(always)]
+    pub(super) unsafe fn send_small(
+        &mut self,
+        qp: &Qp,
+        request: &SendRequest,
+        from: &Run,
+    ) -> Result<(), Obstacle> {
+        let length = from.len();
+        if length > INLINE_BYTES {
+            return Err(Obstacle::Relay);
+        }
+        if self.ahead.count == 0 || !self.peer.keys.has(self.ahead.key) {
+            self.check_ahead();
+        }
+        if length > self.ahead.length as usize || self.ahead.count == 0 || !self.reserve_slot() {
+            return Err(Obstacle::Relay);
+        }
+        self.enter(0)?;
+        let slot = self.producer.next().slot(&self.inbox.slots);
+        let offset = self.packed as usize * length;
+        // SAFETY: the slot is free. It has room: that was checked above, or before the last send
+        // left it open.
+        unsafe { from.gather(0, message::inline_payload(slot).add(offset), length) };
+        let header = message::describe(slot, request, length, Flags::INLINE);
+        // SAFETY: the caller keeps the chain in place.
+        let joins = |next: &SendRequest| unsafe {
+            next.opcode == Opcode::SEND
+                && !next.flags.contains(SendFlags::SOLICITED)
+                && matches!(next.sges(), [sge] if sge.length as usize == length)
+        };
+        // SAFETY: as above.
+        if unsafe { request.next.as_ref() }.is_some_and(|next| {
+            header == message::PLAIN && offset + 2 * length <= INLINE_BYTES && joins(next)
+        }) {
+            self.packed += 1;
+        } else {
+            let header = header + std::mem::take(&mut self.packed) * message::ONE_MORE;
+            self.producer.publish(&self.inbox.slots, header, None);
+            let next = self.producer.next().slot(&self.inbox.slots);
+            qp.next_store.store(ptr::from_ref(next).cast_mut().cast(), Relaxed);
+        }
+        self.take_receive(request);
+        self.unlanded = enclose(&self.unlanded, &self.ahead.addresses);
+        Ok(())
+    }
+
+    /// Publishes a slot that was left open for a send which then did not join it.
+    #[inline(always)]
+    pub(super) fn close_pack(&mut self) {
+        if self.packed > 0 {
+            let more = std::mem::take(&mut self.packed) - 1;
+            self.producer.publish(
+                &self.inbox.slots,
+                message::PLAIN + more * message::ONE_MORE,
+                None,
+            );
+        }
+    }
+
+    #[inline(never)]
+    pub(super) unsafe fn send(
         &mut self,
         qp: &Qp,
         request: &SendRequest,
@@ -188,12 +294,11 @@ impl Link {
         // The board is only read, so it needs no mark; `enter` then tells whether it was current.
         let board = self.board.as_ref().ok_or(Obstacle::Relay)?;
         let Some(receive) = board.get(self.next_receive) else { return self.no_receive() };
+        board.prefetch(self.next_receive.wrapping_add(RECEIVES_AHEAD));
         let length = from.len();
         let (mut unlanded, mut mapped) = (self.unlanded.clone(), true);
         let note = |_, place: Place, run: usize| {
-            let start = if unlanded.end == 0 { u64::MAX } else { unlanded.start };
-            let end = place.address.wrapping_add(run as u64);
-            unlanded = start.min(place.address)..unlanded.end.max(end);
+            unlanded = enclose(&unlanded, &(place.address..place.address.wrapping_add(run as u64)));
             mapped &= place.offset != 0;
         };
         let checked = self.peer.keys.check_receive(self.scope.pd, receive.sges(), length, note);
@@ -280,6 +385,11 @@ impl Link {
     }
 
     #[inline(always)]
+    fn reserve_slot(&mut self) -> bool {
+        self.producer.reserve_slot(&self.inbox.slots, || self.inbox.head.replies.progress.get())
+    }
+
+    #[inline(always)]
     fn reserve(&mut self, length: u32) -> Option<u32> {
         self.producer.reserve(&self.inbox.slots, length, || self.inbox.head.replies.progress.get())
     }
@@ -296,7 +406,13 @@ impl Link {
         let slot = self.producer.next().slot(&self.inbox.slots);
         let header = message::describe(slot, request, length, how);
         self.producer.publish(&self.inbox.slots, header, data);
+        self.take_receive(request);
+    }
+
+    #[inline(always)]
+    fn take_receive(&mut self, request: &SendRequest) {
         self.next_receive = self.next_receive.wrapping_add(1);
+        self.ahead.count = self.ahead.count.saturating_sub(1);
         self.add_news(request.flags.contains(SendFlags::SOLICITED));
     }
 

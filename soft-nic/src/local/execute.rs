@@ -5,7 +5,7 @@ use crate::completion::Entries;
 use crate::fault::{Cause, Fault};
 use crate::os;
 use crate::queue_pair::receiver::Receiver;
-use crate::spans::Spans;
+use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{Opcode, Status};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
@@ -135,9 +135,7 @@ fn one_sided(receiver: &Receiver, message: &Message<'_>) -> Result<(), Refusal> 
         if opcode == Opcode::READ {
             ptr::copy_nonoverlapping(memory, message.data, length);
         } else if opcode.is_write() {
-            let mut spans = Spans::default();
-            spans.push(message.data as u64, length);
-            spans.write_to(memory);
+            Run { start: message.data, length }.write_to(memory);
         } else if memory.cast::<u64>().is_aligned() {
             let old = atomic(opcode, memory.cast(), message.operands());
             message.data.cast::<u64>().write_unaligned(old);

@@ -14,11 +14,16 @@ use crate::shared::receive_ring::{ReceiveRing, Shape};
 use crate::shared::ring::Producer;
 use crate::shared::segment::View;
 use crate::shared::sleep::Urgency;
+use crate::shared::stretch::{Alike, Stretch};
 use ferroce_driver::{Psn, QpNumber, QpState, Transport};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
+
+/// The empty range that any other encloses.
+#[expect(clippy::reversed_empty_ranges)]
+pub(super) const NOTHING: Range<u64> = u64::MAX..0;
 
 pub(super) struct Link {
     pub(super) door: Door,
@@ -31,6 +36,11 @@ pub(super) struct Link {
     pub(super) board: Option<ReceiveRing>,
     /// The sequence number of the receive that the next send takes.
     pub(super) next_receive: u32,
+    pub(super) stretch: View<Stretch>,
+    /// The receives from that one on whose first entries are checked, by the target's pointers.
+    pub(super) ahead: Alike,
+    /// How many sends are in the next slot, which is not published yet.
+    pub(super) packed: u32,
     /// Covers the target's addresses of the payloads that may still be in the inbox.
     pub(super) unlanded: Range<u64>,
     pub(super) relay: Relay,
@@ -53,7 +63,7 @@ pub(super) struct Door {
 impl Door {
     /// Marks a visit to the inbox and, unless it is zero, to `key`. Says whether the target is
     /// still the one that we linked to. A batch pays once for each key.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&mut self, peer: &Peer, key: u32) -> bool {
         let mark = Mark::active(self.target, key);
         if self.mark == mark || (key == 0 && self.mark.is_active()) {
@@ -157,7 +167,10 @@ impl Link {
             producer: Producer::at(start),
             next_receive: head.replies.receives.load(Relaxed),
             member: face.member.load(Relaxed),
-            unlanded: 0..0,
+            stretch: peer.segment.control.map(|control| &control.qp(target).stretch),
+            ahead: Alike::default(),
+            packed: 0,
+            unlanded: NOTHING,
             relay: Relay::default(),
             news: None,
             urgency: Urgency::Lazy,
@@ -184,7 +197,7 @@ impl Link {
     }
 
     /// Sees to it that somebody will serve the messages that were published.
-    #[inline]
+    #[inline(always)]
     pub(super) fn announce(&mut self) {
         let Some(armed_for) = self.news.take() else { return };
         // Pairs with the fence of a target that stops watching, arms its queue, or lies down.

@@ -11,10 +11,15 @@
 //! | 4, 5 | the operands of an atomic | |
 //!
 //! An `INLINE` send has its payload in words 1 to 6 instead, and a `PLACED` message only word 0.
+//!
+//! Moving a cache line to another core costs more than all else about a small send. So plain sends
+//! of one length that are posted together share a slot: their payloads follow each other, and the
+//! top byte of the header counts those after the first.
 
 use crate::completion::Outcome;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::Slot;
+use crate::spans::Run;
 use ferroce_driver::{Access, CompletionFlags, Opcode, Operation, SendFlags, SendRequest};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -22,6 +27,17 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(super) const INLINE_BYTES: usize = 48;
 /// The most that one message has in the data area.
 pub(super) const CHUNK_BYTES: usize = 32 << 10;
+
+/// The header of a send with no option, in its slot.
+pub(super) const PLAIN: u32 = Opcode::SEND.0 | Flags::INLINE.bits();
+/// What each further send in the slot adds to that.
+pub(super) const ONE_MORE: u32 = 1 << 24;
+
+/// How many messages a slot holds.
+#[inline(always)]
+pub(super) fn count(header: u32) -> u32 {
+    if header % ONE_MORE == PLAIN { header / ONE_MORE + 1 } else { 1 }
+}
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +110,27 @@ pub(super) fn outcome(opcode: Opcode, length: u32, extra: u32, solicited: bool) 
     Outcome { extra, flags: flags.bits() as u8, solicited, ..Outcome::new(operation, length) }
 }
 
+/// The payload and the outcome of the slot's message number `index`, if its requester has checked
+/// it and the slot is all that there is of it.
+#[inline(always)]
+pub(super) fn read_whole(header: u32, slot: &Slot, index: u32) -> Option<(Run, Outcome)> {
+    let ((length, extra), start) = (slot.pair(0), inline_payload(slot));
+    if header % ONE_MORE == PLAIN {
+        let (offset, size) = (index as usize * length as usize, length as usize);
+        let payload = Run { start: start.wrapping_add(offset), length: size };
+        let outcome = Outcome::new(Operation::RECEIVE, length);
+        return (offset + size <= INLINE_BYTES).then_some((payload, outcome));
+    }
+    let flags = Flags::from_bits_truncate(header);
+    let here = match flags - Flags::SOLICITED {
+        Flags::INLINE if length as usize <= INLINE_BYTES => length as usize,
+        Flags::PLACED => 0,
+        _ => return None,
+    };
+    let solicited = flags.contains(Flags::SOLICITED);
+    Some((Run { start, length: here }, outcome(Opcode(header & 0xff), length, extra, solicited)))
+}
+
 /// A message whose lengths have been checked against the inbox and against each other.
 pub(super) struct Message<'a> {
     slot: &'a Slot,
@@ -108,13 +145,15 @@ pub(super) struct Message<'a> {
 
 impl<'a> Message<'a> {
     #[inline]
-    pub(super) fn read(mailbox: &Mailbox, header: u32, slot: &'a Slot) -> Option<Self> {
+    pub(super) fn read(mailbox: &Mailbox, header: u32, slot: &'a Slot, index: u32) -> Option<Self> {
         let (opcode, flags) = (Opcode(header & 0xff), Flags::from_bits_truncate(header));
         let (length, extra) = slot.pair(0);
         let (data, chunk) = if flags.intersects(Flags::INLINE | Flags::PLACED) {
             let here = if flags.contains(Flags::PLACED) { 0 } else { length };
             let chunk = Chunk { position: 0, length: here, offset: length - here };
-            (Some(inline_payload(slot)).filter(|_| here as usize <= INLINE_BYTES)?, chunk)
+            let offset = index as usize * here as usize;
+            let fits = offset + here as usize <= INLINE_BYTES;
+            (fits.then(|| inline_payload(slot).wrapping_add(offset))?, chunk)
         } else {
             let ((position, here), (offset, _)) = (slot.pair(1), slot.pair(2));
             let data = mailbox.data(position, here).filter(|_| here <= length)?;

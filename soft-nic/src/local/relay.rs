@@ -10,7 +10,7 @@ use crate::queue_pair::Qp;
 use crate::queue_pair::step::{Step, Wait};
 use crate::shared::ring::Cursor;
 use crate::shared::sleep::Urgency;
-use crate::spans::Spans;
+use crate::spans::{Local, Spans};
 use ferroce_driver::{SendFlags, SendRequest, Status};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -79,6 +79,7 @@ impl Link {
         {
             return Step::Wait(Wait::Replies);
         }
+        self.ahead.count = 0;
         let inline = request.opcode.is_send() && length <= INLINE_BYTES;
         loop {
             let offset = self.relay.sent.unwrap_or(0);

@@ -8,7 +8,7 @@ use crate::fault::Fault;
 use crate::nic::peer::Peer;
 use crate::queue_pair::Qp;
 use crate::queue_pair::step::{Step, Wait};
-use crate::spans::Spans;
+use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{Psn, QpAttributes, QpNumber, SendRequest, Transport};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,7 +31,52 @@ pub(crate) struct Requester {
     last_peer: Option<Arc<Peer>>,
 }
 
+/// A link with nothing in flight, for requests that go directly or not at all. Each method gives
+/// the length of its request if that was carried out.
+///
+/// All of them need `run` to be the request's checked local side.
+pub(crate) struct Lane<'a> {
+    link: &'a mut Link,
+    psn: &'a mut u32,
+    mtu_bits: u32,
+}
+
+macro_rules! lane_methods {
+    ($($name:ident),*) => {$(
+        #[inline(always)]
+        pub(crate) unsafe fn $name(&mut self, qp: &Qp, request: &SendRequest, run: Run) -> Option<u32> {
+            // SAFETY: passed on from the caller.
+            unsafe { self.link.$name(qp, request, &run) }.ok()?;
+            *self.psn = self.psn.wrapping_add(packets(run.length as u32, self.mtu_bits));
+            Some(run.length as u32)
+        }
+    )*};
+}
+
+impl Lane<'_> {
+    lane_methods!(write, send_small, fetch);
+}
+
+#[inline(always)]
+fn packets(length: u32, mtu_bits: u32) -> u32 {
+    (length.saturating_sub(1) >> mtu_bits) + 1
+}
+
 impl Requester {
+    /// The backlog must be empty.
+    #[inline(always)]
+    pub(crate) fn lane(&mut self) -> Option<Lane<'_>> {
+        Some(Lane { link: self.link.as_mut()?, psn: &mut self.psn, mtu_bits: self.mtu_bits })
+    }
+
+    /// Does now what the next small send would have to do first.
+    #[inline(always)]
+    pub(crate) fn look_ahead(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.look_ahead();
+        }
+    }
+
     pub(crate) fn configure(&mut self, changes: &QpAttributes) {
         self.dest_qpn = changes.dest_qpn.unwrap_or(self.dest_qpn);
         self.psn = changes.sq_psn.map_or(self.psn, |psn| psn.0);
@@ -124,7 +169,7 @@ impl Requester {
 
     #[inline(always)]
     fn done(&mut self, length: u32) -> Step {
-        self.psn = self.psn.wrapping_add((length.saturating_sub(1) >> self.mtu_bits) + 1);
+        self.psn = self.psn.wrapping_add(packets(length, self.mtu_bits));
         Step::Done(length)
     }
 
@@ -176,12 +221,13 @@ impl Requester {
     }
 
     /// Ends a batch: clears the mark, and announces the messages.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn leave(&mut self) {
         let psn = self.next_psn();
         if let Some(link) = &mut self.link {
             // Only a marked requester may write to the inbox.
             if link.door.is_marked() {
+                link.close_pack();
                 link.inbox.head.sender.psn.store(psn.0, Relaxed);
                 link.door.leave(link.relay.is_working());
             }

@@ -2,17 +2,20 @@
 //! It lives under the lock of the completion queue that its receives complete on.
 
 use super::execute::{self, Refusal};
-use super::message::{Flags, Message};
+use super::message::{self, Flags, Message};
 use super::relay::WINDOW;
 use super::visitors::{Presence, Visitor};
+use crate::cache;
 use crate::completion::{Driver, Entries};
 use crate::fault::{Cause, Fault};
 use crate::queue_pair::Qp;
 use crate::queue_pair::receiver::Receiver;
 use crate::shared::heap::Block;
+use crate::shared::key_table::Writable;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::{Cursor, DATA_BYTES};
-use ferroce_driver::{Event, Opcode, Psn, QpState, Status, Transport};
+use crate::spans::Local;
+use ferroce_driver::{Event, Opcode, Psn, QpState, Status, Transport, WorkCompletion};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -44,6 +47,8 @@ impl Served {
 pub(crate) struct Responder {
     pub(super) receiver: Receiver,
     inbox: Option<Inbox>,
+    /// The region that `skim` filled last.
+    region: Writable,
 }
 
 /// One connection's inbox. A queue pair that is connected again gets a new one.
@@ -51,6 +56,8 @@ pub(crate) struct Inbox {
     mailbox: Mailbox,
     block: Block,
     cursor: Cursor,
+    /// How many messages of the slot there have been delivered.
+    index: u32,
     /// The requester, once it has been looked up.
     visitor: Option<Visitor>,
     /// A relayed message failed, and those that followed it are not carried out.
@@ -73,6 +80,7 @@ impl Inbox {
             mailbox,
             block,
             cursor: Cursor::default(),
+            index: 0,
             visitor: None,
             discarding: false,
             broken: false,
@@ -110,14 +118,18 @@ impl Inbox {
             {
                 break Served::More;
             }
-            let Some(message) = Message::read(&self.mailbox, header, slot) else {
+            let Some(message) = Message::read(&self.mailbox, header, slot, self.index) else {
                 let malformed = Refusal::Invalid(Cause::Malformed);
                 self.broken = refuse(receiver, entries, malformed, None);
-                self.cursor.advance(None);
+                (self.cursor, self.index) = (self.cursor.ahead(1), 0);
                 continue;
             };
             let (sequence, opcode) = (self.cursor.slot, message.opcode);
-            self.cursor.advance(message.data_range());
+            self.index += 1;
+            if self.index >= message::count(header) {
+                self.index = 0;
+                self.cursor.advance(message.data_range());
+            }
             if !relayed {
                 if let Err(refusal) = execute::deliver(receiver, entries, &message) {
                     self.broken = refuse(receiver, entries, refusal, Some(opcode));
@@ -145,7 +157,7 @@ impl Inbox {
             self.publish_progress(receiver);
             replied = true;
         };
-        if self.cursor != start {
+        if self.cursor != start || self.broken {
             self.publish_progress(receiver);
             // The agent may have been called because the requester waits for room.
             if replied || by == Some(Driver::Agent) {
@@ -205,7 +217,7 @@ fn refuse(
 
 impl Responder {
     pub(crate) fn new(qp: &Arc<Qp>) -> Self {
-        Self { receiver: Receiver::new(qp), inbox: None }
+        Self { receiver: Receiver::new(qp), inbox: None, region: Writable::default() }
     }
 
     pub(crate) fn serves(&self, qp: &Arc<Qp>) -> bool {
@@ -232,7 +244,56 @@ impl Responder {
         fence(SeqCst);
     }
 
-    #[inline]
+    /// Delivers small or placed messages, and puts their completions straight into `into`, for as
+    /// long as that takes no second thought. Returns how many, or `None` if it has to be served.
+    #[inline(always)]
+    pub(crate) fn skim(&mut self, into: &mut [WorkCompletion]) -> Option<usize> {
+        let (receiver, Some(inbox)) = (&mut self.receiver, &mut self.inbox) else { return Some(0) };
+        let slots = &*inbox.mailbox.slots;
+        let Some((mut header, mut slot)) = inbox.cursor.peek(slots) else { return Some(0) };
+        let (qp, first) = (&*receiver.qp, receiver.ended());
+        let ring = receiver.own_ring().filter(|_| qp.is_ready_to_send())?;
+        let (mut count, mut bytes) = (0, 0);
+        let (mut cursor, mut index) = (inbox.cursor, inbox.index);
+        for completion in into {
+            let Some((payload, outcome)) = message::read_whole(header, slot, index) else { break };
+            let Some((wr_id, sge)) = ring.first(first.wrapping_add(count)) else { break };
+            let Some(address) = self.region.find(&sge).or_else(|| {
+                self.region = qp.nic.keys.table.writable(qp.scope.pd, sge.lkey)?;
+                self.region.find(&sge)
+            }) else {
+                break;
+            };
+            if payload.length > sge.length as usize {
+                break;
+            }
+            // SAFETY: the payload is within the slot. The region was checked under the completion
+            // queue's lock, and a deregistration since would have made us forget it.
+            unsafe { payload.gather(0, address as *mut u8, payload.length) };
+            outcome.report(completion, wr_id, qp.number, Fault::NONE);
+            (count, bytes, index) = (count + 1, bytes + u64::from(outcome.length), index + 1);
+            if index >= message::count(header) {
+                (cursor, index) = (cursor.ahead(1), 0);
+                let Some(next) = cursor.peek(slots) else { break };
+                (header, slot) = next;
+                cache::prefetch(cursor.ahead(1).slot(slots));
+            }
+        }
+        if count == 0 {
+            return None;
+        }
+        (inbox.cursor, inbox.index) = (cursor, index);
+        receiver.end_polled(count, bytes);
+        inbox.publish_progress(receiver);
+        Some(count as usize)
+    }
+
+    /// Forgets what `skim` has checked.
+    pub(crate) fn forget(&mut self) {
+        self.region = Writable::default();
+    }
+
+    #[inline(never)]
     pub(crate) fn serve(&mut self, entries: &mut Entries, by: Driver) -> Served {
         let qp = &self.receiver.qp;
         let (state, Some(inbox)) = (qp.state(), &mut self.inbox) else {

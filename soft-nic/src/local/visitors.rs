@@ -133,7 +133,7 @@ impl Retired {
 /// Every peer that could be using a withdrawn key: those of live queue pairs, and those that
 /// their queue pair left behind. This process's own responders are done with it on return.
 pub(crate) fn everyone(nic: &Nic) -> Vec<Visitor> {
-    nic.cqs.all().iter().for_each(|cq| cq.with(|_| ()));
+    nic.cqs.all().iter().for_each(|cq| cq.with(|inner| inner.inboxes.forget()));
     // In this order: a queue pair retires its visitor before it forgets it.
     let mut visitors: Vec<_> = nic.qps.all().iter().filter_map(|qp| Visitor::of(qp)).collect();
     visitors.extend(nic.retired.0.lock().unwrap().iter().map(|(visitor, ..)| visitor.clone()));

@@ -85,14 +85,17 @@ impl Nic {
     }
 
     /// Refuses the use of a parent's objects in a forked child.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_owner(&self, operation: &'static str) -> Result<()> {
-        if !self.generation.is_inherited() {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::InvalidState, operation, "the object was made before a fork")
-            .with_remedy("open the device again in the child"))
+        if self.generation.is_inherited() { Err(inherited(operation)) } else { Ok(()) }
     }
+}
+
+#[cold]
+#[inline(never)]
+fn inherited(operation: &'static str) -> Error {
+    Error::new(ErrorKind::InvalidState, operation, "the object was made before a fork")
+        .with_remedy("open the device again in the child")
 }
 
 /// An error from the system, with the limit to raise if that is the likely cause.

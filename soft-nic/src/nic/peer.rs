@@ -109,7 +109,7 @@ impl Peer {
     }
 
     /// A pointer to its bytes, if loads and stores can reach them from here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(&self, place: Place, length: usize) -> Option<*mut u8> {
         if self.is_this {
             return Some(place.address as *mut u8);

@@ -1,8 +1,10 @@
 //! Queue pairs: their states, their work queues and the rules for completing requests.
 
 mod backlog;
+mod checks;
 mod modify;
 mod patience;
+mod quick;
 pub(crate) mod receiver;
 mod receives;
 mod send_queue;
@@ -12,6 +14,7 @@ mod windows;
 
 pub(crate) use windows::BIND_TYPE_1;
 
+use crate::cache;
 use crate::completion::{Cq, Driver, EventQueue};
 use crate::limits::{index_of, qp_number};
 use crate::local::responder::Responder;
@@ -23,14 +26,14 @@ use crate::shared::sleep::Urgency;
 use crate::spin_lock::SpinLock;
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
-    Access, Capacity, Counters, Event, QpAttributes, QpNumber, QpState, Result, SendRequest,
-    Transport,
+    Access, Capacity, Counters, Event, Opcode, QpAttributes, QpNumber, QpState, Result,
+    SendRequest, Transport,
 };
 use receives::{OwnReceives, Receives};
 use send_queue::SendQueue;
 use shared_receives::Srq;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, fence};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -46,6 +49,9 @@ pub(crate) struct Qp {
     pub(crate) events: Arc<EventQueue<Event>>,
     /// Whether it is in `send_cq`'s list of stalled queue pairs.
     pub(crate) listed: AtomicBool,
+    /// The peer's cache line that the next request will probably write. Taking it from the peer is
+    /// the slowest part of a small request, so that starts before anything is checked.
+    pub(crate) next_store: AtomicPtr<u8>,
     /// Its responder's place in `receive_cq`.
     member: usize,
     sender: SpinLock<SendQueue>,
@@ -99,6 +105,7 @@ impl Qp {
                     receive_cq: receive_cq.clone(),
                     events,
                     listed: AtomicBool::new(false),
+                    next_store: AtomicPtr::default(),
                     member: place.key(),
                     sender,
                     receives,
@@ -109,6 +116,7 @@ impl Qp {
                     dest_qpn: AtomicU32::new(0),
                 });
                 place.insert(Responder::new(&qp));
+                inner.inboxes.receive_slots += capacity.receive_depth as usize;
                 qp
             }))
         })?;
@@ -132,6 +140,7 @@ impl Qp {
         face.receive_sges.store(self.capacity.receive_sges, Relaxed);
         self.record.sends.clear();
         self.record.receives.clear();
+        self.record.stretch.clear();
     }
 
     fn count_datagram_qp(&self, change: i32) {
@@ -147,7 +156,8 @@ impl Qp {
         // A peer that is stuck in our memory keeps what it touches of the library's retired.
         self.shut_out_peer();
         self.clear();
-        self.receive_cq.with(|inner| inner.inboxes.remove(self.member));
+        self.receive_cq
+            .with(|inner| inner.inboxes.remove(self.member, self.capacity.receive_depth));
         self.send_cq.remove_sender(self);
         self.count_datagram_qp(-1);
         self.events.remove(|event| event.queue_pair() == Some(self.number));
@@ -157,6 +167,11 @@ impl Qp {
     #[inline]
     pub(crate) fn state(&self) -> QpState {
         QpState::from_code(self.state.load(Acquire))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_ready_to_send(&self) -> bool {
+        self.state.load(Acquire) == QpState::ReadyToSend as u32
     }
 
     /// Moves to `to` if `from` allows the state that it is in. Says whether it did.
@@ -222,9 +237,25 @@ impl Qp {
     /// As the contract says for `post_send`.
     #[inline]
     pub(crate) unsafe fn post_send(self: &Arc<Self>, first: &SendRequest) -> Result<(), PostError> {
-        self.nic.check_owner(send_queue::POST).map_err(|error| PostError { posted: 0, error })?;
+        cache::prefetch_for_write(self.next_store.load(Relaxed));
         // SAFETY: passed on from the caller.
-        unsafe { self.sender.lock().post(self, first) }
+        unsafe {
+            match (first.next.is_null(), first.opcode) {
+                (true, Opcode::WRITE) => self.post_as::<{ quick::ONE_WRITE }>(first),
+                (true, Opcode::SEND) => self.post_as::<{ quick::ONE_SEND }>(first),
+                _ => self.post_as::<{ quick::ANY }>(first),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn post_as<const CHAIN: u8>(
+        self: &Arc<Self>,
+        first: &SendRequest,
+    ) -> Result<(), PostError> {
+        self.nic.check_owner(checks::POST).map_err(|error| PostError { posted: 0, error })?;
+        // SAFETY: passed on from the caller.
+        unsafe { self.sender.lock().post::<CHAIN>(self, first) }
     }
 
     /// Drives the send queue. If it is still stalled, says how long it can rest.

@@ -5,10 +5,11 @@ use super::Qp;
 use super::receives::Receives;
 use crate::completion::{Entries, Entry, Origin, Outcome};
 use crate::fault::Fault;
-use crate::shared::receive_ring::Posted;
+use crate::shared::receive_ring::{Posted, ReceiveRing};
 use crate::spans::Spans;
 use ferroce_driver::{Event, Sge};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 pub(crate) struct Receiver {
     pub(crate) qp: Arc<Qp>,
@@ -60,6 +61,24 @@ impl Receiver {
     pub(crate) fn find(&self, length: usize, spans: &mut Spans) -> Result<(), Fault> {
         let (keys, sges) = (&self.qp.nic.keys.table, self.sges.iter().copied());
         keys.check_receive(self.pd, sges, length, |_, place, run| spans.push(place.address, run))
+    }
+
+    /// The queue pair's own receives, unless one is held.
+    #[inline(always)]
+    pub(crate) fn own_ring(&self) -> Option<&ReceiveRing> {
+        let (Receives::Own(own), None) = (&self.qp.receives, self.held) else { return None };
+        Some(&own.ring)
+    }
+
+    /// Ends `count` receives, whose completions went straight to the program.
+    #[inline(always)]
+    pub(crate) fn end_polled(&mut self, count: u32, bytes: u64) {
+        self.ended = self.ended.wrapping_add(count);
+        let record = &self.qp.record.receives;
+        record.succeeded.add(count.into());
+        record.bytes.add(bytes);
+        // Release pairs with the poster's acquire: the slots are no longer read.
+        record.retired.store(self.ended, Release);
     }
 
     /// Ends the held receive.

@@ -6,10 +6,12 @@ use crate::local::datagram;
 use crate::nic::{Nic, out_of_resources};
 use crate::shared::heap::Block;
 use crate::shared::receive_ring::{ReceiveRing, Shape};
+use crate::shared::stretch::{Alike, Stretch};
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
-    Capacity, Error, ErrorKind, QpState, ReceiveRequest, Result, Transport, check_limit,
+    Capacity, Error, ErrorKind, QpState, ReceiveRequest, Result, Sge, Transport, check_limit,
 };
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
@@ -81,6 +83,40 @@ pub(super) unsafe fn publish(
     (count, Ok(()))
 }
 
+/// Shows the peer the receives at the start of `chain`, which have the numbers `sequences`.
+///
+/// # Safety
+/// The chain must have that many, and be in place with their lists.
+#[inline(always)]
+unsafe fn show(
+    board: &ReceiveRing,
+    stretch: &Stretch,
+    sequences: Range<u32>,
+    chain: &ReceiveRequest,
+) {
+    let (mut request, mut sequence) = (&raw const *chain, sequences.start);
+    // Of the last few, which are alike.
+    let (mut count, mut last, mut lowest, mut highest) = (0, Sge::default(), 0, 0);
+    while sequence != sequences.end {
+        // SAFETY: passed on from the caller.
+        let (wr_id, sges, next) = unsafe { ((*request).wr_id, (*request).sges(), (*request).next) };
+        board.publish(sequence, wr_id, sges);
+        match *sges {
+            [sge] if count > 0 && (sge.lkey, sge.length) == (last.lkey, last.length) => {
+                (count, lowest, highest) = (count + 1, sge.addr.min(lowest), sge.addr.max(highest));
+            }
+            [sge] => (count, last, lowest, highest) = (1, sge, sge.addr, sge.addr),
+            _ => count = 0,
+        }
+        (request, sequence) = (next, sequence.wrapping_add(1));
+    }
+    if count > 0 {
+        let addresses = lowest..highest.saturating_add(last.length.into());
+        let alike = Alike { count, key: last.lkey.0, length: last.length, addresses };
+        stretch.add(sequence.wrapping_sub(count), &alike);
+    }
+}
+
 #[cold]
 fn full(depth: u32) -> Error {
     Error::new(ErrorKind::QueueFull, POST, format_args!("all {depth} slots are taken"))
@@ -112,15 +148,8 @@ impl Qp {
             self.call_responder();
         }
         if let Some((board, _)) = &own.board {
-            let mut next = Some(chain);
-            for sequence in (0..count).map(|index| first.wrapping_add(index)) {
-                let Some(request) = next else { break };
-                // SAFETY: passed on from the caller.
-                unsafe {
-                    board.publish(sequence, request.wr_id, request.sges());
-                    next = request.next.as_ref();
-                }
-            }
+            // SAFETY: passed on from the caller.
+            unsafe { show(board, &self.record.stretch, first..first.wrapping_add(count), chain) };
         }
         result
     }

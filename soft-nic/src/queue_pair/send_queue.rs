@@ -2,12 +2,12 @@
 //! the backlog, with all behind it, and a poller or the agent resumes it.
 
 use super::backlog::Backlog;
+use super::checks::{admit, carries_data, find_local, too_early};
 use super::patience::Patience;
 use super::step::{Step, Wait};
-use super::{BIND_TYPE_1, Qp, windows};
+use super::{BIND_TYPE_1, Qp, quick, windows};
 use crate::completion::{Driver, Entry, Origin, Outcome};
 use crate::fault::{Cause, Fault};
-use crate::limits::MESSAGE_BYTES;
 use crate::local::datagram::Route;
 use crate::local::requester::Requester;
 use crate::shared::sleep::Urgency;
@@ -15,14 +15,12 @@ use crate::spans::Spans;
 use arrayvec::ArrayVec;
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
-    Capacity, Error, ErrorKind, Event, Opcode, Operation, Psn, QpAttributes, QpState, Result,
-    SendFlags, SendRequest, Status, Transport, check_limit,
+    Capacity, Event, Opcode, Operation, Psn, QpAttributes, QpState, Result, SendFlags, SendRequest,
+    Status, Transport,
 };
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
-
-pub(super) const POST: &str = "post to the send queue";
 
 pub(super) struct SendQueue {
     posted: u32,
@@ -80,20 +78,63 @@ impl SendQueue {
 
     /// # Safety
     /// As the contract says for `post_send`.
-    #[inline]
-    pub(super) unsafe fn post(
+    #[inline(always)]
+    pub(super) unsafe fn post<const CHAIN: u8>(
         &mut self,
         qp: &Arc<Qp>,
         first: &SendRequest,
     ) -> Result<(), PostError> {
-        let state = qp.state();
+        let (mut next, mut posted) = (first, 0);
+        if self.backlog.len() == 0 && qp.is_ready_to_send() {
+            let room = self.room(qp);
+            // SAFETY: passed on from the caller.
+            let done = unsafe { quick::run::<CHAIN>(qp, &mut self.requester, first, room) };
+            if done.count > 0 {
+                self.requester.leave();
+                let (ended, record) = (self.ended, &qp.record.sends);
+                self.ended = ended.wrapping_add(done.count);
+                self.posted = self.ended;
+                record.posted.store(self.posted, Relaxed);
+                record.succeeded.add(done.count.into());
+                record.bytes.add(done.bytes);
+                if done.signaled {
+                    // SAFETY: `run` has just carried them out.
+                    qp.send_cq.with(
+                        #[inline(always)]
+                        |inner| unsafe {
+                            quick::complete(qp, &mut inner.entries, first, done.count, ended);
+                        },
+                    );
+                }
+                if CHAIN == quick::ONE_SEND {
+                    self.requester.look_ahead();
+                }
+            }
+            let Some(rest) = done.rest else { return Ok(()) };
+            (next, posted) = (rest, done.count as usize);
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { self.post_generally(qp, next) }
+            .map_err(|refusal| PostError { posted: posted + refusal.posted, ..refusal })
+    }
+
+    #[inline(always)]
+    fn room(&self, qp: &Qp) -> u32 {
+        // Acquire pairs with the release of the poll that freed the slots.
+        let taken = self.posted.wrapping_sub(qp.record.sends.retired.load(Acquire));
+        qp.capacity.send_depth.saturating_sub(taken.max(self.backlog.len() as u32))
+    }
+
+    #[inline(never)]
+    unsafe fn post_generally(
+        &mut self,
+        qp: &Arc<Qp>,
+        first: &SendRequest,
+    ) -> Result<(), PostError> {
+        let (state, room) = (qp.state(), self.room(qp) as usize);
         if !state.takes_sends() {
             return Err(too_early(state));
         }
-        // Acquire pairs with the release of the poll that freed the slots.
-        let taken = self.posted.wrapping_sub(qp.record.sends.retired.load(Acquire));
-        let room = (qp.capacity.send_depth as usize)
-            .saturating_sub((taken as usize).max(self.backlog.len()));
         let mut at_once = state == QpState::ReadyToSend && self.backlog.len() == 0;
         let (mut next, mut posted, mut result) = (Some(first), 0, Ok(()));
         while let Some(request) = next {
@@ -335,95 +376,4 @@ impl SendQueue {
             qp.change_state(sending, QpState::SendQueueError);
         }
     }
-}
-
-#[inline(always)]
-fn carries_data(transport: Transport, opcode: Opcode) -> bool {
-    const UD: u32 = 1 << Opcode::SEND.0 | 1 << Opcode::SEND_WITH_IMMEDIATE.0;
-    const UC: u32 = UD
-        | 1 << Opcode::SEND_WITH_INVALIDATE.0
-        | 1 << Opcode::WRITE.0
-        | 1 << Opcode::WRITE_WITH_IMMEDIATE.0;
-    const RC: u32 =
-        UC | 1 << Opcode::READ.0 | 1 << Opcode::COMPARE_AND_SWAP.0 | 1 << Opcode::FETCH_AND_ADD.0;
-    let allowed = match transport {
-        Transport::Rc => RC,
-        Transport::Uc => UC,
-        _ => UD,
-    };
-    allowed.unbounded_shr(opcode.0) & 1 == 1
-}
-
-/// The checks that refuse a request at once, with no completion.
-///
-/// # Safety
-/// The request's list must be in place.
-#[inline(always)]
-unsafe fn admit(qp: &Qp, request: &SendRequest, has_room: bool) -> Result<()> {
-    if !has_room {
-        return Err(full(qp.capacity.send_depth));
-    }
-    check_limit(
-        POST,
-        "the number of SGEs (send_sges)",
-        request.sge_count(),
-        qp.capacity.send_sges,
-    )?;
-    if request.flags.contains(SendFlags::INLINE) {
-        if request.opcode.fetches() {
-            return Err(Error::new(ErrorKind::InvalidInput, POST, "a read or an atomic is inline"));
-        }
-        // SAFETY: passed on from the caller.
-        let length: u64 = unsafe { request.sges() }.iter().map(|sge| u64::from(sge.length)).sum();
-        check_limit(
-            POST,
-            "the inline data (inline_bytes)",
-            length,
-            qp.capacity.inline_bytes.into(),
-        )?;
-    }
-    if qp.transport == Transport::Ud && request.opcode.is_send() && request.destination().0.0 == 0 {
-        return Err(Error::new(ErrorKind::InvalidInput, POST, "a datagram has no address handle"));
-    }
-    Ok(())
-}
-
-/// Checks the request's local keys and lengths, and finds its bytes.
-///
-/// # Safety
-/// The request's list must be in place.
-#[inline(always)]
-unsafe fn find_local(qp: &Qp, request: &SendRequest, spans: &mut Spans) -> Result<(), Fault> {
-    let (inline, fetches) = (request.flags.contains(SendFlags::INLINE), request.opcode.fetches());
-    // SAFETY: passed on from the caller.
-    for sge in unsafe { request.sges() }.iter().filter(|sge| sge.length != 0) {
-        let address = match inline {
-            true => sge.addr,
-            false => {
-                let place = qp.nic.keys.table.check_local(qp.scope.pd, sge, fetches);
-                place.map_err(|cause| Fault::new(Status::LOCAL_PROTECTION, cause))?.address
-            }
-        };
-        spans.push(address, sge.length as usize);
-    }
-    if spans.len() > MESSAGE_BYTES as usize {
-        return Err(Fault::new(Status::LOCAL_LENGTH, Cause::TooLong));
-    }
-    if request.opcode.is_atomic() && spans.len() != 8 {
-        return Err(Fault::new(Status::LOCAL_LENGTH, Cause::AtomicLength));
-    }
-    Ok(())
-}
-
-#[cold]
-fn too_early(state: QpState) -> PostError {
-    let cause = format_args!("the queue pair is in {state}, and sends need RTS");
-    let error = Error::new(ErrorKind::InvalidState, POST, cause).with_remedy("connect it first");
-    PostError { posted: 0, error }
-}
-
-#[cold]
-fn full(depth: u32) -> Error {
-    Error::new(ErrorKind::QueueFull, POST, format_args!("all {depth} slots (send_depth) are taken"))
-        .with_remedy("poll completions, which frees them; unsignaled requests need a signaled one")
 }

@@ -3,7 +3,7 @@
 use super::segment::{Plain, View};
 use crate::fault::{Cause, Fault};
 use crate::limits::KEYS;
-use ferroce_driver::{Access, Sge, Status};
+use ferroce_driver::{Access, LocalKey, Sge, Status};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
@@ -44,6 +44,25 @@ pub(crate) struct Place {
     pub(crate) address: u64,
     /// Their offset in its memory file, or zero for the caller's own memory.
     pub(crate) offset: u64,
+}
+
+/// A region that receives may fill. The default has no bytes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Writable {
+    key: LocalKey,
+    iova: u64,
+    length: u64,
+    address: u64,
+}
+
+impl Writable {
+    /// Where `sge`, which must not be empty, is if it is in this region.
+    #[inline(always)]
+    pub(crate) fn find(&self, sge: &Sge) -> Option<u64> {
+        let within = sge.addr.wrapping_sub(self.iova);
+        (sge.lkey == self.key && self.length.checked_sub(within)? >= sge.length.into())
+            .then_some(self.address.wrapping_add(within))
+    }
 }
 
 /// Who asks: a protection domain, and the serial number of a queue pair.
@@ -94,13 +113,19 @@ impl KeyTable {
         self.entries[self.index_of(key)].key.store(0, SeqCst);
     }
 
+    /// Whether `key`, which was there, still is.
+    #[inline(always)]
+    pub(crate) fn has(&self, key: u32) -> bool {
+        self.entries[self.index_of(key)].key.load(Relaxed) == key
+    }
+
     /// Whether `key` is, or last was, for memory that peers map.
     pub(crate) fn is_mapped(&self, key: u32) -> bool {
         key != 0 && self.entries[self.index_of(key)].offset.load(Relaxed) != 0
     }
 
     /// Finds the `length` bytes at `addr`, if `key` gives `scope` the rights `need` to them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(
         &self,
         key: u32,
@@ -138,15 +163,25 @@ impl KeyTable {
     }
 
     /// Checks a scatter/gather entry, for writing or only for reading.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_local(&self, pd: u32, sge: &Sge, write: bool) -> Result<Place, Cause> {
         let need = if write { LOCAL_READ | Access::LOCAL_WRITE } else { LOCAL_READ };
         self.check(sge.lkey.0, Scope { pd, qp: 0 }, need, sge.addr, sge.length.into())
     }
 
+    /// All that `key` lets a receive in `pd` fill.
+    #[inline(always)]
+    pub(crate) fn writable(&self, pd: u32, key: LocalKey) -> Option<Writable> {
+        let entry = &self.entries[self.index_of(key.0)];
+        let (iova, length) = (entry.iova.load(Relaxed), entry.length.load(Relaxed));
+        let need = LOCAL_READ | Access::LOCAL_WRITE;
+        let address = self.check(key.0, Scope { pd, qp: 0 }, need, iova, length).ok()?.address;
+        Some(Writable { key, iova, length, address })
+    }
+
     /// Checks that a receive can take `length` bytes, and calls `each` with every entry that gets
     /// some, its place, and how many it gets.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_receive(
         &self,
         pd: u32,

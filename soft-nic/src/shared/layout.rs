@@ -7,6 +7,7 @@
 use super::doorbell::Doorbell;
 use super::key_table::KeyEntry;
 use super::sleep::{Alarm, Waiter};
+use super::stretch::Stretch;
 use crate::limits::{COMPLETION_QUEUES, KEYS, QUEUE_PAIRS, SLOTS, index_of};
 use ferroce_driver::QpNumber;
 use std::sync::atomic::Ordering::Relaxed;
@@ -59,6 +60,7 @@ pub(crate) struct QpRecord {
     pub(crate) visit: Visit,
     pub(crate) sends: QueueRecord,
     pub(crate) receives: QueueRecord,
+    pub(crate) stretch: Stretch,
 }
 
 /// What a requester needs to know of its target. It changes rarely.

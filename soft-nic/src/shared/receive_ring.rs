@@ -5,6 +5,7 @@
 
 use super::heap::{Block, Heap};
 use super::segment::{Plain, Segment, View};
+use crate::cache;
 use crate::limits::{QUEUE_DEPTH, SGES};
 use ferroce_driver::{LocalKey, Sge};
 use std::io;
@@ -27,8 +28,14 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    /// More than the depth: in a full ring, each post would take away the very cache line that
+    /// the peer reads next.
+    fn places(self) -> usize {
+        (self.depth as usize + 8).next_power_of_two()
+    }
+
     fn cells(self) -> usize {
-        (self.depth as usize).next_power_of_two() * (self.sges as usize + 1)
+        self.places() * (self.sges as usize + 1)
     }
 }
 
@@ -47,7 +54,7 @@ pub(crate) struct Posted<'a> {
 
 impl ReceiveRing {
     fn new(cells: View<[Cell]>, shape: Shape) -> Self {
-        let mask = (shape.depth as usize).next_power_of_two() - 1;
+        let mask = shape.places() - 1;
         Self { cells, mask, stride: shape.sges as usize + 1 }
     }
 
@@ -68,25 +75,37 @@ impl ReceiveRing {
         Some(Self::new(segment.view(offset, shape.cells())?, shape))
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&self, sequence: u32) -> &[Cell] {
-        &self.cells[(sequence as usize & self.mask) * self.stride..][..self.stride]
+        let start = (sequence as usize & self.mask) * self.stride;
+        // SAFETY: both constructors take `Shape::cells` cells: `stride`, which is at least 1, for
+        // each value of the mask.
+        unsafe {
+            std::hint::assert_unchecked(self.stride > 0);
+            self.cells.get_unchecked(start..start + self.stride)
+        }
+    }
+
+    /// Starts fetching a receive from the cache of the process that posted it.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, sequence: u32) {
+        cache::prefetch(self.place(sequence).as_ptr());
     }
 
     /// The receive that was here before must be finished.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(&self, sequence: u32, wr_id: u64, sges: &[Sge]) {
         let place = self.place(sequence);
-        for (cell, sge) in place[1..].iter().zip(sges) {
-            cell.0[0].store(sge.addr, Relaxed);
-            cell.0[1].store(u64::from(sge.lkey.0) << 32 | u64::from(sge.length), Relaxed);
+        match (&place[1..], sges) {
+            ([cell, ..], [sge]) => cell.set(sge),
+            (cells, _) => cells.iter().zip(sges).for_each(|(cell, sge)| cell.set(sge)),
         }
         place[0].0[1].store(wr_id, Relaxed);
         let stamp = (sges.len() as u64) << 32 | u64::from(sequence.wrapping_add(1));
         place[0].0[0].store(stamp, Release);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, sequence: u32) -> Option<Posted<'_>> {
         let (head, room) = self.place(sequence).split_first()?;
         // Acquire pairs with the release in `publish`.
@@ -95,6 +114,13 @@ impl ReceiveRing {
             return None;
         }
         Some(Posted { head, sges: room.get(..(stamp >> 32) as usize)? })
+    }
+
+    /// The `wr_id` and the first entry of a receive, if that is posted and the entry not empty.
+    #[inline(always)]
+    pub(crate) fn first(&self, sequence: u32) -> Option<(u64, Sge)> {
+        let posted = self.get(sequence)?;
+        Some((posted.wr_id(), posted.sges.first()?.sge())).filter(|(_, sge)| sge.length != 0)
     }
 }
 
@@ -106,10 +132,24 @@ impl Posted<'_> {
 
     #[inline]
     pub(crate) fn sges(self) -> impl Iterator<Item = Sge> {
-        self.sges.iter().map(|cell| {
-            let word = cell.0[1].load(Relaxed);
-            let lkey = LocalKey((word >> 32) as u32);
-            Sge { addr: cell.0[0].load(Relaxed), length: word as u32, lkey }
-        })
+        self.sges.iter().map(Cell::sge)
+    }
+}
+
+impl Cell {
+    #[inline(always)]
+    fn set(&self, sge: &Sge) {
+        self.0[0].store(sge.addr, Relaxed);
+        self.0[1].store(u64::from(sge.lkey.0) << 32 | u64::from(sge.length), Relaxed);
+    }
+
+    #[inline(always)]
+    fn sge(&self) -> Sge {
+        let word = self.0[1].load(Relaxed);
+        Sge {
+            addr: self.0[0].load(Relaxed),
+            length: word as u32,
+            lkey: LocalKey((word >> 32) as u32),
+        }
     }
 }

@@ -27,13 +27,19 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     /// The number of slots must be a power of two.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn slot(self, slots: &[Slot]) -> &Slot {
-        &slots[self.slot as usize & (slots.len() - 1)]
+        &slots[self.slot as usize & slots.len().checked_sub(1).expect("a ring has slots")]
+    }
+
+    /// The place `count` slots on.
+    #[inline]
+    pub(crate) fn ahead(self, count: u32) -> Self {
+        Self { slot: self.slot.wrapping_add(count), ..self }
     }
 
     /// The header and the slot of the message here, if it is published.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(self, slots: &[Slot]) -> Option<(u32, &Slot)> {
         let slot = self.slot(slots);
         // Acquire pairs with the release in `Producer::publish`.
@@ -94,9 +100,19 @@ impl Producer {
         self.next
     }
 
+    /// As `reserve`, for a message with nothing in the data area.
+    #[inline(always)]
+    pub(crate) fn reserve_slot(&mut self, slots: &[Slot], free: impl FnOnce() -> Cursor) -> bool {
+        let fits = |free: Cursor| (self.next.slot.wrapping_sub(free.slot) as usize) < slots.len();
+        fits(self.free) || {
+            self.free = free();
+            fits(self.free)
+        }
+    }
+
     /// Finds room for a message with `length` bytes in the data area, and returns their position.
     /// If there seems to be none, it asks `free` what may be reused by now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(
         &mut self,
         slots: &[Slot],
@@ -118,7 +134,7 @@ impl Producer {
     }
 
     /// Publishes the next slot, whose words and data the caller has filled.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(&mut self, slots: &[Slot], header: u32, data: Option<(u32, u32)>) {
         let stamp = u64::from(header) << 32 | u64::from(self.next.slot.wrapping_add(1));
         self.next.slot(slots).stamp.store(stamp, Release);

@@ -113,7 +113,7 @@ impl Segment {
     }
 
     /// Where `length` bytes at `offset` are, if they lie within one arena that can be mapped.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(&self, offset: u64, length: usize) -> Option<NonNull<u8>> {
         let bits = offset.checked_ilog2()?;
         let arena = bits.wrapping_sub(FIRST_ARENA_BITS) as usize;

@@ -4,7 +4,7 @@ use super::plan::{Connection, Verb};
 use super::rig::{Lane, Rig};
 use super::watchdog::{NAP, Watchdog};
 use anyhow::{Context, Result, ensure};
-use ferroce::{Destination, Memory, QueuePair, RemoteSlice, Request, Source};
+use ferroce::{Destination, QueuePair, RemoteSlice, Request, Source};
 use std::time::{Duration, Instant};
 
 /// Posts `count` requests on each queue pair if this side posts, and takes the other side's sends.
@@ -16,7 +16,6 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
     let receives = plan.test.verb == Verb::Send && plan.posts(rig.side.other());
     let mut unposted = vec![if posts { count } else { 0 }; rig.lanes.len()];
     let (mut unfinished, mut expected) = (total * u64::from(posts), total * u64::from(receives));
-    let mut used = Vec::with_capacity(64);
     let (start, mut took) = (Instant::now(), None);
 
     loop {
@@ -41,26 +40,33 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
         for _ in 0..rig.lanes.len() {
             let sleep = plan.events && !posted && unfinished + expected == before;
             let left = unfinished + expected;
+            let (mut tag, mut lane) = (0, &mut rig.lanes[0]);
+            let mut again = lane.qp.receive_batch();
             for completion in if sleep { rig.cq.wait(NAP)? } else { rig.cq.poll()? } {
                 completion.check()?;
-                let lane = completion.tag() as usize;
+                if completion.tag() != tag {
+                    again.post()?;
+                    tag = completion.tag();
+                    lane = &mut rig.lanes[tag as usize];
+                    again = lane.qp.receive_batch();
+                }
                 if completion.operation().is_receive() {
                     let (bytes, size) = (completion.bytes(), plan.bytes as usize);
                     ensure!(bytes == size, "a message has {bytes} bytes instead of {size}");
-                    used.push((lane, completion.into_memory()));
+                    again.push(tag, completion.into_memory())?;
                     (expected, rig.received) = (expected.saturating_sub(1), rig.received + 1);
                 } else {
                     unfinished -= 1;
                     if rig.inline.is_none() {
-                        rig.lanes[lane].idle.push(completion.into_memory());
+                        lane.idle.push(completion.into_memory());
                     }
                 }
             }
+            again.post()?;
             if unfinished + expected == left {
                 break;
             }
         }
-        post_again(&mut rig.lanes, &mut used)?;
         if posted || unfinished + expected != before {
             dog.progress();
         } else if dog.idle()? && plan.connection != Connection::Rc {
@@ -68,18 +74,6 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
             expected = 0;
         }
     }
-}
-
-#[inline(always)]
-fn post_again(lanes: &mut [Lane], used: &mut Vec<(usize, Memory)>) -> Result<()> {
-    while let Some(&(lane, _)) = used.last() {
-        let mut batch = lanes[lane].qp.receive_batch();
-        while let Some((_, memory)) = used.pop_if(|(next, _)| *next == lane) {
-            batch.push(lane as u64, memory)?;
-        }
-        batch.post()?;
-    }
-    Ok(())
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! The end of one request.
 
-use crate::ledger::Slot;
+use crate::ledger::{Facts, Slot};
+use crate::memory::Parcel;
 use crate::{Buffer, Memory};
 use ferroce_driver::{
     CompletionFlags, Error, ErrorKind, GRH_BYTES, Operation, QpNumber, RemoteKey, Result, Status,
@@ -11,38 +12,37 @@ use std::fmt;
 /// The end of a request or a receive. It has the memory that was posted, also after a failure.
 #[must_use = "the request may have failed: call `check`"]
 pub struct Completion {
-    memory: Memory,
-    /// With the tag as its `wr_id`, and the operation and the length filled in from the slot.
+    memory: Parcel,
+    tag: u64,
+    facts: Facts,
     work: WorkCompletion,
-    datagram: bool,
-    explain: fn(u32) -> Option<&'static str>,
+    explain: Explain,
 }
 
+/// Turns a device's `vendor_err` into words.
+pub(super) type Explain = fn(u32) -> Option<&'static str>;
+
 impl Completion {
-    /// `datagrams` says whether the queue's receives start with a network header.
+    /// The slot must have no destination any more.
     #[inline(always)]
-    pub(super) fn new(
-        mut work: WorkCompletion,
-        slot: Slot,
-        datagrams: bool,
-        explain: fn(u32) -> Option<&'static str>,
-    ) -> Self {
-        let posted = Operation(slot.operation.into());
-        let succeeded = work.status == Status::SUCCESS;
-        // The device leaves these undefined after an error, and some of them for sends.
-        if !(succeeded && posted.is_receive()) {
-            work.operation = posted;
-            work.byte_len = if succeeded { slot.length } else { 0 };
-            work.flags = CompletionFlags::empty();
-        }
-        work.wr_id = slot.tag;
-        Self { memory: slot.memory, work, datagram: datagrams && succeeded, explain }
+    pub(super) fn new(work: WorkCompletion, slot: Slot, explain: Explain) -> Self {
+        let Slot { memory, destination, tag, facts } = slot;
+        std::mem::forget(destination);
+        Self { memory, tag, facts, work, explain }
+    }
+
+    /// What the device says about the message, if this is a receive that succeeded. Otherwise it
+    /// leaves most of that undefined.
+    #[inline(always)]
+    fn message(&self) -> Option<&WorkCompletion> {
+        let is_receive = Operation(self.facts.operation.into()).is_receive();
+        (is_receive && self.work.status == Status::SUCCESS).then_some(&self.work)
     }
 
     /// The tag that it was posted with.
     #[inline]
     pub fn tag(&self) -> u64 {
-        self.work.wr_id
+        self.tag
     }
 
     /// How it ended.
@@ -52,18 +52,21 @@ impl Completion {
     }
 
     /// An error that says what failed and why, unless it succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         match self.work.status {
             Status::SUCCESS => Ok(()),
-            _ => Err(failure(self.work, self.explain)),
+            status => {
+                let WorkCompletion { qp_num, vendor_err, .. } = self.work;
+                Err(failure(self.tag, self.operation(), qp_num, status, vendor_err, self.explain))
+            }
         }
     }
 
     /// What it was. Unlike a device's own completion, this is known after a failure too.
     #[inline]
     pub fn operation(&self) -> Operation {
-        self.work.operation
+        self.message().map_or(Operation(self.facts.operation.into()), |work| work.operation)
     }
 
     /// The queue pair that it belongs to.
@@ -75,78 +78,81 @@ impl Completion {
     /// The bytes that were moved, not counting a datagram's network header. Zero after a failure.
     #[inline]
     pub fn bytes(&self) -> usize {
-        (self.work.byte_len as usize).saturating_sub(self.header_bytes())
+        match self.message() {
+            Some(work) => (work.byte_len as usize).saturating_sub(self.header_bytes()),
+            None if self.work.status == Status::SUCCESS => self.facts.length as usize,
+            None => 0,
+        }
     }
 
     #[inline]
     fn header_bytes(&self) -> usize {
-        if self.datagram { GRH_BYTES } else { 0 }
+        if self.facts.datagram { GRH_BYTES } else { 0 }
     }
 
     /// The bytes that were moved, if the memory is one [`Buffer`]; otherwise none. For a datagram
     /// they start at offset 40.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        match &self.memory {
-            Memory::Buffer(buffer) if self.work.operation != Operation::RECEIVE_WRITE => {
-                buffer.get(self.header_bytes()..self.work.byte_len as usize).unwrap_or_default()
-            }
-            _ => &[],
-        }
+        let bytes = self.memory.bytes().filter(|_| self.operation() != Operation::RECEIVE_WRITE);
+        let range = self.header_bytes()..self.header_bytes() + self.bytes();
+        bytes.and_then(|bytes| bytes.get(range)).unwrap_or_default()
     }
 
     /// The immediate value that came with the message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.work.immediate()
+        self.message()?.immediate()
     }
 
     /// The key of ours that the message invalidated.
     #[inline]
     pub fn invalidated(&self) -> Option<RemoteKey> {
-        self.work.invalidated()
+        self.message()?.invalidated()
     }
 
     /// The queue pair that sent a datagram.
     pub fn sender(&self) -> Option<QpNumber> {
-        self.datagram.then_some(self.work.src_qp)
-    }
-
-    /// The memory that was posted.
-    pub fn memory(&self) -> &Memory {
-        &self.memory
+        self.facts.datagram.then_some(self.message()?.src_qp)
     }
 
     /// Takes the memory back.
-    #[inline]
+    #[inline(always)]
     pub fn into_memory(self) -> Memory {
-        self.memory
+        self.memory.open()
     }
 
     /// Takes the memory back, if it is one [`Buffer`]. Its length is as it was posted.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.memory.into_buffer()
     }
 
     /// What a reply to a datagram needs, with the network header if there is one.
     pub(crate) fn datagram(&self) -> Option<(&WorkCompletion, Option<&[u8; GRH_BYTES]>)> {
-        let (true, Memory::Buffer(buffer)) = (self.datagram, &self.memory) else { return None };
-        let has_header = self.work.flags.contains(CompletionFlags::GRH);
-        Some((&self.work, buffer.first_chunk().filter(|_| has_header)))
+        let (work, bytes) = (self.message().filter(|_| self.facts.datagram)?, self.memory.bytes()?);
+        Some((work, bytes.first_chunk().filter(|_| work.flags.contains(CompletionFlags::GRH))))
     }
 }
 
+/// It takes its arguments one by one, so that a completion can stay in registers.
 #[cold]
-fn failure(work: WorkCompletion, explain: fn(u32) -> Option<&'static str>) -> Error {
-    let WorkCompletion { wr_id, operation, qp_num, status, vendor_err, .. } = work;
+#[inline(never)]
+fn failure(
+    tag: u64,
+    operation: Operation,
+    qp_num: QpNumber,
+    status: Status,
+    vendor_err: u32,
+    explain: Explain,
+) -> Error {
     let detail = match explain(vendor_err) {
         Some(cause) => format!(": {cause}"),
         None if vendor_err != 0 => format!(", vendor error {vendor_err:#x}"),
         None => String::new(),
     };
     let cause =
-        format_args!("{operation:?} with tag {wr_id} on queue pair {qp_num}: {status}{detail}");
+        format_args!("{operation:?} with tag {tag} on queue pair {qp_num}: {status}{detail}");
     Error::new(ErrorKind::RequestFailed, "complete the request", cause)
 }
 

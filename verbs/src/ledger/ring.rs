@@ -5,86 +5,97 @@
 //! so the completion queue claims a run of slots before it empties them:
 //!
 //! `released <= claimed <= posted`: the completion queue owns up to `claimed`, the device from
-//! there to `posted`, and the queue pair the rest.
+//! there to `posted`, and the queue pair the rest. All three are `wr_id`s, so one comparison checks
+//! both the ring and the place in it.
 
-use super::{Slot, join};
+use super::{Pool, STEP, Slot, join, split};
 use crossbeam_utils::CachePadded;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// In `claimed`: the queue pair has taken back what was not claimed.
-const CLOSED: u64 = 1 << 32;
+const CLOSED: u64 = Pool::NAMES as u64;
 
 pub(crate) struct Ring {
-    pub(crate) name: u32,
-    /// Whether its receives start with a network header.
-    pub(crate) datagrams: bool,
-    slots: Box<[MaybeUninit<UnsafeCell<Slot>>]>,
-    posted: CachePadded<AtomicU32>,
+    released: AtomicU64,
+    /// The completion queue's copy of `claimed`.
+    limit: AtomicU64,
     claimed: AtomicU64,
-    released: AtomicU32,
+    slots: Box<[MaybeUninit<UnsafeCell<Slot>>]>,
+    mask: u32,
+    pub(crate) name: u32,
+    posted: CachePadded<AtomicU64>,
 }
 
 // SAFETY: slots are `Send`, and the counts give each to one thread at a time.
 unsafe impl Sync for Ring {}
 
 impl Ring {
-    pub(super) fn new(name: u32, depth: u32, datagrams: bool) -> Self {
-        Self {
-            name,
-            datagrams,
-            slots: Box::new_uninit_slice((depth as usize).next_power_of_two()),
-            posted: CachePadded::default(),
-            claimed: AtomicU64::new(0),
-            released: AtomicU32::new(0),
-        }
-    }
-
     #[inline(always)]
-    fn slot(&self, number: u32) -> *mut Slot {
-        // SAFETY: the length is a power of two, so the mask keeps the index below it.
-        let slot = unsafe { self.slots.get_unchecked(number as usize & (self.slots.len() - 1)) };
+    fn slot(&self, wr_id: u64) -> *mut Slot {
+        // SAFETY: the mask keeps the index below the length.
+        let slot = unsafe { self.slots.get_unchecked((split(wr_id).1 & self.mask) as usize) };
         UnsafeCell::raw_get(slot.as_ptr())
     }
 
-    /// Claims the slots from `first`, which the device says has ended, to `last`. It fails if the
-    /// ring is closed, or they are not the device's.
+    /// The `wr_id` of the oldest slot that is not emptied.
     #[inline(always)]
-    pub(crate) fn claim(&self, first: u32, last: u32) -> bool {
-        let claimed = self.claimed.load(Relaxed) as u32;
-        // Acquire pairs with the release in `publish`.
-        let held = self.posted.load(Acquire).wrapping_sub(claimed);
-        let (first, end) = (first.wrapping_sub(claimed), last.wrapping_sub(claimed));
-        let new = u64::from(last.wrapping_add(1));
-        first <= end
-            && end < held
-            && self.claimed.compare_exchange(claimed.into(), new, AcqRel, Relaxed).is_ok()
+    pub(crate) fn oldest(&self) -> u64 {
+        self.released.load(Relaxed)
     }
 
-    /// Empties the oldest slot, and returns its number with it.
+    /// Whether `oldest`, which must be what `oldest()` gave, is claimed.
+    #[inline(always)]
+    pub(crate) fn is_claimed(&self, oldest: u64) -> bool {
+        self.limit.load(Relaxed) != oldest
+    }
+
+    /// Claims the slots from `oldest`, which is not claimed, to `last`, which the device says has
+    /// ended. It fails if the ring is closed, or they are not the device's.
+    #[inline(always)]
+    pub(crate) fn claim(&self, oldest: u64, last: u64) -> bool {
+        let limit = last.wrapping_add(STEP);
+        // Acquire pairs with the release in `publish`.
+        let claimed = last.wrapping_sub(oldest) < self.posted.load(Acquire).wrapping_sub(oldest)
+            && self.claimed.compare_exchange(oldest, limit, AcqRel, Relaxed).is_ok();
+        if claimed {
+            self.limit.store(limit, Relaxed);
+        }
+        claimed
+    }
+
+    /// # Safety
+    /// `oldest` must be current and claimed, and only the one completion queue may call this.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "the claim makes it exclusive")]
+    pub(crate) unsafe fn peek(&self, oldest: u64) -> &mut Slot {
+        // SAFETY: a claimed slot is filled, and ours.
+        unsafe { &mut *self.slot(oldest) }
+    }
+
+    /// Empties the oldest slot.
     ///
     /// # Safety
-    /// That slot must be claimed, and only the one completion queue may call this.
+    /// As for `peek`.
     #[inline(always)]
-    pub(crate) unsafe fn release(&self) -> (u32, Slot) {
-        let number = self.released.load(Relaxed);
+    pub(crate) unsafe fn release(&self, oldest: u64) -> Slot {
         // SAFETY: a claimed slot is filled, and ours.
-        let slot = unsafe { self.slot(number).read() };
+        let slot = unsafe { self.slot(oldest).read() };
         // Release pairs with the acquire in `room`: the slot has been read.
-        self.released.store(number.wrapping_add(1), Release);
-        (number, slot)
+        self.released.store(oldest.wrapping_add(STEP), Release);
+        slot
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
         // Slots beyond `claimed` were taken back or, if the device may still have them, leak.
-        while *self.released.get_mut() != *self.claimed.get_mut() as u32 {
+        while self.is_claimed(self.oldest()) {
             // SAFETY: the slot is claimed, and nobody else has the ring.
-            drop(unsafe { self.release() });
+            drop(unsafe { self.release(self.oldest()) });
         }
     }
 }
@@ -93,16 +104,26 @@ impl Drop for Ring {
 pub(crate) struct RingWriter {
     ring: Arc<Ring>,
     depth: u32,
-    posted: u32,
+    posted: u64,
 }
 
 impl RingWriter {
-    pub(super) fn new(ring: Arc<Ring>, depth: u32) -> Self {
-        Self { ring, depth, posted: 0 }
+    pub(crate) fn new(name: u32, depth: u32) -> Self {
+        let (first, slots) = (join(name, 0), depth.next_power_of_two());
+        let ring = Ring {
+            released: first.into(),
+            limit: first.into(),
+            claimed: first.into(),
+            slots: Box::new_uninit_slice(slots as usize),
+            mask: slots - 1,
+            name,
+            posted: CachePadded::new(first.into()),
+        };
+        Self { ring: Arc::new(ring), depth, posted: first }
     }
 
-    pub(super) fn name(&self) -> u32 {
-        self.ring.name
+    pub(crate) fn ring(&self) -> &Arc<Ring> {
+        &self.ring
     }
 
     #[inline(always)]
@@ -113,7 +134,12 @@ impl RingWriter {
     /// The slots that are free.
     #[inline(always)]
     pub(crate) fn room(&self) -> u32 {
-        self.depth - self.posted.wrapping_sub(self.ring.released.load(Acquire))
+        self.depth - split(self.posted.wrapping_sub(self.ring.released.load(Acquire))).1
+    }
+
+    #[inline(always)]
+    fn ahead(&self, count: u32) -> u64 {
+        self.posted.wrapping_add(u64::from(count) * STEP)
     }
 
     /// Fills the free slot that is `ahead` of the next one, and returns its `wr_id`. Whatever was
@@ -123,10 +149,10 @@ impl RingWriter {
     /// `ahead` must be below `room()`.
     #[inline(always)]
     pub(crate) unsafe fn stage(&mut self, ahead: u32, slot: Slot) -> u64 {
-        let number = self.posted.wrapping_add(ahead);
+        let wr_id = self.ahead(ahead);
         // SAFETY: the slot is free, and so ours.
-        unsafe { self.ring.slot(number).write(slot) };
-        join(self.ring.name, number)
+        unsafe { self.ring.slot(wr_id).write(slot) };
+        wr_id
     }
 
     /// Gives the next `count` slots to the device. Call it before posting: a completion may be
@@ -136,7 +162,7 @@ impl RingWriter {
     /// They must be staged.
     #[inline(always)]
     pub(crate) unsafe fn publish(&mut self, count: u32) {
-        self.posted = self.posted.wrapping_add(count);
+        self.posted = self.ahead(count);
         self.ring.posted.store(self.posted, Release);
     }
 
@@ -145,12 +171,10 @@ impl RingWriter {
     /// # Safety
     /// They must be published, and the device must not have their requests.
     pub(crate) unsafe fn retract(&mut self, count: u32) -> Vec<Slot> {
-        self.posted = self.posted.wrapping_sub(count);
+        self.posted = self.ahead(count.wrapping_neg());
         self.ring.posted.store(self.posted, Release);
         // SAFETY: no completion will claim them.
-        (0..count)
-            .map(|ahead| unsafe { self.ring.slot(self.posted.wrapping_add(ahead)).read() })
-            .collect()
+        (0..count).map(|ahead| unsafe { self.ring.slot(self.ahead(ahead)).read() }).collect()
     }
 
     /// Takes back every slot that is not claimed. No completion can claim one afterwards.
@@ -158,8 +182,8 @@ impl RingWriter {
     /// # Safety
     /// The device must be done with them, and nothing may be staged on this writer again.
     pub(crate) unsafe fn close(&mut self) -> Vec<Slot> {
-        let claimed = self.ring.claimed.fetch_or(CLOSED, AcqRel) as u32;
+        let claimed = self.ring.claimed.fetch_or(CLOSED, AcqRel);
         // SAFETY: they are published, and the device is done with them.
-        unsafe { self.retract(self.posted.wrapping_sub(claimed)) }
+        unsafe { self.retract(split(self.posted).1.wrapping_sub(split(claimed).1)) }
     }
 }

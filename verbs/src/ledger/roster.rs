@@ -43,15 +43,18 @@ impl Members {
         Ok(())
     }
 
-    fn add(&mut self, depth: u32, datagrams: bool) -> RingWriter {
+    fn add(&mut self, depth: u32) -> RingWriter {
         let name = self.free.pop_front().unwrap_or_else(|| {
-            assert!(self.rings.len() < 1 << INDEX_BITS, "the completion queue is out of names");
+            assert!(
+                self.rings.len() < index_of(Roster::UNUSED_NAME),
+                "the completion queue is out of names"
+            );
             self.rings.push(None);
             self.rings.len() as u32 - 1
         });
-        let ring = Arc::new(Ring::new(name, depth, datagrams));
-        self.rings[index_of(name)] = Some(ring.clone());
-        RingWriter::new(ring, depth)
+        let writer = RingWriter::new(name, depth);
+        self.rings[index_of(name)] = Some(writer.ring().clone());
+        writer
     }
 
     fn remove(&mut self, name: u32) -> Option<Arc<Ring>> {
@@ -62,6 +65,9 @@ impl Members {
 }
 
 impl Roster {
+    /// No ring of a queue pair has this name.
+    pub(crate) const UNUSED_NAME: u32 = !Pool::NAMES;
+
     pub(crate) fn new(capacity: u32) -> Arc<Self> {
         let (rings, free, pools, datagram_qps) = Default::default();
         Arc::new(Self(Mutex::new(Members {
@@ -87,15 +93,10 @@ impl Roster {
     }
 
     /// Makes a ring, and reserves an entry for each of its slots.
-    pub(crate) fn join(
-        self: &Arc<Self>,
-        what: &str,
-        depth: u32,
-        datagrams: bool,
-    ) -> Result<Reservation> {
+    pub(crate) fn join(self: &Arc<Self>, what: &str, depth: u32) -> Result<Reservation> {
         let mut members = self.0.lock().unwrap();
         members.reserve(what, depth)?;
-        Ok(Reservation { writer: members.add(depth, datagrams), roster: self.clone(), datagrams })
+        Ok(Reservation { writer: members.add(depth), roster: self.clone() })
     }
 
     /// Lets one more queue pair complete `pool`'s receives here. The first reserves room for all.
@@ -128,15 +129,14 @@ impl Roster {
 pub(crate) struct Reservation {
     pub(crate) writer: RingWriter,
     roster: Arc<Roster>,
-    datagrams: bool,
 }
 
 impl Reservation {
     /// Swaps the ring for an empty one with another name.
     pub(crate) fn renew(&mut self) {
         let mut members = self.roster.0.lock().unwrap();
-        let old = members.remove(self.writer.name());
-        let new = members.add(self.writer.depth(), self.datagrams);
+        let old = members.remove(self.writer.ring().name);
+        let new = members.add(self.writer.depth());
         // Dropping a ring may drop memory, which is not done under the lock.
         drop(members);
         drop((old, std::mem::replace(&mut self.writer, new)));
@@ -148,6 +148,6 @@ impl Drop for Reservation {
         let mut members = self.roster.0.lock().unwrap();
         members.reserved -= self.writer.depth();
         // The writer still holds the ring, so this drops no memory.
-        members.remove(self.writer.name());
+        members.remove(self.writer.ring().name);
     }
 }

@@ -12,7 +12,7 @@ use std::{fmt, slice};
 /// A request uses its [length](slice::len), which can be set to anything up to its capacity.
 pub struct Buffer {
     pub(super) piece: Piece,
-    capacity: usize,
+    pub(super) capacity: usize,
 }
 
 impl Buffer {

@@ -63,7 +63,7 @@ pub(super) mod sealed {
     /// A request's scatter/gather list in the making. Flaws are noted, and reported at the end.
     pub struct SgeList<'a> {
         room: &'a mut [Sge],
-        pd: &'a ProtectionDomain,
+        pub(crate) pd: &'a ProtectionDomain,
         count: usize,
         length: u64,
         foreign: bool,
@@ -169,8 +169,16 @@ impl Source for Vec<Memory> {}
 impl Sink for Vec<Memory> {}
 
 impl Local for Vec<Memory> {
+    #[inline(always)]
     fn list(&self, sges: &mut SgeList<'_>) {
-        self.iter().for_each(|memory| memory.list(sges));
+        // The list goes in and out by value, so that only this case gives it an address.
+        #[inline(never)]
+        fn each<'a>(pieces: &[Memory], mut sges: SgeList<'a>) -> SgeList<'a> {
+            pieces.iter().for_each(|memory| memory.list(&mut sges));
+            sges
+        }
+        let empty = SgeList::new(&mut [], sges.pd);
+        *sges = each(self, std::mem::replace(sges, empty));
     }
 
     fn into_memory(self) -> Memory {
@@ -182,7 +190,7 @@ impl Source for Memory {}
 impl Sink for Memory {}
 
 impl Local for Memory {
-    #[inline]
+    #[inline(always)]
     fn list(&self, sges: &mut SgeList<'_>) {
         match self {
             Self::None => {}

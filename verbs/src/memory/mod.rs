@@ -3,6 +3,7 @@
 mod buffer;
 mod exposed;
 mod local;
+mod parcel;
 mod registration;
 mod remote;
 mod window;
@@ -11,6 +12,7 @@ pub use buffer::{Buffer, FrozenBuffer};
 pub use exposed::{ExposedMemory, Exposure};
 pub(crate) use local::sealed::SgeList;
 pub use local::{Memory, Sink, Source};
+pub(crate) use parcel::Parcel;
 pub use registration::RegisterError;
 pub use remote::RemoteSlice;
 pub use window::MemoryWindow;

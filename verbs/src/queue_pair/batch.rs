@@ -1,8 +1,8 @@
 //! Posting many requests with one call to the device.
 
 use super::{QueuePair, full};
-use crate::ledger::Slot;
-use crate::memory::SgeList;
+use crate::ledger::{Facts, Slot};
+use crate::memory::{Parcel, SgeList};
 use crate::request::Details;
 use crate::{Destination, Memory, ProtectionDomain, Refused, Request, Sink, Source};
 use ferroce_driver::{
@@ -70,31 +70,34 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         };
         let mut list = SgeList::new(sges, &qp.pd);
         memory.list(&mut list);
-        let checked = list.finish(POST, details.opcode.fetches()).and_then(|(sges, length)| {
-            request.set_sges(sges);
-            if M::INLINE {
-                check_limit(POST, "the inline data (inline_bytes)", length, qp.inline_bytes)?;
-            }
-            address(request, &details, destination.as_ref(), qp.datagrams, &qp.pd)?;
-            describe(request, &details, length)
-        });
-        let memory = memory.into_memory();
+        let checked = fill::<M>(
+            request,
+            list,
+            &details,
+            destination.as_ref(),
+            (qp.datagrams, qp.inline_bytes),
+        );
         let length = match checked {
             Ok(length) => length,
-            Err(error) => return Err(refuse(error, tag, memory)),
+            Err(error) => return Err(refuse(error, tag, memory.into_memory())),
         };
 
-        let signaled = details.flags.contains(SendFlags::SIGNALED);
-        request.flags.set(SendFlags::INLINE, M::INLINE);
+        let (mut flags, memory) = (details.flags, Parcel::new(memory.into_memory()));
+        let signaled = flags.contains(SendFlags::SIGNALED);
+        flags.set(SendFlags::INLINE, M::INLINE);
         if signaled || qp.unsignaled + 1 >= slots.writer.depth() / 2 {
-            request.flags.insert(SendFlags::SIGNALED);
+            flags.insert(SendFlags::SIGNALED);
             qp.unsignaled = 0;
         } else {
             qp.unsignaled += 1;
         }
+        request.flags = flags;
         finish(request);
         let operation = details.opcode.operation().0 as u8;
-        let slot = Slot { memory, _destination: destination, tag, length, operation, signaled };
+        let silent = !signaled && memory.is_empty();
+        let special = silent || destination.is_some();
+        let facts = Facts { length, operation, datagram: false, silent, special };
+        let slot = Slot { memory, destination, tag, facts };
         // SAFETY: `place` found the slot free.
         request.wr_id = unsafe { slots.writer.stage(self.staged, slot) };
         self.staged += 1;
@@ -107,20 +110,32 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         std::mem::ManuallyDrop::new(self).flush()
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn flush_due(&mut self) -> Result<(), Refused> {
-        self.flush()
+        // Not a method, so that the batch needs no address.
+        #[inline(never)]
+        fn call(qp: &mut QueuePair, staged: u32) -> Result<(), Refused> {
+            SendBatch { qp, staged, inline: PhantomData }.post()
+        }
+        call(self.qp, std::mem::take(&mut self.staged))
     }
 
     #[inline(always)]
     fn flush(&mut self) -> Result<(), Refused> {
-        let qp = &mut *self.qp;
+        let (qp, staged) = (&mut *self.qp, std::mem::take(&mut self.staged));
         // SAFETY: each request was staged with a slot that holds its memory, and its inline data
         // is borrowed for `'data`.
         let posted = unsafe {
-            qp.sends.post(std::mem::take(&mut self.staged), |requests| qp.raw.post_send(requests))
+            qp.sends.post(
+                staged,
+                #[inline(always)]
+                |list| qp.raw.post_send(list),
+            )
         };
-        posted.inspect_err(|_| qp.signal_next())
+        if posted.is_err() {
+            qp.signal_next();
+        }
+        posted
     }
 
     /// The staged request, for a caller that posts it in another way.
@@ -140,7 +155,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
 }
 
 impl Drop for SendBatch<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.staged > 0 {
             _ = self.flush_due();
@@ -148,11 +163,29 @@ impl Drop for SendBatch<'_, '_> {
     }
 }
 
+/// Fills in all but the flags and the `wr_id`, and returns the request's length.
+#[inline(always)]
+fn fill<M: Source>(
+    request: &mut SendRequest,
+    list: SgeList<'_>,
+    details: &Details,
+    destination: Option<&Destination>,
+    (datagrams, inline_bytes): (bool, u32),
+) -> Result<u32> {
+    address(request, details, destination, datagrams, list.pd)?;
+    let (sges, length) = list.finish(POST, details.opcode.fetches())?;
+    request.set_sges(sges);
+    if M::INLINE {
+        check_limit(POST, "the inline data (inline_bytes)", length, inline_bytes)?;
+    }
+    describe(request, details, length)
+}
+
 /// Fills in the operation, and returns `length` if the remote side has room for it.
 #[inline(always)]
 fn describe(request: &mut SendRequest, details: &Details, length: u32) -> Result<u32> {
-    let Details { opcode, flags, remote, operands: [operand, swap], extra, .. } = *details;
-    (request.opcode, request.flags) = (opcode, flags);
+    let Details { opcode, remote, operands: [operand, swap], extra, .. } = *details;
+    request.opcode = opcode;
     match opcode {
         Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => {
             _ = request.set_immediate(extra)
@@ -165,9 +198,7 @@ fn describe(request: &mut SendRequest, details: &Details, length: u32) -> Result
     if opcode.is_atomic() {
         request.set_atomic(remote.addr(), remote.rkey(), operand, swap);
         if length != 8 {
-            return Err(invalid(format_args!(
-                "an atomic's result is 8 bytes, and its buffer {length}"
-            )));
+            return Err(not_a_word(length));
         }
     } else if opcode.is_write() || opcode == Opcode::READ {
         request.set_remote(remote.addr(), remote.rkey());
@@ -175,10 +206,7 @@ fn describe(request: &mut SendRequest, details: &Details, length: u32) -> Result
         return Ok(length);
     }
     if length as usize > remote.len() {
-        return Err(invalid(format_args!(
-            "it moves {length} bytes, and the remote slice has {}",
-            remote.len()
-        )));
+        return Err(too_long(length, remote.len()));
     }
     Ok(length)
 }
@@ -202,6 +230,18 @@ fn address(
         _ => "the destination belongs to another protection domain",
     };
     Err(invalid(mistake))
+}
+
+#[cold]
+#[inline(never)]
+fn not_a_word(length: u32) -> Error {
+    invalid(format_args!("an atomic's result is 8 bytes, and its buffer {length}"))
+}
+
+#[cold]
+#[inline(never)]
+fn too_long(length: u32, remote: usize) -> Error {
+    invalid(format_args!("it moves {length} bytes, and the remote slice has {remote}"))
 }
 
 #[cold]
@@ -244,13 +284,13 @@ impl<'a> ReceiveBatch<'a> {
         };
         let mut list = SgeList::new(sges, &qp.pd);
         into.list(&mut list);
-        let memory = into.into_memory();
         let sges = match list.finish(RECEIVE, true) {
             Ok((sges, _)) => sges,
-            Err(error) => return Err(refuse(error, tag, memory)),
+            Err(error) => return Err(refuse(error, tag, into.into_memory())),
         };
+        let slot = Slot::receive(tag, Parcel::new(into.into_memory()), qp.datagrams);
         // SAFETY: `place` found the slot free.
-        let wr_id = unsafe { slots.writer.stage(self.staged, Slot::receive(tag, memory)) };
+        let wr_id = unsafe { slots.writer.stage(self.staged, slot) };
         *request = ReceiveRequest::new(wr_id, sges);
         self.staged += 1;
         Ok(())
@@ -262,21 +302,31 @@ impl<'a> ReceiveBatch<'a> {
         std::mem::ManuallyDrop::new(self).flush()
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn flush_due(&mut self) -> Result<(), Refused> {
-        self.flush()
+        #[inline(never)]
+        fn call(qp: &mut QueuePair, staged: u32) -> Result<(), Refused> {
+            ReceiveBatch { qp, staged }.post()
+        }
+        call(self.qp, std::mem::take(&mut self.staged))
     }
 
     #[inline(always)]
     fn flush(&mut self) -> Result<(), Refused> {
         let (qp, staged) = (&mut *self.qp, std::mem::take(&mut self.staged));
         // SAFETY: each receive was staged with a slot that holds its memory.
-        unsafe { qp.receives.post(staged, |requests| qp.raw.post_receive(requests)) }
+        unsafe {
+            qp.receives.post(
+                staged,
+                #[inline(always)]
+                |requests| qp.raw.post_receive(requests),
+            )
+        }
     }
 }
 
 impl Drop for ReceiveBatch<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.staged > 0 {
             _ = self.flush_due();

@@ -90,8 +90,8 @@ impl QueuePairBuilder<'_> {
     pub fn build(self) -> Result<QueuePair> {
         let raw = QueuePairBuilder {
             pd: self.pd,
-            send_cq: &self.send_cq.raw,
-            receive_cq: &self.receive_cq.raw,
+            send_cq: &self.send_cq.0.raw,
+            receive_cq: &self.receive_cq.0.raw,
             srq: self.srq.map(|srq| &srq.raw),
             capacity: self.capacity,
             settings: self.settings,

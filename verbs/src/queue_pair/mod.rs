@@ -43,10 +43,10 @@ impl QueuePair {
         // The device may hold more than was asked for, but only what is reserved is used.
         let (asked, datagrams) = (parts.capacity, raw.transport() == Transport::Ud);
         let receive_depth = if parts.srq.is_some() { 0 } else { asked.receive_depth };
-        let sends = parts.send_cq.roster.join("send_depth", asked.send_depth, false)?;
-        let receives = parts.receive_cq.roster.join("receive_depth", receive_depth, datagrams)?;
+        let sends = parts.send_cq.0.roster.join("send_depth", asked.send_depth)?;
+        let receives = parts.receive_cq.0.roster.join("receive_depth", receive_depth)?;
         if let Some(srq) = parts.srq {
-            parts.receive_cq.roster.seat(&srq.pool, raw.number(), datagrams)?;
+            parts.receive_cq.0.roster.seat(&srq.pool, raw.number(), datagrams)?;
         }
         raw.init()?;
         Ok(Self {

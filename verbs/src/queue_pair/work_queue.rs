@@ -18,7 +18,8 @@ pub(super) struct WorkQueue<R> {
 
 impl<R: Copy> WorkQueue<R> {
     pub(super) fn new(slots: Reservation, sges_each: u32, blank: R) -> Self {
-        let (batch, sges_each) = (slots.writer.depth().min(BATCH) as usize, sges_each as usize);
+        let (batch, sges_each) =
+            (slots.writer.depth().min(BATCH) as usize, sges_each.max(1) as usize);
         let sges = vec![Sge::default(); batch * sges_each].into();
         Self { slots, requests: vec![blank; batch].into(), sges, sges_each }
     }
@@ -26,22 +27,22 @@ impl<R: Copy> WorkQueue<R> {
     /// Whether a batch with so many requests must be posted before it takes another.
     #[inline(always)]
     pub(super) fn is_due(&self, staged: u32) -> bool {
-        staged == BATCH
+        staged >= BATCH
     }
 
     /// The place for a request behind `staged` others, and for its list, if a slot is free.
     #[inline(always)]
     pub(super) fn place(&mut self, staged: u32) -> Option<(&mut R, &mut [Sge], &mut Reservation)> {
-        if staged >= self.slots.writer.room() {
+        if staged >= self.slots.writer.room() || staged >= BATCH {
             return None;
         }
-        let request = self.requests.get_mut(staged as usize)?;
-        // SAFETY: there are `sges_each` entries for each request.
-        let sges = unsafe {
+        // SAFETY: there is a place for each slot, up to a batch, with `sges_each` entries.
+        unsafe {
+            std::hint::assert_unchecked(self.sges_each > 0);
             let start = staged as usize * self.sges_each;
-            self.sges.get_unchecked_mut(start..start + self.sges_each)
-        };
-        Some((request, sges, &mut self.slots))
+            let sges = self.sges.get_unchecked_mut(start..start + self.sges_each);
+            Some((self.requests.get_unchecked_mut(staged as usize), sges, &mut self.slots))
+        }
     }
 
     /// Hands the first `staged` requests to `post`.
@@ -57,8 +58,10 @@ impl<R: Copy> WorkQueue<R> {
         // SAFETY: passed on from the caller.
         unsafe {
             self.slots.writer.publish(staged);
-            let posted = post(self.requests.get_unchecked_mut(..staged as usize));
-            posted.map_err(|refusal| self.take_back(staged, refusal))
+            match post(self.requests.get_unchecked_mut(..staged as usize)) {
+                Ok(()) => Ok(()),
+                Err(refusal) => Err(self.take_back(staged, refusal)),
+            }
         }
     }
 
@@ -82,7 +85,7 @@ impl<R: Copy> WorkQueue<R> {
 }
 
 fn tag_and_memory(slot: Slot) -> (u64, Memory) {
-    (slot.tag, slot.memory)
+    (slot.tag, slot.memory.open())
 }
 
 #[cold]

@@ -1,0 +1,108 @@
+//! What a request must satisfy on its own side, whatever path it then takes.
+
+use super::Qp;
+use crate::fault::{Cause, Fault};
+use crate::limits::MESSAGE_BYTES;
+use crate::spans::{Local, Spans};
+use ferroce_driver::contract::PostError;
+use ferroce_driver::{
+    Error, ErrorKind, Opcode, QpState, Result, SendFlags, SendRequest, Status, Transport,
+    check_limit,
+};
+
+pub(super) const POST: &str = "post to the send queue";
+
+#[inline(always)]
+pub(super) fn carries_data(transport: Transport, opcode: Opcode) -> bool {
+    const UD: u32 = 1 << Opcode::SEND.0 | 1 << Opcode::SEND_WITH_IMMEDIATE.0;
+    const UC: u32 = UD
+        | 1 << Opcode::SEND_WITH_INVALIDATE.0
+        | 1 << Opcode::WRITE.0
+        | 1 << Opcode::WRITE_WITH_IMMEDIATE.0;
+    const RC: u32 =
+        UC | 1 << Opcode::READ.0 | 1 << Opcode::COMPARE_AND_SWAP.0 | 1 << Opcode::FETCH_AND_ADD.0;
+    let allowed = match transport {
+        Transport::Rc => RC,
+        Transport::Uc => UC,
+        _ => UD,
+    };
+    allowed.unbounded_shr(opcode.0) & 1 == 1
+}
+
+/// The checks that refuse a request at once, with no completion.
+///
+/// # Safety
+/// The request's list must be in place.
+#[inline(always)]
+pub(super) unsafe fn admit(qp: &Qp, request: &SendRequest, has_room: bool) -> Result<()> {
+    if !has_room {
+        return Err(full(qp.capacity.send_depth));
+    }
+    check_limit(
+        POST,
+        "the number of SGEs (send_sges)",
+        request.sge_count(),
+        qp.capacity.send_sges,
+    )?;
+    if request.flags.contains(SendFlags::INLINE) {
+        if request.opcode.fetches() {
+            return Err(Error::new(ErrorKind::InvalidInput, POST, "a read or an atomic is inline"));
+        }
+        // SAFETY: passed on from the caller.
+        let length: u64 = unsafe { request.sges() }.iter().map(|sge| u64::from(sge.length)).sum();
+        check_limit(
+            POST,
+            "the inline data (inline_bytes)",
+            length,
+            qp.capacity.inline_bytes.into(),
+        )?;
+    }
+    if qp.transport == Transport::Ud && request.opcode.is_send() && request.destination().0.0 == 0 {
+        return Err(Error::new(ErrorKind::InvalidInput, POST, "a datagram has no address handle"));
+    }
+    Ok(())
+}
+
+/// Checks the request's local keys and lengths, and finds its bytes.
+///
+/// # Safety
+/// The request's list must be in place.
+#[inline(always)]
+pub(super) unsafe fn find_local(
+    qp: &Qp,
+    request: &SendRequest,
+    spans: &mut Spans,
+) -> Result<(), Fault> {
+    let (inline, fetches) = (request.flags.contains(SendFlags::INLINE), request.opcode.fetches());
+    // SAFETY: passed on from the caller.
+    for sge in unsafe { request.sges() }.iter().filter(|sge| sge.length != 0) {
+        let address = match inline {
+            true => sge.addr,
+            false => {
+                let place = qp.nic.keys.table.check_local(qp.scope.pd, sge, fetches);
+                place.map_err(|cause| Fault::new(Status::LOCAL_PROTECTION, cause))?.address
+            }
+        };
+        spans.push(address, sge.length as usize);
+    }
+    if spans.len() > MESSAGE_BYTES as usize {
+        return Err(Fault::new(Status::LOCAL_LENGTH, Cause::TooLong));
+    }
+    if request.opcode.is_atomic() && spans.len() != 8 {
+        return Err(Fault::new(Status::LOCAL_LENGTH, Cause::AtomicLength));
+    }
+    Ok(())
+}
+
+#[cold]
+pub(super) fn too_early(state: QpState) -> PostError {
+    let cause = format_args!("the queue pair is in {state}, and sends need RTS");
+    let error = Error::new(ErrorKind::InvalidState, POST, cause).with_remedy("connect it first");
+    PostError { posted: 0, error }
+}
+
+#[cold]
+fn full(depth: u32) -> Error {
+    Error::new(ErrorKind::QueueFull, POST, format_args!("all {depth} slots (send_depth) are taken"))
+        .with_remedy("poll completions, which frees them; unsignaled requests need a signaled one")
+}

@@ -1,0 +1,183 @@
+//! Matches the device's completions with their slots.
+//!
+//! The usual completion is of the oldest slot of a ring that is at hand, and takes a few inlined
+//! instructions. For any other, a detour rewrites the queue until the first one is usual.
+
+use super::Completion;
+use super::result::Explain;
+use crate::ledger::{self, Ring, RingWriter, Roster};
+use crate::raw;
+use ferroce_driver::{Result, Status, WorkCompletion};
+use std::sync::Arc;
+
+/// The completions that one poll asks the device for.
+const BATCH: usize = 32;
+/// The place before this one is kept for the completion of an unsignaled request.
+const FIRST: usize = 1;
+
+pub(crate) struct Matcher {
+    pub(crate) raw: raw::CompletionQueue,
+    pub(crate) roster: Arc<Roster>,
+    explain: Explain,
+    /// `fetched[cursor..end]` are yet to be handed out.
+    fetched: [WorkCompletion; FIRST + BATCH],
+    cursor: usize,
+    end: usize,
+    /// Rings by the low bits of their names, to spare the roster's lock.
+    rings: Box<[Arc<Ring>]>,
+    mask: usize,
+    /// A ring of our own, through which shared receives pass. It also fills the gaps in `rings`.
+    spare: RingWriter,
+}
+
+impl Matcher {
+    pub(super) fn new(raw: raw::CompletionQueue) -> Self {
+        let rings = (raw.capacity() as usize / 8).clamp(16, 4096).next_power_of_two();
+        let spare = RingWriter::new(Roster::UNUSED_NAME, 1);
+        Self {
+            roster: Roster::new(raw.capacity()),
+            explain: raw.device().explainer(),
+            raw,
+            fetched: [WorkCompletion::default(); _],
+            cursor: FIRST,
+            end: FIRST,
+            rings: vec![spare.ring().clone(); rings].into(),
+            mask: rings - 1,
+            spare,
+        }
+    }
+
+    /// Has `get` fill the queue if it is empty.
+    #[inline(always)]
+    pub(super) fn fetch(
+        &mut self,
+        get: impl FnOnce(&mut raw::CompletionQueue, &mut [WorkCompletion]) -> Result<usize>,
+    ) -> Result<()> {
+        if self.cursor == self.end {
+            let count = get(&mut self.raw, &mut self.fetched[FIRST..])?;
+            debug_assert!(count <= BATCH);
+            (self.cursor, self.end) = (FIRST, FIRST + count);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn ring_for(&self, wr_id: u64) -> &Ring {
+        // SAFETY: the mask keeps the index below the length.
+        unsafe { self.rings.get_unchecked(wr_id as usize & self.mask) }
+    }
+
+    /// Moves on to a completion that the program should see, and returns its `wr_id`. That is then
+    /// the oldest of its ring, and claimed.
+    #[inline(always)]
+    pub(super) fn settle(&mut self) -> Option<u64> {
+        while self.cursor != self.end {
+            // SAFETY: `cursor < end`, and a device returns no more than it was asked for.
+            let (wr_id, last) = unsafe {
+                (
+                    self.fetched.get_unchecked(self.cursor).wr_id,
+                    self.fetched.get_unchecked(self.end - 1).wr_id,
+                )
+            };
+            let ring = self.ring_for(wr_id);
+            // A ring's requests end in order, whatever lies between their completions.
+            if ring.oldest() == wr_id
+                && (ring.is_claimed(wr_id) || (wr_id as u32 == last as u32 && ring.claim(wr_id, last)))
+                // SAFETY: the two lines above.
+                && !unsafe { ring.peek(wr_id) }.facts.special
+            {
+                return Some(wr_id);
+            }
+            self.detour();
+        }
+        None
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Option<Completion> {
+        let (wr_id, at) = (self.settle()?, self.cursor);
+        // SAFETY: `settle` has checked the cursor and claimed the slot.
+        let (slot, work) =
+            unsafe { (self.ring_for(wr_id).release(wr_id), *self.fetched.get_unchecked(at)) };
+        self.cursor = at + 1;
+        Some(Completion::new(work, slot, self.explain))
+    }
+
+    /// Takes one step toward making the completion at the cursor a usual one, or drops it.
+    #[inline(never)]
+    fn detour(&mut self) {
+        let work = self.fetched[self.cursor];
+        let (name, _) = ledger::split(work.wr_id);
+        if self.ring_for(work.wr_id).name != name {
+            match self.roster.ring(name) {
+                Some(ring) => self.rings[name as usize & self.mask] = ring,
+                None => return self.adopt_shared_receive(work),
+            }
+        }
+        let ring = &self.rings[name as usize & self.mask];
+        let oldest = ring.oldest();
+        if !ring.is_claimed(oldest) {
+            let mut rest = self.fetched[self.cursor..self.end].iter().map(|work| work.wr_id);
+            let last = rest.rfind(|wr_id| ledger::split(*wr_id).0 == name).unwrap_or(work.wr_id);
+            if !ring.claim(oldest, last) {
+                return self.skip();
+            }
+        }
+        let mut oldest = oldest;
+        loop {
+            // SAFETY: it is the oldest, and claimed: here, or just above.
+            let slot = unsafe { ring.peek(oldest) };
+            slot.destination = None;
+            let is_own = oldest == work.wr_id;
+            if !slot.facts.silent || (is_own && work.status != Status::SUCCESS) {
+                slot.facts.special = false;
+                if !is_own {
+                    // It was unsignaled, and a later one's completion tells that it succeeded.
+                    self.cursor -= 1;
+                    let early = &mut self.fetched[self.cursor];
+                    *early = work;
+                    (early.wr_id, early.status) = (oldest, Status::SUCCESS);
+                }
+                return;
+            }
+            // SAFETY: as above.
+            drop(unsafe { ring.release(oldest) });
+            oldest = ring.oldest();
+            if is_own {
+                return self.skip();
+            }
+            if !ring.is_claimed(oldest) {
+                return;
+            }
+        }
+    }
+
+    /// Moves a shared receive into the spare ring. Any other completion with no ring is stale.
+    fn adopt_shared_receive(&mut self, work: WorkCompletion) {
+        let (name, number) = ledger::split(work.wr_id);
+        let found = self.roster.pool(name, work.qp_num);
+        let Some((mut slot, datagram)) =
+            found.and_then(|(pool, ud)| Some((pool.take(number)?, ud)))
+        else {
+            return self.skip();
+        };
+        slot.facts.datagram = datagram;
+        assert_eq!(self.spare.room(), 1, "the last one was handed out before the cursor moved");
+        // SAFETY: there is room, and it is staged before it is published.
+        unsafe {
+            self.fetched[self.cursor].wr_id = self.spare.stage(0, slot);
+            self.spare.publish(1);
+        }
+        let place = &mut self.rings[Roster::UNUSED_NAME as usize & self.mask];
+        if place.name != Roster::UNUSED_NAME {
+            *place = self.spare.ring().clone();
+        }
+    }
+
+    /// An empty batch must mean an empty queue, so what is dropped last is made up for. An error
+    /// shows again at the next poll.
+    fn skip(&mut self) {
+        self.cursor += 1;
+        _ = self.fetch(|raw, into| raw.poll(into));
+    }
+}
