@@ -76,10 +76,14 @@ fn next(rig: &mut Rig, dog: &mut Watchdog<'_>) -> Result<Completion> {
 
 /// One side's moves in a ping-pong. `number` counts the messages of each side, from 1.
 trait Player: Default {
+    /// What is left to do about a message that has arrived.
+    type Arrival;
+
     fn post(&mut self, rig: &mut Rig, number: u64) -> Result<()>;
-    /// Waits for the post to complete, and makes ready for the next.
-    fn tidy(&mut self, rig: &mut Rig, dog: &mut Watchdog<'_>) -> Result<()>;
-    fn wait(&mut self, rig: &mut Rig, number: u64, dog: &mut Watchdog<'_>) -> Result<()>;
+    fn wait(&mut self, rig: &mut Rig, number: u64, dog: &mut Watchdog<'_>)
+    -> Result<Self::Arrival>;
+    /// Makes ready for the next post, and for the next message.
+    fn tidy(&mut self, rig: &mut Rig, last: Self::Arrival, dog: &mut Watchdog<'_>) -> Result<()>;
 }
 
 fn ping_pong<P: Player>(
@@ -88,96 +92,99 @@ fn ping_pong<P: Player>(
     dog: &mut Watchdog<'_>,
     samples: &mut Samples,
 ) -> Result<()> {
-    let (mut player, numbers) = (P::default(), rig.rounds_total + 1..rig.rounds_total + 1 + count);
-    if rig.side == Side::Server {
-        for number in numbers {
-            player.wait(rig, number, dog)?;
-            player.post(rig, number)?;
-            player.tidy(rig, dog)?;
-        }
-        return Ok(());
-    }
+    let (mut player, first) = (P::default(), rig.rounds_total + 1);
+    let is_client = rig.side == Side::Client;
     // The first round trip is timed from before its post, and the last up to its reply.
     let mut last = Instant::now();
-    for number in numbers.clone() {
-        player.post(rig, number)?;
-        if number != numbers.start {
+    if is_client {
+        player.post(rig, first)?;
+    }
+    for number in first..first + count {
+        let arrival = player.wait(rig, number, dog)?;
+        let answer = number + u64::from(is_client);
+        if answer < first + count {
+            player.post(rig, answer)?;
+        }
+        if is_client {
             let now = Instant::now();
             samples.record(now - std::mem::replace(&mut last, now));
         }
-        player.tidy(rig, dog)?;
-        player.wait(rig, number, dog)?;
+        player.tidy(rig, arrival, dog)?;
     }
-    samples.record(last.elapsed());
-    player.tidy(rig, dog)
+    Ok(())
 }
 
+/// Inline sends are unsignaled: the reply says that they have arrived.
 #[derive(Default)]
-struct Sends {
-    sending: bool,
-    /// A message that has arrived, and the memory of those whose receives are to be posted again.
-    arrived: bool,
-    used: [Option<Memory>; 2],
-}
+struct Sends;
 
 impl Sends {
     #[inline(always)]
-    fn take(&mut self, rig: &mut Rig, dog: &mut Watchdog<'_>) -> Result<()> {
-        let completion = next(rig, dog)?;
-        if completion.operation().is_receive() {
-            let (bytes, expected) = (completion.bytes(), rig.plan.bytes as usize);
-            ensure!(bytes == expected, "a message has {bytes} bytes instead of {expected}");
-            self.used[usize::from(self.used[0].is_some())] = Some(completion.into_memory());
-            (self.arrived, rig.received) = (true, rig.received + 1);
-        } else {
-            self.sending = false;
-            if rig.inline.is_none() {
-                rig.lanes[0].idle.push(completion.into_memory());
-            }
+    fn sent(rig: &mut Rig, completion: Completion) {
+        if rig.inline.is_none() {
+            rig.lanes[0].idle.push(completion.into_memory());
         }
-        Ok(())
     }
 }
 
 impl Player for Sends {
+    type Arrival = Completion;
+
     #[inline(always)]
     fn post(&mut self, rig: &mut Rig, _: u64) -> Result<()> {
         #[inline(always)]
-        fn send(lane: &mut Lane, from: impl Source) -> Result<()> {
+        fn send(lane: &mut Lane, request: Request<impl Source>) -> Result<()> {
             Ok(match &lane.destination {
-                None => lane.qp.post(Request::send(from)),
-                Some(destination) => lane.qp.post(Request::send(from).to(destination)),
+                None => lane.qp.post(request),
+                Some(destination) => lane.qp.post(request.to(destination)),
             }?)
         }
         let lane = &mut rig.lanes[0];
-        self.sending = true;
         match &rig.inline {
-            Some(bytes) => send(lane, &bytes[..]),
+            Some(bytes) => send(lane, Request::send(&bytes[..]).unsignaled()),
             None => {
                 let from = lane.idle.pop().context("no buffer is idle")?;
-                send(lane, from)
+                send(lane, Request::send(from))
             }
         }
     }
 
     #[inline(always)]
-    fn tidy(&mut self, rig: &mut Rig, dog: &mut Watchdog<'_>) -> Result<()> {
-        while self.sending {
-            self.take(rig, dog)?;
+    fn wait(&mut self, rig: &mut Rig, _: u64, dog: &mut Watchdog<'_>) -> Result<Completion> {
+        loop {
+            let completion = next(rig, dog)?;
+            if !completion.operation().is_receive() {
+                Self::sent(rig, completion);
+                continue;
+            }
+            if rig.lanes[0].qp.send_room() == 0 {
+                make_room(rig, dog)?;
+            }
+            return Ok(completion);
         }
-        for memory in self.used.iter_mut().filter_map(Option::take) {
-            rig.lanes[0].qp.receive(0, memory)?;
-        }
-        Ok(())
     }
 
     #[inline(always)]
-    fn wait(&mut self, rig: &mut Rig, _: u64, dog: &mut Watchdog<'_>) -> Result<()> {
-        while !std::mem::take(&mut self.arrived) {
-            self.take(rig, dog)?;
-        }
-        Ok(())
+    fn tidy(&mut self, rig: &mut Rig, message: Completion, _: &mut Watchdog<'_>) -> Result<()> {
+        let (bytes, expected) = (message.bytes(), rig.plan.bytes as usize);
+        ensure!(bytes == expected, "a message has {bytes} bytes instead of {expected}");
+        rig.received += 1;
+        Ok(rig.lanes[0].qp.receive(0, message.into_memory())?)
     }
+}
+
+/// An adapter may report the replies to a whole queue of sends before the sends themselves.
+#[cold]
+fn make_room(rig: &mut Rig, dog: &mut Watchdog<'_>) -> Result<()> {
+    while rig.lanes[0].qp.send_room() == 0 {
+        let Some(completion) = rig.cq.poll()?.next() else {
+            dog.idle()?;
+            continue;
+        };
+        completion.check()?;
+        Sends::sent(rig, completion);
+    }
+    Ok(())
 }
 
 /// Each side watches the last byte of its memory, as perftest does.
@@ -187,6 +194,8 @@ struct Writes {
 }
 
 impl Player for Writes {
+    type Arrival = ();
+
     #[inline(always)]
     fn post(&mut self, rig: &mut Rig, number: u64) -> Result<()> {
         let (lane, last) = (&mut rig.lanes[0], rig.plan.bytes as usize - 1);
@@ -202,7 +211,7 @@ impl Player for Writes {
     }
 
     #[inline(always)]
-    fn tidy(&mut self, rig: &mut Rig, dog: &mut Watchdog<'_>) -> Result<()> {
+    fn tidy(&mut self, rig: &mut Rig, (): (), dog: &mut Watchdog<'_>) -> Result<()> {
         if std::mem::take(&mut self.writing)
             && let Some(buffer) = next(rig, dog)?.into_buffer()
         {
@@ -213,6 +222,8 @@ impl Player for Writes {
 
     #[inline(always)]
     fn wait(&mut self, rig: &mut Rig, number: u64, dog: &mut Watchdog<'_>) -> Result<()> {
+        // Only the first write of a round is still to be tidied here.
+        self.tidy(rig, (), dog)?;
         let (mut seen, last) = ([0], rig.landing.len() - 1);
         loop {
             rig.landing.read(last, &mut seen);
