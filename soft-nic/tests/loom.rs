@@ -12,6 +12,8 @@ mod doorbell;
 mod ring;
 #[path = "../src/shared/sleep.rs"]
 mod sleep;
+#[path = "../src/shared/stretch.rs"]
+mod stretch;
 
 use atomic::Ordering::{Relaxed, SeqCst};
 use atomic::{AtomicBool, AtomicU32, fence};
@@ -20,6 +22,7 @@ use loom::thread;
 use ring::{Cursor, DATA_BYTES, Producer, Progress, Slot};
 use sleep::{Alarm, Depth, Urgency, Waiter};
 use std::sync::Arc;
+use stretch::{Alike, Stretch};
 
 /// A ring whose data area has two halves, which loom checks for races.
 #[derive(Default)]
@@ -154,4 +157,27 @@ fn the_agent_sees_a_call_or_is_woken() {
             assert!(served || !sleeps || bell.load(Relaxed));
         });
     }
+}
+
+#[test]
+fn a_stretch_never_describes_a_receive_by_anothers_key() {
+    loom::model(|| {
+        let one = |key, start| Alike { count: 1, key, length: 8, addresses: start..start + 8 };
+        let posted = [one(1, 100), one(1, 50), one(2, 900)];
+        let stretch = Arc::new(Stretch::default());
+        stretch.add(0, &posted[0]);
+        let (theirs, later) = (stretch.clone(), posted.clone());
+        let owner = thread::spawn(move || {
+            theirs.add(1, &later[1]);
+            theirs.add(2, &later[2]);
+        });
+        if let Some(seen) = stretch.from(0) {
+            for receive in &posted[..seen.count as usize] {
+                assert_eq!(seen.key, receive.key);
+                assert!(seen.addresses.contains(&receive.addresses.start));
+                assert!(seen.addresses.end >= receive.addresses.end);
+            }
+        }
+        owner.join().unwrap();
+    });
 }

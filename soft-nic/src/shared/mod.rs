@@ -15,5 +15,5 @@ pub(crate) mod segment;
 pub(crate) mod sleep;
 pub(crate) mod stretch;
 
-// `tests/loom.rs` builds `doorbell`, `ring` and `sleep` over loom's atomics instead.
+// `tests/loom.rs` builds `doorbell`, `ring`, `sleep` and `stretch` over loom's atomics instead.
 use std::sync::atomic;

@@ -9,6 +9,7 @@ mod missing_peers;
 mod notification;
 mod shared_receives;
 mod signals;
+mod small_sends;
 mod transfers;
 mod unreliable;
 mod windows;
@@ -16,6 +17,7 @@ mod windows;
 fn main() -> std::process::ExitCode {
     let modules = [
         transfers::cases(),
+        small_sends::cases(),
         bad_requests::cases(),
         missing_peers::cases(),
         completions::cases(),
