@@ -11,7 +11,7 @@ use crate::shared::key_table::{LOCAL_READ, Place};
 use crate::shared::stretch::Alike;
 use crate::spans::{Local, Run, Spans, tail_length};
 use arrayvec::ArrayVec;
-use ferroce_driver::{Access, Opcode, SendFlags, SendRequest, Sge};
+use ferroce_driver::{Access, Opcode, RemoteKey, SendFlags, SendRequest, Sge};
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,6 +30,22 @@ pub(super) enum Obstacle {
     NoReceive,
     /// The target has gone, failed or been reset.
     Closed,
+}
+
+/// A peer's region or window that has been checked for writing.
+pub(crate) struct Target {
+    iova: u64,
+    length: u64,
+    start: *mut u8,
+}
+
+impl Target {
+    #[inline(always)]
+    pub(super) fn find(&self, address: u64, length: usize) -> Option<*mut u8> {
+        let within = address.wrapping_sub(self.iova);
+        (self.length.checked_sub(within)? >= length as u64)
+            .then_some(self.start.wrapping_add(within as usize))
+    }
 }
 
 #[inline(always)]
@@ -141,6 +157,15 @@ impl Link {
             }
         }
         Ok(())
+    }
+
+    /// All that `key` reaches, if it is mapped. A write with that key must be the last thing done,
+    /// and the result holds until something else is.
+    #[inline(always)]
+    pub(super) fn whole_target(&mut self, key: RemoteKey) -> Option<Target> {
+        let (iova, length, place) = self.peer.keys.whole(key.0, self.scope, Access::REMOTE_WRITE)?;
+        self.check_landed(place, length as usize).ok()?;
+        Some(Target { iova, length, start: self.peer.locate(place, length as usize)? })
     }
 
     #[inline(never)]

@@ -1,7 +1,7 @@
 //! The sending end of the local path: picks the way for each request.
 
 use super::datagram;
-use super::direct::Obstacle;
+use super::direct::{Obstacle, Target};
 use super::link::Link;
 use crate::completion::Driver;
 use crate::fault::Fault;
@@ -9,7 +9,7 @@ use crate::nic::peer::Peer;
 use crate::queue_pair::Qp;
 use crate::queue_pair::step::{Step, Wait};
 use crate::spans::{Local, Run, Spans};
-use ferroce_driver::{Psn, QpAttributes, QpNumber, SendRequest, Transport};
+use ferroce_driver::{Psn, QpAttributes, QpNumber, RemoteKey, SendRequest, Transport};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -55,6 +55,26 @@ macro_rules! lane_methods {
 
 impl Lane<'_> {
     lane_methods!(write, send_small, fetch);
+
+    /// Right after a write with `key`, checks once for the writes that follow with the same.
+    #[inline(always)]
+    pub(crate) fn target(&mut self, key: RemoteKey) -> Option<Target> {
+        self.link.whole_target(key)
+    }
+
+    /// The lane must have done only this since it gave `target`, which is for the request's key.
+    #[inline(always)]
+    pub(crate) unsafe fn write_to(
+        &mut self,
+        target: &Target,
+        request: &SendRequest,
+        run: Run,
+    ) -> Option<u32> {
+        // SAFETY: the mark that the key was checked under still stands.
+        unsafe { run.write_to(target.find(request.remote().0, run.length)?) };
+        *self.psn = self.psn.wrapping_add(packets(run.length as u32, self.mtu_bits));
+        Some(run.length as u32)
+    }
 }
 
 #[inline(always)]

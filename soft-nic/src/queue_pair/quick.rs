@@ -7,9 +7,9 @@ use super::Qp;
 use crate::completion::{Entries, Entry, Origin, Outcome};
 use crate::fault::Fault;
 use crate::limits::MESSAGE_BYTES;
-use crate::local::requester::Requester;
+use crate::local::requester::{Lane, Requester};
 use crate::spans::Run;
-use ferroce_driver::{Opcode, Operation, SendFlags, SendRequest, Transport};
+use ferroce_driver::{Opcode, Operation, RemoteKey, SendFlags, SendRequest, Transport};
 
 // What is known of a chain. The code is compiled for each, which halves the way of one request.
 pub(super) const ANY: u8 = 0;
@@ -23,6 +23,15 @@ pub(super) struct Done<'a> {
     pub(super) signaled: bool,
     /// The first that was not.
     pub(super) rest: Option<&'a SendRequest>,
+}
+
+impl Done<'_> {
+    #[inline(always)]
+    fn add(&mut self, request: &SendRequest, length: u32) {
+        self.count += 1;
+        self.bytes += u64::from(length);
+        self.signaled |= request.flags.contains(SendFlags::SIGNALED);
+    }
 }
 
 /// Carries out up to `room` requests.
@@ -69,9 +78,38 @@ pub(super) unsafe fn run<'a, const CHAIN: u8>(
             done.rest = request.next.as_ref().filter(|_| CHAIN == ANY);
             length
         };
-        done.count += 1;
-        done.bytes += u64::from(length);
-        done.signaled |= request.flags.contains(SendFlags::SIGNALED);
+        done.add(request, length);
+        if CHAIN == ANY && opcode == Opcode::WRITE {
+            // SAFETY: passed on from the caller.
+            done = unsafe { more_writes(qp, &mut lane, request.remote().1, room, done) };
+        }
+    }
+    done
+}
+
+/// Carries out the writes with `key` that follow the one just done, checking the key only once.
+#[inline(always)]
+unsafe fn more_writes<'a>(
+    qp: &Qp,
+    lane: &mut Lane<'_>,
+    key: RemoteKey,
+    room: u32,
+    mut done: Done<'a>,
+) -> Done<'a> {
+    let is_alike = |request: &&SendRequest| {
+        request.opcode == Opcode::WRITE && request.remote().1 == key && request.sge_count() == 1
+    };
+    let Some(target) = done.rest.filter(is_alike).and_then(|_| lane.target(key)) else {
+        return done;
+    };
+    while let Some(request) = done.rest.filter(|request| done.count < room && is_alike(request)) {
+        // SAFETY: passed on from the caller, and `local` has checked the entry.
+        unsafe {
+            let Some(run) = local(qp, request, false) else { break };
+            let Some(length) = lane.write_to(&target, request, run) else { break };
+            done.rest = request.next.as_ref();
+            done.add(request, length);
+        }
     }
     done
 }

@@ -172,11 +172,17 @@ impl KeyTable {
     /// All that `key` lets a receive in `pd` fill.
     #[inline(always)]
     pub(crate) fn writable(&self, pd: u32, key: LocalKey) -> Option<Writable> {
-        let entry = &self.entries[self.index_of(key.0)];
-        let (iova, length) = (entry.iova.load(Relaxed), entry.length.load(Relaxed));
         let need = LOCAL_READ | Access::LOCAL_WRITE;
-        let address = self.check(key.0, Scope { pd, qp: 0 }, need, iova, length).ok()?.address;
-        Some(Writable { key, iova, length, address })
+        let (iova, length, place) = self.whole(key.0, Scope { pd, qp: 0 }, need)?;
+        Some(Writable { key, iova, length, address: place.address })
+    }
+
+    /// The addresses that `key` gives `scope` the rights `need` to, and where they are.
+    #[inline(always)]
+    pub(crate) fn whole(&self, key: u32, scope: Scope, need: Access) -> Option<(u64, u64, Place)> {
+        let entry = &self.entries[self.index_of(key)];
+        let (iova, length) = (entry.iova.load(Relaxed), entry.length.load(Relaxed));
+        Some((iova, length, self.check(key, scope, need, iova, length).ok()?))
     }
 
     /// Checks that a receive can take `length` bytes, and calls `each` with every entry that gets
