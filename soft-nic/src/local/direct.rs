@@ -163,7 +163,8 @@ impl Link {
     /// and the result holds until something else is.
     #[inline(always)]
     pub(super) fn whole_target(&mut self, key: RemoteKey) -> Option<Target> {
-        let (iova, length, place) = self.peer.keys.whole(key.0, self.scope, Access::REMOTE_WRITE)?;
+        let (iova, length, place) =
+            self.peer.keys.whole(key.0, self.scope, Access::REMOTE_WRITE)?;
         self.check_landed(place, length as usize).ok()?;
         Some(Target { iova, length, start: self.peer.locate(place, length as usize)? })
     }
@@ -249,9 +250,10 @@ impl Link {
         self.ahead = many().or_else(one).unwrap_or_default();
     }
 
-    /// A send that fits a slot and the first entry of its receive.
+    /// A send that fits a slot and the first entry of its receive. `ALONE` says that its chain
+    /// has no other.
     #[inline(always)]
-    pub(super) unsafe fn send_small(
+    pub(super) unsafe fn send_small<const ALONE: bool>(
         &mut self,
         qp: &Qp,
         request: &SendRequest,
@@ -269,7 +271,8 @@ impl Link {
         }
         self.enter(0)?;
         let slot = self.producer.next().slot(&self.inbox.slots);
-        let offset = self.packed as usize * length;
+        let packed = if ALONE { 0 } else { self.packed };
+        let offset = packed as usize * length;
         // SAFETY: the slot is free. It has room: that was checked above, or before the last send
         // left it open.
         unsafe { from.gather(0, message::inline_payload(slot).add(offset), length) };
@@ -281,13 +284,13 @@ impl Link {
                 && matches!(next.sges(), [sge] if sge.length as usize == length)
         };
         // SAFETY: as above.
-        if unsafe { request.next.as_ref() }.is_some_and(|next| {
+        if unsafe { request.next.as_ref() }.filter(|_| !ALONE).is_some_and(|next| {
             header == message::PLAIN && offset + 2 * length <= INLINE_BYTES && joins(next)
         }) {
             self.packed += 1;
         } else {
-            let header = header + std::mem::take(&mut self.packed) * message::ONE_MORE;
-            self.producer.publish(&self.inbox.slots, header, None);
+            self.producer.publish_in(slot, header + packed * message::ONE_MORE, None);
+            self.packed = 0;
             let next = self.producer.next().slot(&self.inbox.slots);
             qp.next_store.store(ptr::from_ref(next).cast_mut().cast(), Relaxed);
         }

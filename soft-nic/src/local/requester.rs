@@ -42,11 +42,11 @@ pub(crate) struct Lane<'a> {
 }
 
 macro_rules! lane_methods {
-    ($($name:ident),*) => {$(
+    ($($name:ident $(<$flag:ident>)?),*) => {$(
         #[inline(always)]
-        pub(crate) unsafe fn $name(&mut self, qp: &Qp, request: &SendRequest, run: Run) -> Option<u32> {
+        pub(crate) unsafe fn $name$(<const $flag: bool>)?(&mut self, qp: &Qp, request: &SendRequest, run: Run) -> Option<u32> {
             // SAFETY: passed on from the caller.
-            unsafe { self.link.$name(qp, request, &run) }.ok()?;
+            unsafe { self.link.$name$(::<$flag>)?(qp, request, &run) }.ok()?;
             *self.psn = self.psn.wrapping_add(packets(run.length as u32, self.mtu_bits));
             Some(run.length as u32)
         }
@@ -54,7 +54,7 @@ macro_rules! lane_methods {
 }
 
 impl Lane<'_> {
-    lane_methods!(write, send_small, fetch);
+    lane_methods!(write, send_small<ALONE>, fetch);
 
     /// Right after a write with `key`, checks once for the writes that follow with the same.
     #[inline(always)]

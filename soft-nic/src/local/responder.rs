@@ -2,11 +2,11 @@
 //! It lives under the lock of the completion queue that its receives complete on.
 
 use super::execute::{self, Refusal};
-use super::message::{self, Flags, Message};
+use super::message::{self, Flags, INLINE_BYTES, Message, PLAIN};
 use super::relay::WINDOW;
 use super::visitors::{Presence, Visitor};
 use crate::cache;
-use crate::completion::{Driver, Entries};
+use crate::completion::{Driver, Entries, Outcome};
 use crate::fault::{Cause, Fault};
 use crate::queue_pair::Qp;
 use crate::queue_pair::receiver::Receiver;
@@ -14,8 +14,8 @@ use crate::shared::heap::Block;
 use crate::shared::key_table::Writable;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::{Cursor, DATA_BYTES};
-use crate::spans::Local;
-use ferroce_driver::{Event, Opcode, Psn, QpState, Status, Transport, WorkCompletion};
+use crate::spans::{self, Local};
+use ferroce_driver::{Event, Opcode, Operation, Psn, QpState, Status, Transport, WorkCompletion};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -49,6 +49,16 @@ pub(crate) struct Responder {
     inbox: Option<Inbox>,
     /// The region that `skim` filled last.
     region: Writable,
+    /// The next receive, if a poll that found nothing has looked it up. Else its length is zero.
+    ready: Ready,
+}
+
+#[derive(Default)]
+struct Ready {
+    wr_id: u64,
+    address: u64,
+    /// How much of a slot's payload it takes.
+    length: u32,
 }
 
 /// One connection's inbox. A queue pair that is connected again gets a new one.
@@ -217,7 +227,12 @@ fn refuse(
 
 impl Responder {
     pub(crate) fn new(qp: &Arc<Qp>) -> Self {
-        Self { receiver: Receiver::new(qp), inbox: None, region: Writable::default() }
+        Self {
+            receiver: Receiver::new(qp),
+            inbox: None,
+            region: Writable::default(),
+            ready: Ready::default(),
+        }
     }
 
     pub(crate) fn serves(&self, qp: &Arc<Qp>) -> bool {
@@ -248,9 +263,47 @@ impl Responder {
     /// long as that takes no second thought. Returns how many, or `None` if it has to be served.
     #[inline(always)]
     pub(crate) fn skim(&mut self, into: &mut [WorkCompletion]) -> Option<usize> {
-        let (receiver, Some(inbox)) = (&mut self.receiver, &mut self.inbox) else { return Some(0) };
+        let Some(inbox) = &mut self.inbox else { return Some(0) };
+        let Some((header, slot)) = inbox.cursor.peek(&inbox.mailbox.slots) else {
+            if self.ready.length == 0 {
+                self.get_ready();
+            }
+            return Some(0);
+        };
+        let (length, qp) = (slot.pair(0).0, &*self.receiver.qp);
+        let fits = length.wrapping_sub(1) < std::mem::take(&mut self.ready.length);
+        let ([completion, ..], true) =
+            (&mut *into, fits && header == PLAIN && qp.is_ready_to_send())
+        else {
+            return self.skim_many(into);
+        };
+        let (from, to) = (message::inline_payload(slot), self.ready.address as *mut u8);
+        // SAFETY: as in `skim_many`.
+        unsafe { spans::copy(from, to, length as usize) };
+        let outcome = Outcome::new(Operation::RECEIVE, length);
+        outcome.report(completion, self.ready.wr_id, qp.number, Fault::NONE);
+        inbox.cursor = inbox.cursor.ahead(1);
+        self.receiver.end_polled(1, length.into());
+        inbox.publish_progress(&self.receiver);
+        Some(1)
+    }
+
+    /// Does, while there is time, what a lone message would have to wait for.
+    #[inline(always)]
+    fn get_ready(&mut self) {
+        let ring = self.receiver.own_ring();
+        if let Some((wr_id, sge)) = ring.and_then(|ring| ring.first(self.receiver.ended()))
+            && let Some(address) = self.region.find(&sge)
+        {
+            self.ready = Ready { wr_id, address, length: sge.length.min(INLINE_BYTES as u32) };
+        }
+    }
+
+    #[inline(never)]
+    fn skim_many(&mut self, into: &mut [WorkCompletion]) -> Option<usize> {
+        let (receiver, inbox) = (&mut self.receiver, self.inbox.as_mut()?);
         let slots = &*inbox.mailbox.slots;
-        let Some((mut header, mut slot)) = inbox.cursor.peek(slots) else { return Some(0) };
+        let (mut header, mut slot) = inbox.cursor.peek(slots)?;
         let (qp, first) = (&*receiver.qp, receiver.ended());
         let ring = receiver.own_ring().filter(|_| qp.is_ready_to_send())?;
         let (mut count, mut bytes) = (0, 0);
@@ -258,11 +311,14 @@ impl Responder {
         for completion in into {
             let Some((payload, outcome)) = message::read_whole(header, slot, index) else { break };
             let Some((wr_id, sge)) = ring.first(first.wrapping_add(count)) else { break };
-            let Some(address) = self.region.find(&sge).or_else(|| {
-                self.region = qp.nic.keys.table.writable(qp.scope.pd, sge.lkey)?;
-                self.region.find(&sge)
-            }) else {
-                break;
+            let address = match self.region.find(&sge) {
+                Some(address) => address,
+                None => {
+                    let table = &qp.nic.keys.table;
+                    self.region = table.writable(qp.scope.pd, sge.lkey).unwrap_or_default();
+                    let Some(address) = self.region.find(&sge) else { break };
+                    address
+                }
             };
             if payload.length > sge.length as usize {
                 break;
@@ -290,11 +346,12 @@ impl Responder {
 
     /// Forgets what `skim` has checked.
     pub(crate) fn forget(&mut self) {
-        self.region = Writable::default();
+        (self.region, self.ready) = Default::default();
     }
 
     #[inline(never)]
     pub(crate) fn serve(&mut self, entries: &mut Entries, by: Driver) -> Served {
+        self.ready.length = 0;
         let qp = &self.receiver.qp;
         let (state, Some(inbox)) = (qp.state(), &mut self.inbox) else {
             return self.wind_down(entries);
@@ -352,6 +409,7 @@ impl Responder {
 
     /// For the reset state.
     pub(crate) fn clear(&mut self, entries: &mut Entries) {
+        self.forget();
         self.close(entries);
         self.receiver.clear(entries);
     }

@@ -64,7 +64,10 @@ pub(super) unsafe fn run<'a, const CHAIN: u8>(
                 lane.write(qp, request, run)
             } else if opcode == Opcode::SEND || opcode == Opcode::SEND_WITH_IMMEDIATE {
                 let Some(run) = local(qp, request, false) else { break };
-                lane.send_small(qp, request, run)
+                match CHAIN {
+                    ONE_SEND => lane.send_small::<true>(qp, request, run),
+                    _ => lane.send_small::<false>(qp, request, run),
+                }
             } else if opcode.fetches() && qp.transport == Transport::Rc {
                 let Some(run) = local(qp, request, true) else { break };
                 if opcode != Opcode::READ && run.length != 8 {

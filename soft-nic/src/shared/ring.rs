@@ -136,9 +136,14 @@ impl Producer {
     /// Publishes the next slot, whose words and data the caller has filled.
     #[inline(always)]
     pub(crate) fn publish(&mut self, slots: &[Slot], header: u32, data: Option<(u32, u32)>) {
-        let stamp = u64::from(header) << 32 | u64::from(self.next.slot.wrapping_add(1));
-        self.next.slot(slots).stamp.store(stamp, Release);
+        self.publish_in(self.next.slot(slots), header, data);
+    }
+
+    /// The same, for a caller that has that slot at hand.
+    #[inline(always)]
+    pub(crate) fn publish_in(&mut self, slot: &Slot, header: u32, data: Option<(u32, u32)>) {
         self.next.advance(data);
+        slot.stamp.store(u64::from(header) << 32 | u64::from(self.next.slot), Release);
     }
 }
 

@@ -4,25 +4,18 @@
 //! instructions. For any other, a detour rewrites the queue until the first one is usual.
 
 use super::Completion;
+use super::fetched::Fetched;
 use super::result::Explain;
-use crate::ledger::{self, Ring, RingWriter, Roster};
+use crate::ledger::{self, Ring, RingWriter, Roster, SPECIAL};
 use crate::raw;
 use ferroce_driver::{Result, Status, WorkCompletion};
 use std::sync::Arc;
-
-/// The completions that one poll asks the device for.
-const BATCH: usize = 32;
-/// The place before this one is kept for the completion of an unsignaled request.
-const FIRST: usize = 1;
 
 pub(crate) struct Matcher {
     pub(crate) raw: raw::CompletionQueue,
     pub(crate) roster: Arc<Roster>,
     explain: Explain,
-    /// `fetched[cursor..end]` are yet to be handed out.
-    fetched: [WorkCompletion; FIRST + BATCH],
-    cursor: usize,
-    end: usize,
+    fetched: Fetched,
     /// Rings by the low bits of their names, to spare the roster's lock.
     rings: Box<[Arc<Ring>]>,
     mask: usize,
@@ -38,9 +31,7 @@ impl Matcher {
             roster: Roster::new(raw.capacity()),
             explain: raw.device().explainer(),
             raw,
-            fetched: [WorkCompletion::default(); _],
-            cursor: FIRST,
-            end: FIRST,
+            fetched: Fetched::new(),
             rings: vec![spare.ring().clone(); rings].into(),
             mask: rings - 1,
             spare,
@@ -53,12 +44,10 @@ impl Matcher {
         &mut self,
         get: impl FnOnce(&mut raw::CompletionQueue, &mut [WorkCompletion]) -> Result<usize>,
     ) -> Result<()> {
-        if self.cursor == self.end {
-            let count = get(&mut self.raw, &mut self.fetched[FIRST..])?;
-            debug_assert!(count <= BATCH);
-            (self.cursor, self.end) = (FIRST, FIRST + count);
-        }
-        Ok(())
+        self.fetched.refill(
+            #[inline(always)]
+            |into| get(&mut self.raw, into),
+        )
     }
 
     #[inline(always)]
@@ -67,46 +56,46 @@ impl Matcher {
         unsafe { self.rings.get_unchecked(wr_id as usize & self.mask) }
     }
 
-    /// Moves on to a completion that the program should see, and returns its `wr_id`. That is then
-    /// the oldest of its ring, and claimed.
+    /// The ring of the first completion, if that is of its oldest slot. The slot is then claimed.
     #[inline(always)]
-    pub(super) fn settle(&mut self) -> Option<u64> {
-        while self.cursor != self.end {
-            // SAFETY: `cursor < end`, and a device returns no more than it was asked for.
-            let (wr_id, last) = unsafe {
-                (
-                    self.fetched.get_unchecked(self.cursor).wr_id,
-                    self.fetched.get_unchecked(self.end - 1).wr_id,
-                )
-            };
-            let ring = self.ring_for(wr_id);
-            // A ring's requests end in order, whatever lies between their completions.
-            if ring.oldest() == wr_id
-                && (ring.is_claimed(wr_id) || (wr_id as u32 == last as u32 && ring.claim(wr_id, last)))
-                // SAFETY: the two lines above.
-                && !unsafe { ring.peek(wr_id) }.facts.special
-            {
-                return Some(wr_id);
+    fn usual(&self, wr_id: u64, last: u64) -> Option<&Ring> {
+        let ring = self.ring_for(wr_id);
+        // A ring's requests end in order, whatever lies between their completions.
+        (ring.oldest() == wr_id
+            && (ring.is_claimed(wr_id) || (wr_id as u32 == last as u32 && ring.claim(wr_id, last))))
+        .then_some(ring)
+    }
+
+    /// Moves on to a completion that the program should see, and says whether there is one.
+    pub(super) fn settle(&mut self) -> bool {
+        while let Some((work, last)) = self.fetched.ends() {
+            if self.usual(work.wr_id, last).is_some() {
+                return true;
             }
             self.detour();
         }
-        None
+        false
     }
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<Completion> {
-        let (wr_id, at) = (self.settle()?, self.cursor);
-        // SAFETY: `settle` has checked the cursor and claimed the slot.
-        let (slot, work) =
-            unsafe { (self.ring_for(wr_id).release(wr_id), *self.fetched.get_unchecked(at)) };
-        self.cursor = at + 1;
-        Some(Completion::new(work, slot, self.explain))
+        loop {
+            let (&WorkCompletion { wr_id, .. }, last) = self.fetched.ends()?;
+            if let Some(ring) = self.usual(wr_id, last) {
+                // SAFETY: the two lines above.
+                let (slot, work) = unsafe { (ring.release(wr_id), self.fetched.pop()) };
+                return Some(Completion::new(work, slot, self.explain));
+            }
+            std::hint::cold_path();
+            self.detour();
+        }
     }
 
-    /// Takes one step toward making the completion at the cursor a usual one, or drops it.
+    /// Takes one step toward making the first completion a usual one, or drops it.
     #[inline(never)]
     fn detour(&mut self) {
-        let work = self.fetched[self.cursor];
+        let mut work = self.fetched.all()[0];
+        work.wr_id &= !SPECIAL;
         let (name, _) = ledger::split(work.wr_id);
         if self.ring_for(work.wr_id).name != name {
             match self.roster.ring(name) {
@@ -117,9 +106,9 @@ impl Matcher {
         let ring = &self.rings[name as usize & self.mask];
         let oldest = ring.oldest();
         if !ring.is_claimed(oldest) {
-            let mut rest = self.fetched[self.cursor..self.end].iter().map(|work| work.wr_id);
+            let mut rest = self.fetched.all().iter().map(|work| work.wr_id & !SPECIAL);
             let last = rest.rfind(|wr_id| ledger::split(*wr_id).0 == name).unwrap_or(work.wr_id);
-            if !ring.claim(oldest, last) {
+            if !ring.is_posted(work.wr_id) || !ring.claim(oldest, last) {
                 return self.skip();
             }
         }
@@ -130,13 +119,12 @@ impl Matcher {
             slot.destination = None;
             let is_own = oldest == work.wr_id;
             if !slot.facts.silent || (is_own && work.status != Status::SUCCESS) {
-                slot.facts.special = false;
-                if !is_own {
+                if is_own {
+                    self.fetched.all()[0].wr_id = oldest;
+                } else {
                     // It was unsignaled, and a later one's completion tells that it succeeded.
-                    self.cursor -= 1;
-                    let early = &mut self.fetched[self.cursor];
-                    *early = work;
-                    (early.wr_id, early.status) = (oldest, Status::SUCCESS);
+                    (work.wr_id, work.status) = (oldest, Status::SUCCESS);
+                    self.fetched.push_front(work);
                 }
                 return;
             }
@@ -162,10 +150,10 @@ impl Matcher {
             return self.skip();
         };
         slot.facts.datagram = datagram;
-        assert_eq!(self.spare.room(), 1, "the last one was handed out before the cursor moved");
+        assert_eq!(self.spare.room(), 1, "the last one was handed out before this came first");
         // SAFETY: there is room, and it is staged before it is published.
         unsafe {
-            self.fetched[self.cursor].wr_id = self.spare.stage(0, slot);
+            self.fetched.all()[0].wr_id = self.spare.stage(0, slot);
             self.spare.publish(1);
         }
         let place = &mut self.rings[Roster::UNUSED_NAME as usize & self.mask];
@@ -177,7 +165,8 @@ impl Matcher {
     /// An empty batch must mean an empty queue, so what is dropped last is made up for. An error
     /// shows again at the next poll.
     fn skip(&mut self) {
-        self.cursor += 1;
+        // SAFETY: a detour is taken for a completion.
+        unsafe { self.fetched.pop() };
         _ = self.fetch(|raw, into| raw.poll(into));
     }
 }

@@ -1,6 +1,7 @@
 //! Completions, the queues that they arrive in, and the channels that those notify.
 
 mod channel;
+mod fetched;
 mod matcher;
 mod queue;
 mod result;

@@ -48,12 +48,12 @@ impl CompletionQueue {
     /// As [`poll`](Self::poll), but sleeps while there is none, for up to `timeout`. No wake-up
     /// can be lost, and the queue needs no channel.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completions<'_>> {
-        if self.poll()?.0.settle().is_none() {
+        if !self.poll()?.0.settle() {
             let start = Instant::now();
             loop {
                 let left = timeout.saturating_sub(start.elapsed());
                 self.0.fetch(|raw, into| raw.wait(into, left))?;
-                if self.0.settle().is_some() || start.elapsed() >= timeout {
+                if self.0.settle() || start.elapsed() >= timeout {
                     break;
                 }
             }

@@ -34,21 +34,24 @@ pub(crate) struct Facts {
     pub(crate) datagram: bool,
     /// Whether the program does not want to hear of its success.
     pub(crate) silent: bool,
-    /// Whether it is silent or has a destination.
-    pub(crate) special: bool,
+    /// So that no byte is padding.
+    pub(crate) unused: u8,
 }
 
 impl Slot {
     #[inline(always)]
     pub(crate) fn receive(tag: u64, memory: Parcel, datagram: bool) -> Self {
         let operation = Operation::RECEIVE.0 as u8;
-        let facts = Facts { length: 0, operation, datagram, silent: false, special: false };
+        let facts = Facts { length: 0, operation, datagram, silent: false, unused: 0 };
         Self { memory, destination: None, tag, facts }
     }
 }
 
 /// From the `wr_id` of one slot to that of the next. The slot's number wraps by itself.
 pub(crate) const STEP: u64 = 1 << 32;
+
+/// Set in the `wr_id` of a request that is silent or has a destination, and in no name.
+pub(crate) const SPECIAL: u64 = 1 << 30;
 
 /// The ledger's name and the slot's number.
 #[inline(always)]

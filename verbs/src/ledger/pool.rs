@@ -1,6 +1,6 @@
 //! The slots of a shared receive queue, whose receives end in any order and on any queue.
 
-use super::{Slot, join};
+use super::{SPECIAL, Slot, join};
 use crossbeam_queue::ArrayQueue;
 use std::sync::Mutex;
 
@@ -18,7 +18,8 @@ impl Pool {
 
     pub(crate) fn new(depth: u32) -> Self {
         static NEXT: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
-        let name = Self::NAMES | NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        let number = NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        let name = Self::NAMES | (number % SPECIAL as u32);
         let free = ArrayQueue::new(depth.max(1) as usize);
         (0..depth).for_each(|slot| _ = free.push(slot));
         Self { name, slots: (0..depth).map(|_| Mutex::new(None)).collect(), free }

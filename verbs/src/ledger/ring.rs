@@ -53,14 +53,19 @@ impl Ring {
         self.limit.load(Relaxed) != oldest
     }
 
+    /// Whether the device has been given `wr_id`, and its slot is not emptied.
+    pub(crate) fn is_posted(&self, wr_id: u64) -> bool {
+        let oldest = self.oldest();
+        wr_id.wrapping_sub(oldest) < self.posted.load(Acquire).wrapping_sub(oldest)
+    }
+
     /// Claims the slots from `oldest`, which is not claimed, to `last`, which the device says has
-    /// ended. It fails if the ring is closed, or they are not the device's.
+    /// ended. It fails if the ring is closed. The device has ordered the filling of the slots
+    /// before their completions.
     #[inline(always)]
     pub(crate) fn claim(&self, oldest: u64, last: u64) -> bool {
         let limit = last.wrapping_add(STEP);
-        // Acquire pairs with the release in `publish`.
-        let claimed = last.wrapping_sub(oldest) < self.posted.load(Acquire).wrapping_sub(oldest)
-            && self.claimed.compare_exchange(oldest, limit, AcqRel, Relaxed).is_ok();
+        let claimed = self.claimed.compare_exchange(oldest, limit, AcqRel, Relaxed).is_ok();
         if claimed {
             self.limit.store(limit, Relaxed);
         }
@@ -105,6 +110,8 @@ pub(crate) struct RingWriter {
     ring: Arc<Ring>,
     depth: u32,
     posted: u64,
+    /// The first slot that was not free at the last look.
+    brim: u64,
 }
 
 impl RingWriter {
@@ -119,7 +126,7 @@ impl RingWriter {
             name,
             posted: CachePadded::new(first.into()),
         };
-        Self { ring: Arc::new(ring), depth, posted: first }
+        Self { ring: Arc::new(ring), depth, posted: first, brim: first }
     }
 
     pub(crate) fn ring(&self) -> &Arc<Ring> {
@@ -135,6 +142,16 @@ impl RingWriter {
     #[inline(always)]
     pub(crate) fn room(&self) -> u32 {
         self.depth - split(self.posted.wrapping_sub(self.ring.released.load(Acquire))).1
+    }
+
+    /// Whether the slot that is `ahead` of the next one is free, given that those before it are.
+    #[inline(always)]
+    pub(crate) fn is_free(&mut self, ahead: u32) -> bool {
+        self.ahead(ahead) != self.brim || {
+            std::hint::cold_path();
+            self.brim = self.ahead(self.room());
+            self.ahead(ahead) != self.brim
+        }
     }
 
     #[inline(always)]

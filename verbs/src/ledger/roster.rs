@@ -1,6 +1,6 @@
 //! Which ledgers complete on a completion queue, and how much of its room they have reserved.
 
-use super::{Pool, Ring, RingWriter};
+use super::{Pool, Ring, RingWriter, SPECIAL};
 use ferroce_driver::{Error, ErrorKind, QpNumber, Result};
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
@@ -59,14 +59,14 @@ impl Members {
 
     fn remove(&mut self, name: u32) -> Option<Arc<Ring>> {
         // An index whose generations are used up is not used again.
-        self.free.extend(Some(name + (1 << INDEX_BITS)).filter(|next| next & Pool::NAMES == 0));
+        self.free.extend(Some(name + (1 << INDEX_BITS)).filter(|next| *next < SPECIAL as u32));
         self.rings[index_of(name)].take()
     }
 }
 
 impl Roster {
     /// No ring of a queue pair has this name.
-    pub(crate) const UNUSED_NAME: u32 = !Pool::NAMES;
+    pub(crate) const UNUSED_NAME: u32 = SPECIAL as u32 - 1;
 
     pub(crate) fn new(capacity: u32) -> Arc<Self> {
         let (rings, free, pools, datagram_qps) = Default::default();

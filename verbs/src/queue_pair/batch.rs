@@ -1,7 +1,7 @@
 //! Posting many requests with one call to the device.
 
 use super::{QueuePair, full};
-use crate::ledger::{Facts, Slot};
+use crate::ledger::{Facts, SPECIAL, Slot};
 use crate::memory::{Parcel, SgeList};
 use crate::request::Details;
 use crate::{Destination, Memory, ProtectionDomain, Refused, Request, Sink, Source};
@@ -95,11 +95,11 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         finish(request);
         let operation = details.opcode.operation().0 as u8;
         let silent = !signaled && memory.is_empty();
-        let special = silent || destination.is_some();
-        let facts = Facts { length, operation, datagram: false, silent, special };
+        let special = if silent || destination.is_some() { SPECIAL } else { 0 };
+        let facts = Facts { length, operation, datagram: false, silent, unused: 0 };
         let slot = Slot { memory, destination, tag, facts };
         // SAFETY: `place` found the slot free.
-        request.wr_id = unsafe { slots.writer.stage(self.staged, slot) };
+        request.wr_id = unsafe { slots.writer.stage(self.staged, slot) } | special;
         self.staged += 1;
         Ok(())
     }

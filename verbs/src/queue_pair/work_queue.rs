@@ -33,7 +33,7 @@ impl<R: Copy> WorkQueue<R> {
     /// The place for a request behind `staged` others, and for its list, if a slot is free.
     #[inline(always)]
     pub(super) fn place(&mut self, staged: u32) -> Option<(&mut R, &mut [Sge], &mut Reservation)> {
-        if staged >= self.slots.writer.room() || staged >= BATCH {
+        if !self.slots.writer.is_free(staged) || staged >= BATCH {
             return None;
         }
         // SAFETY: there is a place for each slot, up to a batch, with `sges_each` entries.
