@@ -9,6 +9,9 @@ use ferroce::{
 };
 use serde::{Deserialize, Serialize};
 
+/// The library's default.
+const LATENCY_DEPTH: u32 = 128;
+
 /// A queue pair with what its requests need.
 pub(super) struct Lane {
     pub(super) qp: QueuePair,
@@ -85,9 +88,9 @@ impl Rig {
     ) -> Result<Self> {
         let (verb, bytes) = (plan.test.verb, plan.bytes as usize);
         let pd = device.protection_domain()?;
-        let send_depth = if plan.test.latency { 16 } else { plan.tx_depth };
+        let send_depth = if plan.test.latency { LATENCY_DEPTH } else { plan.tx_depth };
         let receive_depth = match verb {
-            Verb::Send if plan.test.latency => 16,
+            Verb::Send if plan.test.latency => LATENCY_DEPTH,
             Verb::Send => send_depth.saturating_mul(4).clamp(512, device.info().limits.queue_depth),
             _ => 1,
         };
