@@ -25,7 +25,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The most that travels in the slot itself.
 pub(super) const INLINE_BYTES: usize = 48;
-/// The most that one message has in the data area.
+/// The longest send that goes through the data area without being relayed.
 pub(super) const CHUNK_BYTES: usize = 32 << 10;
 
 /// The header of a send with no option, in its slot.

@@ -4,7 +4,8 @@
 //! down first, the responder discards messages until the requester restarts.
 
 use super::link::Link;
-use super::message::{self, CHUNK_BYTES, Chunk, Flags, INLINE_BYTES};
+use super::message::{self, Chunk, Flags, INLINE_BYTES};
+use crate::cache;
 use crate::fault::{Cause, Fault};
 use crate::queue_pair::Qp;
 use crate::queue_pair::step::{Step, Wait};
@@ -16,6 +17,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// Messages in flight at most. An inbox has at least this many slots.
 pub(super) const WINDOW: u32 = 64;
+
+/// The most in one chunk. Each costs both sides a few cache misses.
+pub(super) const RELAYED_BYTES: usize = 64 << 10;
 
 pub(super) struct Relay {
     /// The messages in flight, by sequence number, each with whether it ends its request.
@@ -83,12 +87,15 @@ impl Link {
         let inline = request.opcode.is_send() && length <= INLINE_BYTES;
         loop {
             let offset = self.relay.sent.unwrap_or(0);
-            let here = if inline { 0 } else { (length - offset as usize).min(CHUNK_BYTES) as u32 };
+            let here =
+                if inline { 0 } else { (length - offset as usize).min(RELAYED_BYTES) as u32 };
             let Some((position, data)) = self.reserve_relayed(here) else {
                 return Step::Wait(Wait::Replies);
             };
             let chunk = Chunk { position, length: here, offset };
             let slot = self.producer.next().slot(&self.inbox.slots);
+            // The copy hides the wait for this line.
+            cache::prefetch(&self.inbox.head.replies);
             let mut flags = Flags::RELAYED;
             flags.set(Flags::RESTART, !self.relay.is_working());
             flags.set(Flags::INLINE, inline);

@@ -3,7 +3,7 @@
 
 use super::execute::{self, Refusal};
 use super::message::{self, Flags, INLINE_BYTES, Message, PLAIN};
-use super::relay::WINDOW;
+use super::relay::{RELAYED_BYTES, WINDOW};
 use super::visitors::{Presence, Visitor};
 use crate::cache;
 use crate::completion::{Driver, Entries, Outcome};
@@ -24,6 +24,9 @@ use std::time::{Duration, Instant};
 
 /// How often a failed queue pair looks whether its peer has left.
 const RECHECK: Duration = Duration::from_millis(1);
+
+/// Enough for the requester to copy a chunk. Waking a sleeper takes longer than the whole ring.
+const LINGER: Duration = Duration::from_micros(20);
 
 /// What is left after a turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,9 +117,12 @@ impl Inbox {
         entries: &mut Entries,
         by: Option<Driver>,
     ) -> Served {
-        let (start, mut replied) = (self.cursor, false);
+        let (start, mut replied, mut in_bulk) = (self.cursor, false, false);
         let served = loop {
             let Some((header, slot)) = self.cursor.peek(&self.mailbox.slots) else {
+                if std::mem::take(&mut in_bulk) && self.linger(&receiver.qp) {
+                    continue;
+                }
                 break Served::All;
             };
             let relayed = header & Flags::RELAYED.bits() != 0;
@@ -147,6 +153,8 @@ impl Inbox {
                 continue;
             }
 
+            // The copy hides the wait for the next slot.
+            cache::prefetch(self.cursor.slot(&self.mailbox.slots));
             let replies = &self.mailbox.head.replies;
             let reliable = receiver.qp.transport == Transport::Rc;
             if message.flags.contains(Flags::RESTART) || (!reliable && message.chunk.offset == 0) {
@@ -166,6 +174,7 @@ impl Inbox {
             replies.polled.store((by == Some(Driver::Program)).into(), Relaxed);
             self.publish_progress(receiver);
             replied = true;
+            in_bulk = by != Some(Driver::Program) && message.chunk.length as usize == RELAYED_BYTES;
         };
         if self.cursor != start || self.broken {
             self.publish_progress(receiver);
@@ -179,6 +188,20 @@ impl Inbox {
             }
         }
         served
+    }
+
+    /// Waits a moment for the next chunk of a large transfer, and says whether it came.
+    #[cold]
+    fn linger(&mut self, qp: &Qp) -> bool {
+        self.announce_replies(qp);
+        let start = Instant::now();
+        while self.cursor.peek(&self.mailbox.slots).is_none() {
+            if start.elapsed() > LINGER {
+                return false;
+            }
+            std::hint::spin_loop();
+        }
+        true
     }
 
     fn announce_replies(&mut self, qp: &Qp) {
