@@ -1,4 +1,5 @@
-//! A ring laid out in a block of the heap: a head, the slots, and the data area.
+//! A ring laid out in a block of the heap: the data area, a head, and the slots. The data comes
+//! first because copies between like offsets in a page are the fastest.
 
 use super::heap::{Block, Heap};
 use super::ring::{DATA_BYTES, Progress, Slot};
@@ -57,10 +58,11 @@ impl Mailbox {
     }
 
     pub(crate) fn at(segment: &Arc<Segment>, offset: u64, slots: u32) -> Option<Self> {
+        let data = segment.view(offset, DATA_BYTES as usize)?;
+        let offset = offset + u64::from(DATA_BYTES);
         let head = segment.view::<Head>(offset, 1)?.map(|one| &one[0]);
         let offset = offset + size_of::<Head>() as u64;
         let slots = segment.view(offset, slots.is_power_of_two().then_some(slots as usize)?)?;
-        let data = segment.view(offset + size_of_val(&*slots) as u64, DATA_BYTES as usize)?;
         Some(Self { head, slots, data })
     }
 

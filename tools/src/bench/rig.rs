@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 /// The library's default.
 const LATENCY_DEPTH: u32 = 128;
 
+/// Heap memory starts a page, as it does in perftest and in the library, so all are copied alike.
+const PAGE: usize = 4096;
+
 /// A queue pair with what its requests need.
 pub(super) struct Lane {
     pub(super) qp: QueuePair,
@@ -53,10 +56,14 @@ pub(super) struct Findings {
 }
 
 fn buffer(pd: &ProtectionDomain, kind: MemoryKind, bytes: Vec<u8>) -> Result<Buffer> {
-    if kind == MemoryKind::Heap {
-        return Ok(pd.register(bytes)?);
-    }
-    let mut buffer = pd.buffer(bytes.len())?;
+    let mut buffer = match kind {
+        MemoryKind::Shared => pd.buffer(bytes.len())?,
+        MemoryKind::Heap => {
+            let mut whole = pd.register(vec![0; bytes.len() + PAGE])?;
+            whole.split_off(whole.as_ptr().align_offset(PAGE))
+        }
+    };
+    buffer.set_len(bytes.len());
     buffer.copy_from_slice(&bytes);
     Ok(buffer)
 }
@@ -70,9 +77,8 @@ fn exposed(
     Ok(match plan.memory {
         MemoryKind::Shared => pd.expose(access).allocate(length)?,
         MemoryKind::Heap => {
-            // On a page of its own, as the library's memory is, so that both are copied alike.
-            let whole = pd.expose(access).register(vec![0; length + 2 * 4096])?;
-            let start = whole.as_ptr().align_offset(4096);
+            let whole = pd.expose(access).register(vec![0; length + 2 * PAGE])?;
+            let start = whole.as_ptr().align_offset(PAGE);
             whole.slice(start..start + length)
         }
     })
