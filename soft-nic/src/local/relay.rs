@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(super) const WINDOW: u32 = 64;
 
 /// The most in one chunk. Each costs both sides a few cache misses.
-pub(super) const RELAYED_BYTES: usize = 64 << 10;
+pub(super) const RELAYED_BYTES: usize = 128 << 10;
 
 pub(super) struct Relay {
     /// The messages in flight, by sequence number, each with whether it ends its request.
@@ -156,7 +156,7 @@ impl Link {
     }
 
     /// Reads the replies to `front`, the oldest request. `find` gives its local side, and
-    /// `progress` is called for each chunk but the last that succeeded.
+    /// `progress` is called for each chunk but the last that succeeded; then there may be more.
     pub(super) fn read_replies(
         &mut self,
         front: &SendRequest,
@@ -198,6 +198,10 @@ impl Link {
                 return Step::Done(chunk.offset + chunk.length);
             }
             progress();
+            if front.opcode.fetches() && self.relay.is_mid_request() {
+                // The room is used at once, or the two sides would take turns at copying.
+                return Step::InFlight;
+            }
         }
         if open { Step::InFlight } else { Step::Wait(Wait::Peer(self.door.why_closed(&self.peer))) }
     }

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 const RECHECK: Duration = Duration::from_millis(1);
 
 /// Enough for the requester to copy a chunk. Waking a sleeper takes longer than the whole ring.
-const LINGER: Duration = Duration::from_micros(20);
+const LINGER: Duration = Duration::from_micros(30);
 
 /// What is left after a turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -130,7 +130,7 @@ impl Inbox {
                 break Served::All;
             }
             if self.cursor.slot.wrapping_sub(start.slot) as usize == self.mailbox.slots.len()
-                || (relayed && self.cursor.data.wrapping_sub(start.data) >= 4 * DATA_BYTES)
+                || (relayed && self.cursor.data.wrapping_sub(start.data) >= 8 * DATA_BYTES)
             {
                 break Served::More;
             }

@@ -310,11 +310,15 @@ impl SendQueue {
 
     /// Reads a reply, or starts a request. Says whether there may be more to do at once.
     fn take_a_step(&mut self, qp: &Arc<Qp>, state: QpState, by: Driver) -> bool {
+        let mut answered = false;
         if let Some(front) = self.backlog.get(0).filter(|_| self.requester.is_working()) {
-            let patience = &mut self.patience;
             // SAFETY: the backlog keeps the request's list in place.
             let find = |spans: &mut Spans| unsafe { find_local(qp, front, spans) };
-            match self.requester.read_replies(qp, front, find, || patience.refill()) {
+            let step = self.requester.read_replies(qp, front, find, || answered = true);
+            if answered {
+                self.patience.refill();
+            }
+            match step {
                 Step::InFlight => {}
                 step @ Step::Wait(Wait::Peer(_)) => return self.follow(qp, step, by),
                 // The requests behind it were discarded, unless it succeeded.
@@ -330,7 +334,7 @@ impl SendQueue {
             Some(request) => unsafe { self.start(qp, &request) },
             None => Step::Wait(Wait::Replies),
         };
-        self.follow(qp, step, by)
+        self.follow(qp, step, by) || answered
     }
 
     /// Acts on a step of the first request that is not in flight.

@@ -8,7 +8,7 @@ use super::atomic::AtomicU64;
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The size of the data area.
-pub(crate) const DATA_BYTES: u32 = 256 << 10;
+pub(crate) const DATA_BYTES: u32 = 512 << 10;
 
 #[derive(Default)]
 #[repr(C, align(64))]
