@@ -56,6 +56,12 @@ impl Access {
     }
 }
 
+/// The size of this machine's pages.
+pub fn page_size() -> u64 {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
 /// Refuses an iova that an adapter's page tables could not give to the bytes at `address`.
 pub fn check_iova(address: u64, length: u64, iova: u64, page_size: u64) -> Result<()> {
     let refuse = |cause| Err(Error::new(ErrorKind::InvalidInput, "register memory", cause));

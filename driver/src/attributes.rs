@@ -1,6 +1,9 @@
 //! What describes a queue pair: its transport, size, state, attributes and counters.
 
-use crate::{Access, Limits, Mtu, Path, Psn, QpNumber, Result, check_limit};
+use crate::{
+    Access, Error, ErrorKind, Limits, Mtu, Path, Psn, QpNumber, Result, SendFlags, SendRequest,
+    check_limit,
+};
 use std::fmt;
 
 /// The service that a queue pair gives.
@@ -113,6 +116,40 @@ impl Capacity {
         ]
         .into_iter()
         .try_for_each(|(field, value, max)| check_limit("create a queue pair", field, value, max))
+    }
+
+    /// Refuses a request that is too large for the send queue, and returns its length.
+    ///
+    /// # Safety
+    /// The request's list must be in place.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn check_request(
+        &self,
+        operation: &'static str,
+        request: &SendRequest,
+    ) -> Result<u64> {
+        check_limit(
+            operation,
+            "the number of SGEs (send_sges)",
+            request.sge_count(),
+            self.send_sges,
+        )?;
+        // SAFETY: passed on from the caller.
+        let length = unsafe { request.sges() }.iter().map(|sge| u64::from(sge.length)).sum();
+        if request.flags.contains(SendFlags::INLINE) {
+            if request.opcode.fetches() {
+                let cause = "a read or an atomic is inline";
+                return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
+            }
+            check_limit(
+                operation,
+                "the inline data (inline_bytes)",
+                length,
+                self.inline_bytes.into(),
+            )?;
+        }
+        Ok(length)
     }
 }
 

@@ -1,7 +1,9 @@
 //! What a device says about itself.
 
-use crate::{Error, ErrorKind, Gid, Mtu, Path, QpAttributes, Result, check_limit};
+use crate::{Error, ErrorKind, Gid, Mtu, Path, QpAttributes, Result, Transport, check_limit};
 use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
 
 macro_rules! named {
     ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $variant:ident = $text:literal,)* }) => {
@@ -28,6 +30,10 @@ named! {
         /// Ferroce's soft NIC.
         #[default]
         Soft = "soft NIC",
+        /// A physical adapter.
+        Adapter = "adapter",
+        /// One of the kernel's devices in software: rxe or siw.
+        Kernel = "kernel software",
     }
 }
 
@@ -39,6 +45,8 @@ named! {
         Ethernet = "Ethernet",
         /// InfiniBand: peers are addressed by LID.
         InfiniBand = "InfiniBand",
+        /// Omni-Path: peers are addressed by LID.
+        OmniPath = "Omni-Path",
     }
 }
 
@@ -67,6 +75,34 @@ named! {
         RoceV1 = "RoCE v1",
         /// RoCE over UDP.
         RoceV2 = "RoCE v2",
+        /// iWARP, which runs over TCP. The GID is the port's MAC address.
+        Iwarp = "iWARP",
+    }
+}
+
+impl GidType {
+    #[doc(hidden)]
+    pub const ALL: [Self; 4] = [Self::InfiniBand, Self::RoceV1, Self::RoceV2, Self::Iwarp];
+}
+
+/// Reads `RoCE v2`, `rocev2`, `roce-v2`, `v2` and their like.
+impl FromStr for GidType {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut letters = text.to_ascii_lowercase();
+        letters.retain(char::is_alphanumeric);
+        match letters.as_str() {
+            "infiniband" | "ib" => Ok(Self::InfiniBand),
+            "rocev1" | "roce1" | "v1" => Ok(Self::RoceV1),
+            "rocev2" | "roce2" | "v2" => Ok(Self::RoceV2),
+            "iwarp" => Ok(Self::Iwarp),
+            _ => {
+                let cause = format_args!("{text:?} is none");
+                Err(Error::new(ErrorKind::InvalidInput, "choose a GID type", cause)
+                    .with_remedy("use roce-v2, roce-v1, infiniband or iwarp"))
+            }
+        }
     }
 }
 
@@ -92,6 +128,18 @@ bitflags::bitflags! {
         const RNR_RETRY = 1 << 7;
         /// The last aligned 8 bytes of a write become visible after the rest.
         const LAST_WORD_LAST = 1 << 8;
+        /// Queue pairs can connect by swapping addresses, with no listener.
+        const CONNECT_BY_ADDRESS = 1 << 9;
+    }
+}
+
+impl Capabilities {
+    pub(crate) fn of(transport: Transport) -> Self {
+        match transport {
+            Transport::Rc => Self::empty(),
+            Transport::Uc => Self::UC,
+            Transport::Ud => Self::UD,
+        }
     }
 }
 
@@ -153,14 +201,40 @@ pub struct PortInfo {
     pub link_layer: LinkLayer,
     /// The largest packet that it carries now.
     pub mtu: Mtu,
-    /// Its LID; zero on Ethernet.
+    /// Its LID. It is zero on Ethernet, and where Omni-Path has a LID too long for this field.
     pub lid: u16,
+    /// The speed of its link; zero if it has none, or one that this version does not know.
+    pub bits_per_second: u64,
+    /// Whether every path from it needs a [global route](Path::global), as on Ethernet.
+    pub needs_global_route: bool,
     /// The longest message.
     pub message_bytes: u32,
     /// Its partition keys, by index.
     pub pkeys: Vec<u16>,
     /// The entries of its GID table that are in use.
     pub gids: Vec<GidEntry>,
+    /// The IP addresses at which it can listen and connect.
+    pub addresses: Vec<IpAddr>,
+}
+
+impl PortInfo {
+    /// Refuses a port of `device` that carries no traffic.
+    #[doc(hidden)]
+    pub fn check_active(&self, operation: &'static str, device: &str) -> Result<()> {
+        let (kind, remedy) = match (self.state, self.link_layer) {
+            (PortState::Active, _) => return Ok(()),
+            (_, LinkLayer::Ethernet) => {
+                (ErrorKind::PortDown, "check the cable, and bring its interface up with `ip link`")
+            }
+            (PortState::Down, _) => (ErrorKind::PortDown, "check the cable and the switch's port"),
+            (_, LinkLayer::OmniPath) => {
+                (ErrorKind::NoSubnetManager, "start a fabric manager (opafm) on the fabric")
+            }
+            _ => (ErrorKind::NoSubnetManager, "start a subnet manager (opensm) on the fabric"),
+        };
+        let cause = format_args!("port {} of {device} is {}, not active", self.number, self.state);
+        Err(Error::new(kind, operation, cause).with_remedy(remedy))
+    }
 }
 
 impl Default for PortInfo {
@@ -171,9 +245,12 @@ impl Default for PortInfo {
             link_layer: LinkLayer::default(),
             mtu: Mtu::B256,
             lid: 0,
+            bits_per_second: 0,
+            needs_global_route: false,
             message_bytes: 0,
             pkeys: Vec::new(),
             gids: Vec::new(),
+            addresses: Vec::new(),
         }
     }
 }
@@ -197,6 +274,15 @@ pub struct DeviceInfo {
 /// Checks that every device makes in the same way.
 #[doc(hidden)]
 impl DeviceInfo {
+    pub fn require(&self, operation: &'static str, needed: Capabilities) -> Result<()> {
+        let Some((name, _)) = (needed - self.capabilities).iter_names().next() else {
+            return Ok(());
+        };
+        let cause = format_args!("{} lacks {name}", self.name);
+        Err(Error::new(ErrorKind::Unsupported, operation, cause)
+            .with_remedy("check the device's capabilities, and do without"))
+    }
+
     pub fn port(&self, operation: &'static str, number: u8) -> Result<&PortInfo> {
         self.ports.iter().find(|port| port.number == number).ok_or_else(|| {
             let cause = format_args!("{} has no port {number}", self.name);
@@ -209,7 +295,14 @@ impl DeviceInfo {
     pub fn check_path(&self, operation: &'static str, path: &Path) -> Result<Option<&GidEntry>> {
         let port = self.port(operation, path.port)?;
         check_limit(operation, "service_level", path.service_level, 15)?;
-        let Some(route) = path.global else { return Ok(None) };
+        let Some(route) = path.global else {
+            if !port.needs_global_route {
+                return Ok(None);
+            }
+            let cause = format_args!("the path lacks global, which {} needs", self.name);
+            return Err(Error::new(ErrorKind::MissingAttribute, operation, cause)
+                .with_remedy("give it a route to the peer's GID"));
+        };
         check_limit(operation, "flow_label", route.flow_label, 0xf_ffff)?;
         let Some(source) = port.gids.iter().find(|entry| entry.index == route.sgid_index) else {
             let live: Vec<_> = port.gids.iter().map(|entry| entry.index).collect();
@@ -223,8 +316,8 @@ impl DeviceInfo {
         let (from, to) = (source.gid.to_ip(), route.dgid.to_ip());
         if source.gid_type == GidType::RoceV2 && from.is_ipv4() != to.is_ipv4() {
             let cause = format_args!("the local GID {from} and dgid {to} differ in IP version");
-            return Err(Error::new(ErrorKind::InvalidInput, operation, cause)
-                .with_remedy("give both ends IPv4 addresses, or both IPv6"));
+            return Err(Error::new(ErrorKind::AddressMismatch, operation, cause)
+                .with_remedy("set FERROCE_ADDR on both ends: 0.0.0.0 for IPv4, or :: for IPv6"));
         }
         Ok(Some(source))
     }
@@ -236,7 +329,9 @@ impl DeviceInfo {
         if let Some(path) = &changes.path {
             self.check_path(OPERATION, path)?;
         }
-        if let Some(mtu) = changes.path_mtu {
+        // Omni-Path's ports report at most 4096, and its paths carry more.
+        let is_larger = |mtu: &Mtu| port.link_layer == LinkLayer::OmniPath && *mtu > Mtu::B4096;
+        if let Some(mtu) = changes.path_mtu.filter(|mtu| !is_larger(mtu)) {
             check_limit(OPERATION, "path_mtu", mtu, port.mtu)?;
         }
         let limits = &self.limits;

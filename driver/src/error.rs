@@ -5,6 +5,9 @@ use std::{fmt, io};
 /// The result of a fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The operation in the errors of opening a device.
+pub const OPEN: &str = "open a device";
+
 /// The class of an [`Error`], for programs that react to some failures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -33,6 +36,32 @@ pub enum ErrorKind {
     TimedOut,
     /// A work request completed with an error status.
     RequestFailed,
+    /// libibverbs or librdmacm is not installed, or is too old.
+    MissingLibrary,
+    /// libibverbs has no provider for the adapter.
+    MissingProvider,
+    /// This user may not use the device, or the port number.
+    PermissionDenied,
+    /// The port has no link.
+    PortDown,
+    /// The port has a link, and no subnet manager has activated it.
+    NoSubnetManager,
+    /// The process may not pin that much memory.
+    LockedMemoryLimit,
+    /// The port has lost a GID or an address since the device was opened.
+    AddressGone,
+    /// The two ends have addresses of different kinds, such as IPv4 and IPv6.
+    AddressMismatch,
+    /// Another listener has the port.
+    AddressInUse,
+    /// There is no way to the peer, or it does not answer.
+    Unreachable,
+    /// Nothing listens at the address.
+    ConnectionRefused,
+    /// The listening program turned the request down. [`Error::rejection`] has what it said.
+    Rejected,
+    /// The other side left before the connection was made.
+    ConnectionAborted,
     /// The operating system refused. [`Error::raw_os_error`] has the number.
     System,
 }
@@ -46,6 +75,7 @@ struct Details {
     cause: String,
     remedy: Option<String>,
     os_error: Option<i32>,
+    rejection: Option<Vec<u8>>,
 }
 
 impl Error {
@@ -54,7 +84,14 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, operation: &'static str, cause: impl fmt::Display) -> Self {
         let cause = cause.to_string();
-        Self(Box::new(Details { kind, operation, cause, remedy: None, os_error: None }))
+        Self(Box::new(Details {
+            kind,
+            operation,
+            cause,
+            remedy: None,
+            os_error: None,
+            rejection: None,
+        }))
     }
 
     /// A failure of the system call or library function `call`.
@@ -62,9 +99,18 @@ impl Error {
     #[cold]
     pub fn system(operation: &'static str, call: &str, error: impl Into<io::Error>) -> Self {
         let error = error.into();
-        let mut this = Self::new(ErrorKind::System, operation, format_args!("{call}: {error}"));
-        this.0.os_error = error.raw_os_error();
-        this
+        Self::new(ErrorKind::System, operation, format_args!("{call}: {error}"))
+            .with_os_error(&error)
+    }
+
+    pub(crate) fn with_os_error(mut self, error: &io::Error) -> Self {
+        self.0.os_error = error.raw_os_error();
+        self
+    }
+
+    pub(crate) fn with_rejection(mut self, private_data: Vec<u8>) -> Self {
+        self.0.rejection = Some(private_data);
+        self
     }
 
     #[doc(hidden)]
@@ -79,9 +125,23 @@ impl Error {
         self.0.kind
     }
 
+    /// The cause and the remedy, without the operation.
+    #[doc(hidden)]
+    pub fn explanation(&self) -> String {
+        self.0
+            .remedy
+            .iter()
+            .fold(self.0.cause.clone(), |cause, remedy| format!("{cause}; {remedy}"))
+    }
+
     /// What to do about it, if there is something to say. `Display` includes it.
     pub fn remedy(&self) -> Option<&str> {
         self.0.remedy.as_deref()
+    }
+
+    /// The private data of a [`Rejected`](ErrorKind::Rejected) request, padded with zeros.
+    pub fn rejection(&self) -> Option<&[u8]> {
+        self.0.rejection.as_deref()
     }
 
     /// The `errno` behind the error, if the operating system gave one.
@@ -111,8 +171,7 @@ fn above_limit<T: fmt::Display>(operation: &'static str, field: &str, value: T, 
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cannot {}: {}", self.0.operation, self.0.cause)?;
-        self.0.remedy.iter().try_for_each(|remedy| write!(f, "; {remedy}"))
+        write!(f, "cannot {}: {}", self.0.operation, self.explanation())
     }
 }
 
@@ -133,6 +192,15 @@ impl From<Error> for io::Error {
             (ErrorKind::NotFound, _) => io::ErrorKind::NotFound,
             (ErrorKind::Unsupported, _) => io::ErrorKind::Unsupported,
             (ErrorKind::TimedOut, _) => io::ErrorKind::TimedOut,
+            (ErrorKind::PermissionDenied, _) => io::ErrorKind::PermissionDenied,
+            (ErrorKind::PortDown | ErrorKind::NoSubnetManager, _) => io::ErrorKind::NetworkDown,
+            (ErrorKind::AddressInUse, _) => io::ErrorKind::AddrInUse,
+            (ErrorKind::AddressGone, _) => io::ErrorKind::AddrNotAvailable,
+            (ErrorKind::Unreachable, _) => io::ErrorKind::HostUnreachable,
+            (ErrorKind::ConnectionRefused | ErrorKind::Rejected, _) => {
+                io::ErrorKind::ConnectionRefused
+            }
+            (ErrorKind::ConnectionAborted, _) => io::ErrorKind::ConnectionAborted,
             _ => io::ErrorKind::Other,
         };
         io::Error::new(kind, error)

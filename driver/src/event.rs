@@ -1,6 +1,7 @@
 //! Asynchronous events: what happens to a queue or a port outside any one request.
 
 use crate::QpNumber;
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Identifies a completion queue or a shared receive queue in events. It is never reused within
@@ -13,6 +14,15 @@ impl QueueId {
     pub fn fresh() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Relaxed))
+    }
+
+    /// As the pointer that libibverbs keeps for the owner of a queue.
+    pub(crate) fn as_context(self) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.0 as usize)
+    }
+
+    pub(crate) fn from_context(context: *mut c_void) -> Self {
+        Self(context.addr() as u64)
     }
 }
 
@@ -36,6 +46,18 @@ pub enum Event {
     CqOverrun(QueueId),
     /// The shared receive queue holds fewer receives than its limit.
     SrqLimitReached(QueueId),
+    /// The shared receive queue has failed.
+    SrqFatal(QueueId),
+    /// The port with this number has become active.
+    PortActive(u8),
+    /// The port is no longer active.
+    PortDown(u8),
+    /// The port's LID, GIDs or P_Keys have changed. Open the device again to use the new ones.
+    PortAddressChanged(u8),
+    /// The port has another subnet manager, or its own has restarted.
+    SubnetManagerChanged(u8),
+    /// The device has failed or is being removed. Drop all of its objects.
+    DeviceFatal,
 }
 
 impl Event {

@@ -1,10 +1,12 @@
-//! The contract between Ferroce's API and a device, and the plain types that cross it.
+//! The contract between Ferroce's API and a device, the plain types that cross it, and the driver
+//! for the devices that rdma-core serves.
 //!
 //! This crate is internal and may change in any release. Programs depend on `ferroce`.
 
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("Ferroce builds for Linux on x86-64 and aarch64; elsewhere, use a Linux VM");
 
+pub mod abi;
 mod access;
 mod attributes;
 mod completion;
@@ -12,23 +14,39 @@ pub mod contract;
 mod device_info;
 mod error;
 mod event;
+pub mod hardware;
 mod identifiers;
 mod network_header;
 mod path;
+mod refusals;
 mod request;
 mod state_machine;
 pub mod timers;
+mod waiting;
 
-pub use access::{Access, WindowType, check_iova};
+pub use access::{Access, WindowType, check_iova, page_size};
 pub use attributes::{Capacity, Counters, QpAttributes, QpState, Transport};
 pub use completion::{CompletionFlags, Notify, Operation, Status, WorkCompletion};
 pub use device_info::{
     Capabilities, DeviceInfo, DeviceKind, GidEntry, GidType, Limits, LinkLayer, PortInfo, PortState,
 };
-pub use error::{Error, ErrorKind, Result, check_limit};
+pub use error::{Error, ErrorKind, OPEN, Result, check_limit};
 pub use event::{Event, QueueId};
-pub use identifiers::{Gid, LocalKey, Psn, QpNumber, RemoteKey};
+pub use identifiers::{Gid, LocalKey, Psn, QpNumber, RemoteKey, parse_number};
 pub use network_header::NetworkHeader;
 pub use path::{GRH_BYTES, GlobalRoute, Mtu, Path};
 pub use request::{Binding, Handle, Opcode, ReceiveRequest, SendFlags, SendRequest, Sge};
 pub use state_machine::check_transition;
+pub use waiting::{await_readable, sleep_on};
+
+/// Prints a device's objects by name alone.
+#[macro_export]
+macro_rules! opaque_debug {
+    ($($name:ident),*) => {
+        $(impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        })*
+    };
+}

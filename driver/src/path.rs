@@ -65,6 +65,10 @@ pub struct Path {
     pub dlid: u16,
     /// The service level, 0 to 15.
     pub service_level: u8,
+    /// Which of the local port's LIDs to send from.
+    pub source_path_bits: u8,
+    /// The specification's code for the highest rate to send at; 0 is the port's own.
+    pub static_rate: u8,
     /// The route by GID. RoCE needs one, and so does InfiniBand between subnets.
     pub global: Option<GlobalRoute>,
 }
@@ -72,7 +76,7 @@ pub struct Path {
 impl Path {
     /// A path out of `port`, with no destination yet.
     pub const fn new(port: u8) -> Self {
-        Self { port, dlid: 0, service_level: 0, global: None }
+        Self { port, dlid: 0, service_level: 0, source_path_bits: 0, static_rate: 0, global: None }
     }
 }
 

@@ -209,7 +209,8 @@ impl SendRequest {
     /// Sets the window to bind, the key that it gets, and what it covers.
     #[inline]
     pub fn set_binding(&mut self, window: Handle, rkey: RemoteKey, binding: Binding) -> &mut Self {
-        (self.window, self.window_key, self.binding) = (window, rkey, binding);
+        // rxe refuses a binding that has an immediate value left from an earlier use.
+        (self.window, self.window_key, self.binding, self.extra) = (window, rkey, binding, 0);
         self
     }
 }

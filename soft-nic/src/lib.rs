@@ -27,6 +27,6 @@ mod spin_lock;
 
 pub use limits::{NAME, describe};
 pub use objects::{
-    AddressHandle, Channel, CompletionQueue, Device, ProtectionDomain, QueuePair, Region,
-    SharedReceiveQueue, Window,
+    AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, ProtectionDomain,
+    QueuePair, Region, SharedReceiveQueue, Window,
 };

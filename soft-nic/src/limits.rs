@@ -42,6 +42,7 @@ pub fn describe() -> DeviceInfo {
     port.state = PortState::Active;
     port.link_layer = LinkLayer::Ethernet;
     port.mtu = MTU;
+    port.needs_global_route = true;
     port.message_bytes = MESSAGE_BYTES;
     port.pkeys = vec![0xffff];
     for (index, address) in (0..).zip([IpAddr::V4(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()])
@@ -52,6 +53,7 @@ pub fn describe() -> DeviceInfo {
         entry.gid_type = GidType::RoceV2;
         entry.interface = Some("lo".to_owned());
         port.gids.push(entry);
+        port.addresses.push(address);
     }
 
     let mut info = DeviceInfo::default();

@@ -1,11 +1,13 @@
 //! A queue whose descriptor is readable exactly while it is not empty.
 
 use crate::os::Bell;
+use ferroce_driver::await_readable;
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) struct EventQueue<T> {
     bell: Bell,
@@ -39,15 +41,9 @@ impl<T> EventQueue<T> {
     }
 
     pub(crate) fn pop(&self, timeout: Duration) -> Option<T> {
-        let start = Instant::now();
-        loop {
-            let event = self.change(VecDeque::pop_front);
-            let left = timeout.saturating_sub(start.elapsed());
-            if event.is_some() || left.is_zero() {
-                return event;
-            }
-            self.bell.wait(left);
-        }
+        let take = || Ok::<_, Infallible>(self.change(VecDeque::pop_front));
+        let Ok(event) = await_readable(self.as_fd(), timeout, take);
+        event
     }
 }
 

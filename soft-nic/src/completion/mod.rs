@@ -318,8 +318,7 @@ impl Cq {
         const OPERATION: &str = "arm the completion queue";
         self.nic.check_owner(OPERATION)?;
         if self.channel.is_none() {
-            return Err(Error::new(ErrorKind::InvalidInput, OPERATION, "it has no channel")
-                .with_remedy("create it from a completion channel"));
+            return Err(Error::no_channel());
         }
         let level = match notify {
             Notify::Solicited => CqRecord::ARMED_SOLICITED,

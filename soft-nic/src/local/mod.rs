@@ -18,8 +18,7 @@ pub(crate) mod visitors;
 
 use ferroce_driver::{DeviceInfo, Error, ErrorKind, Gid, Path, Result};
 
-/// Checks that `path` leads to this host, and returns the GID that it starts from, if any. A path
-/// with no GID is local too.
+/// Checks that `path` leads to this host, and returns the GID that it starts from.
 pub(crate) fn check_route(
     info: &DeviceInfo,
     operation: &'static str,
@@ -30,8 +29,8 @@ pub(crate) fn check_route(
         && !destination.is_loopback()
     {
         let cause = format_args!("dgid is {destination}, and {} reaches only this host", info.name);
-        return Err(Error::new(ErrorKind::Unsupported, operation, cause)
-            .with_remedy("connect to a queue pair of soft0 on this host"));
+        return Err(Error::new(ErrorKind::Unreachable, operation, cause)
+            .with_remedy("use the same kind of device on both ends; see `ferroce devices`"));
     }
     Ok(source.map(|entry| entry.gid))
 }

@@ -1,15 +1,18 @@
 //! The open device, which makes every other object.
 
-use super::{Channel, CompletionQueue, QueuePair, Region, SharedReceiveQueue, Window};
+use super::{
+    Channel, CompletionQueue, Connection, Listener, QueuePair, Region, SharedReceiveQueue, Window,
+};
 use crate::completion::EventQueue;
 use crate::fault::Cause;
 use crate::local::check_route;
 use crate::local::datagram::Route;
 use crate::nic::{Running, out_of_resources};
-use ferroce_driver::contract::{self, QpParts};
+use ferroce_driver::contract::{self, Call, Offer, QpParts};
 use ferroce_driver::{
-    Access, DeviceInfo, Error, ErrorKind, Event, Handle, NetworkHeader, Path, Result, WindowType,
+    Access, DeviceInfo, Error, Event, Handle, NetworkHeader, Path, Result, WindowType,
 };
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -47,12 +50,8 @@ impl Device {
         owner: &Self,
     ) -> Result<()> {
         self.nic.check_owner(operation)?;
-        if Arc::ptr_eq(&self.events, &owner.events) {
-            return Ok(());
-        }
-        let cause = format_args!("the {what} belongs to another opening of the device");
-        Err(Error::new(ErrorKind::InvalidInput, operation, cause)
-            .with_remedy("make all parts from one open device"))
+        let is_ours = Arc::ptr_eq(&self.events, &owner.events);
+        if is_ours { Ok(()) } else { Err(Error::foreign_part(operation, what)) }
     }
 
     pub(super) fn domain(&self, operation: &'static str, pd: &ProtectionDomain) -> Result<u32> {
@@ -75,6 +74,8 @@ impl contract::Device for Device {
     type CompletionQueue = CompletionQueue;
     type SharedReceiveQueue = SharedReceiveQueue;
     type QueuePair = QueuePair;
+    type Listener = Listener;
+    type Connection = Connection;
 
     fn info(&self) -> &DeviceInfo {
         &self.nic.info
@@ -145,6 +146,14 @@ impl contract::Device for Device {
 
     fn queue_pair(&self, parts: QpParts<'_, Self>) -> Result<QueuePair> {
         QueuePair::new(self, parts)
+    }
+
+    fn listen(&self, address: SocketAddr) -> Result<Listener> {
+        Listener::new(self, address)
+    }
+
+    fn dial(&self, call: &Call, offer: &Offer) -> Result<Connection> {
+        Connection::dial(self, call, offer)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::queue_pair::{BIND_TYPE_1, Parts, Qp};
 use crate::shared::receive_ring::Shape;
 use ferroce_driver::contract::{self, PostError, QpParts};
 use ferroce_driver::{
-    Binding, Capacity, Counters, Error, ErrorKind, Handle, Notify, QpAttributes, QpNumber, QueueId,
+    Binding, Capacity, Counters, Error, Handle, Notify, QpAttributes, QpNumber, QueueId,
     ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest, WorkCompletion,
 };
 use std::os::fd::{AsFd, BorrowedFd};
@@ -222,10 +222,7 @@ impl contract::QueuePair for QueuePair {
         window: Handle,
         binding: &Binding,
     ) -> Result<RemoteKey> {
-        let key = self.qp.nic.keys.promise_key(window).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidInput, "bind the window", "it is not of type 1")
-                .with_remedy("bind a type 2 window with a request")
-        })?;
+        let key = self.qp.nic.keys.promise_key(window).ok_or_else(Error::not_type_1)?;
         let mut request = SendRequest::new(wr_id, BIND_TYPE_1, &[]);
         request.set_binding(window, key, *binding).flags = flags;
         // SAFETY: the request points to nothing.

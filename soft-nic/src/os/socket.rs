@@ -39,17 +39,27 @@ impl Socket {
         Ok(Self::own(std::os::fd::IntoRawFd::into_raw_fd(fd)))
     }
 
-    pub(crate) fn listen(name: &str) -> io::Result<Self> {
+    /// A socket that holds `name`.
+    pub(crate) fn bind(name: &str) -> io::Result<Self> {
         let this = Self::open()?;
         socket::bind(this.fd, &address(name)?)?;
-        socket::listen(&this, Backlog::MAXCONN)?;
         Ok(this)
     }
 
+    pub(crate) fn start_listening(&self) -> io::Result<()> {
+        Ok(socket::listen(self, Backlog::MAXCONN)?)
+    }
+
+    pub(crate) fn dial(&self, name: &str) -> io::Result<()> {
+        Ok(socket::connect(self.fd, &address(name)?)?)
+    }
+
+    pub(crate) fn listen(name: &str) -> io::Result<Self> {
+        Self::bind(name).and_then(|this| this.start_listening().map(|()| this))
+    }
+
     pub(crate) fn connect(name: &str) -> io::Result<Self> {
-        let this = Self::open()?;
-        socket::connect(this.fd, &address(name)?)?;
-        Ok(this)
+        Self::open().and_then(|this| this.dial(name).map(|()| this))
     }
 
     pub(crate) fn accept(&self) -> io::Result<Self> {
@@ -107,7 +117,7 @@ impl Drop for Socket {
     }
 }
 
-/// Sockets to wait on. Each reports a change once, so its reader must read it dry.
+/// Sockets to wait on.
 pub(crate) struct SocketSet(Epoll);
 
 impl SocketSet {
@@ -115,6 +125,16 @@ impl SocketSet {
         Ok(Self(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?))
     }
 
+    /// Makes the set's own descriptor readable for as long as `socket` is.
+    pub(crate) fn watch(&self, socket: &Socket) -> io::Result<()> {
+        Ok(self.0.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?)
+    }
+
+    pub(crate) fn forget(&self, socket: &Socket) {
+        _ = self.0.delete(socket);
+    }
+
+    /// `wait` reports each change of `socket` once, so its reader must read it dry.
     pub(crate) fn add(&self, socket: &Socket, token: u64) -> io::Result<()> {
         Ok(self.0.add(socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token))?)
     }
@@ -136,5 +156,11 @@ impl SocketSet {
             let count = self.0.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
             events[..count].iter().for_each(|event| ready(event.data()));
         }
+    }
+}
+
+impl AsFd for SocketSet {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
     }
 }

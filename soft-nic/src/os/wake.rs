@@ -1,6 +1,5 @@
 //! Sleeping and waking, across processes.
 
-use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::time::TimeSpec;
 use std::io;
@@ -49,12 +48,6 @@ impl Bell {
     /// Call it only while the bell rings: a program may have made the descriptor blocking.
     pub(crate) fn silence(&self) {
         _ = nix::unistd::read(&self.0, &mut [0; 8]);
-    }
-
-    /// Sleeps until it rings. It may return early.
-    pub(crate) fn wait(&self, timeout: Duration) {
-        let mut fds = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
-        _ = ppoll(&mut fds, Some(timespec(timeout)), None);
     }
 }
 

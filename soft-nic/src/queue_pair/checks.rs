@@ -7,7 +7,6 @@ use crate::spans::{Local, Spans};
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
     Error, ErrorKind, Opcode, QpState, Result, SendFlags, SendRequest, Status, Transport,
-    check_limit,
 };
 
 pub(super) const POST: &str = "post to the send queue";
@@ -36,27 +35,10 @@ pub(super) fn carries_data(transport: Transport, opcode: Opcode) -> bool {
 #[inline(always)]
 pub(super) unsafe fn admit(qp: &Qp, request: &SendRequest, has_room: bool) -> Result<()> {
     if !has_room {
-        return Err(full(qp.capacity.send_depth));
+        return Err(Error::queue_full(POST, "send_depth", qp.capacity.send_depth));
     }
-    check_limit(
-        POST,
-        "the number of SGEs (send_sges)",
-        request.sge_count(),
-        qp.capacity.send_sges,
-    )?;
-    if request.flags.contains(SendFlags::INLINE) {
-        if request.opcode.fetches() {
-            return Err(Error::new(ErrorKind::InvalidInput, POST, "a read or an atomic is inline"));
-        }
-        // SAFETY: passed on from the caller.
-        let length: u64 = unsafe { request.sges() }.iter().map(|sge| u64::from(sge.length)).sum();
-        check_limit(
-            POST,
-            "the inline data (inline_bytes)",
-            length,
-            qp.capacity.inline_bytes.into(),
-        )?;
-    }
+    // SAFETY: passed on from the caller.
+    unsafe { qp.capacity.check_request(POST, request) }?;
     if qp.transport == Transport::Ud && request.opcode.is_send() && request.destination().0.0 == 0 {
         return Err(Error::new(ErrorKind::InvalidInput, POST, "a datagram has no address handle"));
     }
@@ -96,13 +78,5 @@ pub(super) unsafe fn find_local(
 
 #[cold]
 pub(super) fn too_early(state: QpState) -> PostError {
-    let cause = format_args!("the queue pair is in {state}, and sends need RTS");
-    let error = Error::new(ErrorKind::InvalidState, POST, cause).with_remedy("connect it first");
-    PostError { posted: 0, error }
-}
-
-#[cold]
-fn full(depth: u32) -> Error {
-    Error::new(ErrorKind::QueueFull, POST, format_args!("all {depth} slots (send_depth) are taken"))
-        .with_remedy("poll completions, which frees them; unsignaled requests need a signaled one")
+    PostError { posted: 0, error: Error::too_early_to_send(state) }
 }

@@ -9,7 +9,7 @@ use crate::shared::receive_ring::{ReceiveRing, Shape};
 use crate::shared::stretch::{Alike, Stretch};
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
-    Capacity, Error, ErrorKind, QpState, ReceiveRequest, Result, Sge, Transport, check_limit,
+    Capacity, Error, QpState, ReceiveRequest, Result, Sge, Transport, check_limit,
 };
 use std::ops::Range;
 use std::sync::Arc;
@@ -68,7 +68,7 @@ pub(super) unsafe fn publish(
         let field = "the number of SGEs (receive_sges)";
         let admitted = match count < room {
             true => check_limit(POST, field, request.sge_count(), shape.sges),
-            false => Err(full(shape.depth)),
+            false => Err(Error::queue_full(POST, "depth", shape.depth)),
         };
         if let Err(error) = admitted {
             return (count, Err(PostError { posted: count as usize, error }));
@@ -117,12 +117,6 @@ unsafe fn show(
     }
 }
 
-#[cold]
-fn full(depth: u32) -> Error {
-    Error::new(ErrorKind::QueueFull, POST, format_args!("all {depth} slots are taken"))
-        .with_remedy("poll completions, which frees them, or create a deeper queue")
-}
-
 impl Qp {
     /// # Safety
     /// As the contract says for `post_receive`.
@@ -158,13 +152,9 @@ impl Qp {
     fn own_receives(&self) -> Result<&OwnReceives> {
         self.nic.check_owner(POST)?;
         match &self.receives {
-            Receives::Shared(_) => {
-                let cause = "the queue pair has a shared receive queue";
-                Err(Error::new(ErrorKind::InvalidInput, POST, cause).with_remedy("post it there"))
-            }
+            Receives::Shared(_) => Err(Error::takes_no_receives(POST, true)),
             Receives::Own(_) if self.state() == QpState::Reset => {
-                Err(Error::new(ErrorKind::InvalidState, POST, "the queue pair is in RESET")
-                    .with_remedy("move it to INIT first"))
+                Err(Error::takes_no_receives(POST, false))
             }
             Receives::Own(own) => Ok(own),
         }

@@ -4,11 +4,16 @@
 //! panics or waits without a bound. Where teardown can fail, a method reports it and the
 //! destructor leaks.
 
+mod connection;
+
+pub use connection::*;
+
 use crate::{
     Access, Binding, Capacity, Counters, DeviceInfo, Error, Event, Handle, LocalKey, Notify, Path,
-    QpAttributes, QpNumber, QueueId, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
-    Transport, WindowType, WorkCompletion,
+    QpAttributes, QpNumber, QpState, QueueId, ReceiveRequest, RemoteKey, Result, SendFlags,
+    SendRequest, Transport, WindowType, WorkCompletion,
 };
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::time::Duration;
@@ -32,6 +37,10 @@ pub trait Device: AsFd + Send + Sync + Sized {
     type SharedReceiveQueue: SharedReceiveQueue;
     /// One end of a conversation.
     type QueuePair: QueuePair;
+    /// Waits for requests to connect.
+    type Listener: Listener<Connection = Self::Connection>;
+    /// What the connection manager keeps of a conversation.
+    type Connection: Connection;
 
     /// The device as it was when it was opened.
     fn info(&self) -> &DeviceInfo;
@@ -99,6 +108,12 @@ pub trait Device: AsFd + Send + Sync + Sized {
 
     /// Creates a queue pair in the reset state.
     fn queue_pair(&self, parts: QpParts<'_, Self>) -> Result<Self::QueuePair>;
+
+    /// Listens at one of the device's addresses, or at the unspecified one.
+    fn listen(&self, address: SocketAddr) -> Result<Self::Listener>;
+
+    /// Starts a connection.
+    fn dial(&self, call: &Call, offer: &Offer) -> Result<Self::Connection>;
 }
 
 /// What a queue pair is made from.
@@ -216,9 +231,13 @@ pub trait QueuePair: Send + Sync {
     fn number(&self) -> QpNumber;
     /// What it holds, which may be more than was asked for.
     fn capacity(&self) -> Capacity;
-    /// Changes its state and attributes: all of them, or none. After a successful change to the
-    /// reset state, none of its requests touches memory or completes.
+    /// Changes its state and attributes: all of them, or none.
     fn modify(&self, changes: &QpAttributes) -> Result<()>;
+    /// Takes it to the reset state, which may give it another number. After `Ok`, none of its
+    /// requests touches memory or completes.
+    fn reset(&mut self) -> Result<()> {
+        self.modify(&QpAttributes::to(QpState::Reset))
+    }
     /// Its state and attributes.
     fn query(&self) -> Result<QpAttributes>;
     /// What it has done, if the device counts by queue pair.

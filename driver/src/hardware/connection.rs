@@ -1,0 +1,332 @@
+//! Listeners and connections, through librdmacm.
+
+use super::failures::{failed, unreachable, why_unreachable};
+use super::library::outcome;
+use super::manager::{CmEvent, Id};
+use crate::abi::*;
+use crate::contract::{self, CONNECT, Call, LISTEN, News, Offer};
+use crate::{Error, ErrorKind, QpAttributes, QpState, Result};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
+
+/// How long the kernel may take to find the peer's address, and then the path to it.
+const RESOLVE_MILLISECONDS: i32 = 10_000;
+const BACKLOG: i32 = 1024;
+
+/// The reasons in InfiniBand's rejections.
+const TIMED_OUT: i32 = 4;
+const UNKNOWN_SERVICE: i32 = 8;
+const CONSUMER: i32 = 28;
+
+/// Waits for requests.
+pub struct Listener {
+    id: Id,
+    /// An event of a request must not be read by another thread before the request has moved out.
+    reading: Mutex<()>,
+}
+
+impl Listener {
+    pub(super) fn new(address: SocketAddr) -> Result<Self> {
+        let id = Id::new(LISTEN)?;
+        let storage = SockaddrStorage::from(address);
+        // As for `TcpListener`: on iWARP the port is TCP's, and lingers after a restart.
+        let listen = || {
+            id.set_option(RDMA_OPTION_ID_REUSEADDR, i32::from(address.port() != 0))?;
+            // SAFETY: the identifier is alive.
+            unsafe {
+                outcome((id.cm.rdma_bind_addr)(id.get(), storage.as_ptr()))?;
+                outcome((id.cm.rdma_listen)(id.get(), BACKLOG))
+            }
+        };
+        listen().map_err(|error| match error.raw_os_error() {
+            Some(libc::EADDRINUSE) => contract::address_in_use(address),
+            Some(libc::EACCES) => {
+                let cause = format_args!("port {} is for privileged programs", address.port());
+                Error::new(ErrorKind::PermissionDenied, LISTEN, cause)
+                    .with_remedy("use one from 1024 up")
+            }
+            _ => failed(LISTEN, &format!("rdma_listen on {address}"), error),
+        })?;
+        Ok(Self { id, reading: Mutex::new(()) })
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+impl contract::Listener for Listener {
+    type Connection = Connection;
+
+    fn local_addr(&self) -> SocketAddr {
+        self.id.addresses().0
+    }
+
+    fn take(&self) -> Result<Option<(Connection, Offer)>> {
+        let _reading = self.reading.lock().unwrap();
+        while let Some(event) =
+            self.id.event().map_err(|e| failed(LISTEN, "rdma_get_cm_event", e))?
+        {
+            if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(removed(LISTEN));
+            }
+            if let Some(id) = event.request {
+                let peer = id.addresses().1;
+                let mut connection = Connection { id, peer, stage: Stage::Requested };
+                connection.id.move_out(LISTEN)?;
+                return Ok(Some((connection, event.offer)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn removed(operation: &'static str) -> Error {
+    Error::new(ErrorKind::NotFound, operation, "the device has been removed")
+}
+
+enum Stage {
+    /// The offer is sent once the path is known. It must leave by this device and port.
+    Resolving(Offer, String, u8),
+    Dialled,
+    Requested,
+    Rejected,
+    /// The queue pairs have been told of each other.
+    Joined,
+}
+
+/// One end of a connection.
+pub struct Connection {
+    id: Id,
+    peer: SocketAddr,
+    stage: Stage,
+}
+
+fn parameters(offer: &Offer) -> rdma_conn_param {
+    rdma_conn_param {
+        private_data: offer.private_data.as_ptr().cast(),
+        private_data_len: offer.private_data.len().min(u8::MAX.into()) as u8,
+        responder_resources: offer.max_dest_rd_atomic,
+        initiator_depth: offer.max_rd_atomic,
+        flow_control: 1,
+        retry_count: offer.retry_count,
+        rnr_retry_count: offer.rnr_retry,
+        srq: offer.srq.into(),
+        qp_num: offer.number.0,
+    }
+}
+
+impl Connection {
+    pub(super) fn dial(device: &str, call: &Call, offer: &Offer) -> Result<Self> {
+        let stage = Stage::Resolving(offer.clone(), device.to_owned(), call.port);
+        let this = Self { id: Id::new(CONNECT)?, peer: call.to, stage };
+        if let Some(class) = call.traffic_class {
+            this.id
+                .set_option(RDMA_OPTION_ID_TOS, class)
+                .map_err(|e| this.failed("rdma_set_option", e))?;
+        }
+        let [from, to] = [SocketAddr::new(call.from, 0), call.to].map(SockaddrStorage::from);
+        let resolve = this.id.cm.rdma_resolve_addr;
+        // SAFETY: the identifier is alive.
+        let code =
+            unsafe { resolve(this.id.get(), from.as_ptr(), to.as_ptr(), RESOLVE_MILLISECONDS) };
+        outcome(code).map_err(|error| match error.raw_os_error() {
+            Some(libc::EADDRNOTAVAIL | libc::ENODEV) => {
+                let cause = format_args!("{device} has lost the address {}", call.from);
+                Error::new(ErrorKind::AddressGone, CONNECT, cause)
+                    .with_remedy("give the interface its address again, or open the device anew")
+            }
+            _ => this.failed("rdma_resolve_addr", error),
+        })?;
+        Ok(this)
+    }
+
+    fn failed(&self, call: &str, error: io::Error) -> Error {
+        match (why_unreachable(&error), error.raw_os_error()) {
+            (Some(why), _) => unreachable(CONNECT, self.peer.ip(), why),
+            (_, Some(libc::ECONNREFUSED)) => contract::no_listener(self.peer),
+            // The kernel has ended a handshake that the other side has left.
+            (_, Some(libc::EINVAL | libc::ECONNRESET | libc::EPIPE | libc::ENOTCONN))
+                if !matches!(self.stage, Stage::Resolving(..)) =>
+            {
+                contract::abandoned(self.peer)
+            }
+            _ => failed(CONNECT, call, error),
+        }
+    }
+
+    fn is_iwarp(&self) -> bool {
+        self.id.carrier().is_some_and(|(.., is_iwarp)| is_iwarp)
+    }
+
+    /// Sends the request, or first looks up the path for it.
+    fn resolve(&mut self, kind: u32) -> Result<()> {
+        let Stage::Resolving(offer, device, port) = &self.stage else { return Ok(()) };
+        let (cm, id) = (self.id.cm, self.id.get());
+        if kind == RDMA_CM_EVENT_ROUTE_RESOLVED {
+            // SAFETY: the identifier is alive, and the offer outlives the call.
+            let code = unsafe { (cm.rdma_connect)(id, &parameters(offer)) };
+            self.stage = Stage::Dialled;
+            return outcome(code).map_err(|error| self.failed("rdma_connect", error));
+        }
+        let (actual, actual_port) = contract::Connection::carrier(self);
+        if (&actual, actual_port) != (device, *port) {
+            let cause = format_args!(
+                "the kernel reaches {} by {actual}:{actual_port}, and the queue pair is on {device}:{port}",
+                self.peer.ip()
+            );
+            return Err(Error::new(ErrorKind::Unreachable, CONNECT, cause)
+                .with_remedy(format_args!("open {actual}:{actual_port}")));
+        }
+        // SAFETY: the identifier is alive.
+        outcome(unsafe { (cm.rdma_resolve_route)(id, RESOLVE_MILLISECONDS) })
+            .map_err(|error| self.failed("rdma_resolve_route", error))
+    }
+
+    /// On InfiniBand the status is the peer's reason, and on iWARP an `errno`.
+    fn rejection(&self, CmEvent { status, offer, .. }: &CmEvent) -> Error {
+        match *status {
+            _ if matches!(self.stage, Stage::Joined) => contract::abandoned(self.peer),
+            CONSUMER => contract::rejected(self.peer, &offer.private_data),
+            UNKNOWN_SERVICE => contract::no_listener(self.peer),
+            TIMED_OUT => contract::abandoned(self.peer),
+            // A program's rejection, and TCP's, differ only in that the first may have data.
+            ..0 if *status == -libc::ECONNREFUSED && offer.private_data.is_empty() => {
+                contract::no_listener(self.peer)
+            }
+            ..0 => contract::rejected(self.peer, &offer.private_data),
+            reason => {
+                let cause =
+                    format_args!("the connection manager at {} gave reason {reason}", self.peer);
+                Error::new(ErrorKind::ConnectionRefused, CONNECT, cause)
+                    .with_remedy("check that both ends agree on the MTU, partition and GID type")
+            }
+        }
+    }
+
+    fn attributes(&self, state: QpState) -> Result<QpAttributes> {
+        let (mut attr, mut mask) =
+            (ibv_qp_attr { qp_state: state as u32, ..Default::default() }, 0);
+        // SAFETY: the identifier is alive.
+        outcome(unsafe { (self.id.cm.rdma_init_qp_attr)(self.id.get(), &mut attr, &mut mask) })
+            .map_err(|error| self.failed("rdma_init_qp_attr", error))?;
+        Ok(QpAttributes::from_c(&attr, mask).state(state))
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+impl contract::Connection for Connection {
+    fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        (self.id.addresses().0, self.peer)
+    }
+
+    fn carrier(&self) -> (String, u8) {
+        self.id.carrier().map(|(name, port, _)| (name, port)).unwrap_or_default()
+    }
+
+    fn news(&mut self) -> Result<Option<News>> {
+        while let Some(event) =
+            self.id.event().map_err(|e| failed(CONNECT, "rdma_get_cm_event", e))?
+        {
+            let error = io::Error::from_raw_os_error(event.status.saturating_abs());
+            return Ok(Some(match event.kind {
+                RDMA_CM_EVENT_ADDR_RESOLVED | RDMA_CM_EVENT_ROUTE_RESOLVED => {
+                    self.resolve(event.kind)?;
+                    continue;
+                }
+                // iWARP skips the response.
+                RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED
+                    if matches!(self.stage, Stage::Dialled) =>
+                {
+                    self.stage = Stage::Joined;
+                    News::Accepted(event.offer.private_data)
+                }
+                RDMA_CM_EVENT_ESTABLISHED => News::Established,
+                RDMA_CM_EVENT_DISCONNECTED => News::Disconnected,
+                RDMA_CM_EVENT_REJECTED => return Err(self.rejection(&event)),
+                RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(removed(CONNECT)),
+                RDMA_CM_EVENT_ADDR_ERROR => {
+                    let why = why_unreachable(&error).unwrap_or("is not reached through this port");
+                    return Err(unreachable(CONNECT, self.peer.ip(), why));
+                }
+                RDMA_CM_EVENT_ROUTE_ERROR => {
+                    let cause = format_args!("there is no path to {}: {error}", self.peer.ip());
+                    return Err(Error::new(ErrorKind::Unreachable, CONNECT, cause).with_remedy(
+                        "check the subnet manager, and that both ends share a partition",
+                    ));
+                }
+                RDMA_CM_EVENT_UNREACHABLE => {
+                    let cause = format_args!("{} does not answer RDMA requests", self.peer.ip());
+                    return Err(Error::new(ErrorKind::Unreachable, CONNECT, cause).with_remedy(
+                        "check that it has a device of the same kind at that address",
+                    ));
+                }
+                RDMA_CM_EVENT_CONNECT_ERROR => return Err(self.failed("the handshake", error)),
+                _ => continue,
+            }));
+        }
+        Ok(None)
+    }
+
+    fn steps(&self) -> Result<Vec<QpAttributes>> {
+        if self.is_iwarp() {
+            // The driver takes it to RTS by itself, and has done so for the side that dialled.
+            let before = matches!(self.stage, Stage::Requested).then_some(QpState::ReadyToReceive);
+            return Ok(before
+                .into_iter()
+                .chain([QpState::ReadyToSend])
+                .map(QpAttributes::to)
+                .collect());
+        }
+        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+        states.into_iter().map(|state| self.attributes(state)).collect()
+    }
+
+    fn accept(&mut self, offer: &Offer) -> Result<()> {
+        // SAFETY: the identifier is alive, and the offer outlives the call.
+        outcome(unsafe { (self.id.cm.rdma_accept)(self.id.get(), &parameters(offer)) })
+            .map_err(|error| self.failed("rdma_accept", error))?;
+        self.stage = Stage::Joined;
+        Ok(())
+    }
+
+    fn reject(&mut self, private_data: &[u8]) -> Result<()> {
+        self.stage = Stage::Rejected;
+        // With no data, iWARP could not tell it from a port where nothing listens.
+        let data = if private_data.is_empty() { &[0] } else { private_data };
+        let length = data.len().min(contract::REJECT_BYTES) as u8;
+        // SAFETY: the identifier is alive.
+        outcome(unsafe { (self.id.cm.rdma_reject)(self.id.get(), data.as_ptr().cast(), length) })
+            .map_err(|error| self.failed("rdma_reject", error))
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        if self.is_iwarp() {
+            return Ok(());
+        }
+        // SAFETY: the identifier is alive.
+        outcome(unsafe { (self.id.cm.rdma_establish)(self.id.get()) })
+            .map_err(|error| self.failed("rdma_establish", error))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        match self.stage {
+            Stage::Requested => _ = contract::Connection::reject(self, &[]),
+            // SAFETY: the identifier is alive.
+            Stage::Joined => _ = unsafe { (self.id.cm.rdma_disconnect)(self.id.get()) },
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! An open adapter, which all of its objects share.
+
+use super::description::{describe, port_state};
+use super::discovery::{cannot_open, text};
+use super::library::{Owned, Verbs, never_block, outcome};
+use crate::abi::*;
+use crate::{DeviceInfo, Error, ErrorKind, Gid, OPEN, Path, Result};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{io, ptr};
+
+pub(super) struct Context {
+    pub(super) verbs: &'static Verbs,
+    pub(super) ops: ibv_context_ops,
+    pub(super) info: DeviceInfo,
+    pub(super) is_iwarp: bool,
+    raw: Owned<ibv_context>,
+}
+
+impl Context {
+    /// # Safety
+    /// `device` must be from a list of `verbs` that is not yet freed.
+    pub(super) unsafe fn open(verbs: &'static Verbs, device: &ibv_device) -> Result<Self> {
+        let (name, node) = (text(&device.name), text(&device.dev_name));
+        let is_iwarp = device.transport_type == IBV_TRANSPORT_IWARP;
+        // SAFETY: passed on from the caller. An open context keeps its device alive.
+        let raw = unsafe {
+            let raw = (verbs.ibv_open_device)(ptr::from_ref(device).cast_mut());
+            Owned::new(raw, verbs.ibv_close_device, ())
+        };
+        let raw = raw.map_err(|error| cannot_open(OPEN, &name, &node, error))?;
+        // SAFETY: it has just been opened.
+        let ops = unsafe { (*raw.get()).ops };
+        let mut this = Self { verbs, ops, info: DeviceInfo::default(), is_iwarp, raw };
+        never_block(this.as_fd()).map_err(|error| Error::system(OPEN, "fcntl", error))?;
+        this.info = describe(&this, device)?;
+        Ok(this)
+    }
+
+    pub(super) fn get(&self) -> *mut ibv_context {
+        self.raw.get()
+    }
+
+    /// One of the provider's calls, if it has it.
+    pub(super) fn op<F>(&self, operation: &'static str, function: Option<F>) -> Result<F> {
+        function.ok_or_else(|| {
+            let cause = format_args!("the provider of {} lacks the call", self.info.name);
+            Error::new(ErrorKind::Unsupported, operation, cause)
+        })
+    }
+
+    pub(super) fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
+        let mut table = ibv_port_attr::default();
+        // SAFETY: the context is open.
+        outcome(unsafe { (self.verbs.ibv_query_port)(self.get(), number, &mut table) })?;
+        Ok(table)
+    }
+
+    /// An entry of the GID table as it is now, unless it is empty.
+    pub(super) fn query_gid(&self, port: u8, index: u8) -> Option<ibv_gid_entry> {
+        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
+        let query = self.verbs._ibv_query_gid_ex;
+        // SAFETY: the context is open, and the entry has that size.
+        let code = unsafe { query(self.get(), port.into(), index.into(), &mut entry, 0, size) };
+        // InfiniBand's unused entries have the subnet's prefix, and no GUID.
+        let is_used = entry.gid.raw[8..] != [0; 8]
+            || (entry.gid.raw != [0; 16] && (self.is_iwarp || entry.ndev_ifindex != 0));
+        (code == 0 && is_used).then_some(entry)
+    }
+
+    /// Checks that a port still works. The kernel would take a dead one, and requests time out.
+    pub(super) fn check_port(&self, operation: &'static str, number: u8) -> Result<()> {
+        let mut port = self.info.port(operation, number)?.clone();
+        let table = (self.query_port(number))
+            .map_err(|error| Error::system(operation, "ibv_query_port", error))?;
+        port.state = port_state(&table);
+        port.check_active(operation, &self.info.name)
+    }
+
+    /// Checks a path against the port as it is now. The index of a GID that is removed may be
+    /// given to another.
+    pub(super) fn check_path(&self, operation: &'static str, path: &Path) -> Result<()> {
+        let source = self.info.check_path(operation, path)?;
+        self.check_port(operation, path.port)?;
+        let Some(source) = source else { return Ok(()) };
+        let now = self.query_gid(path.port, source.index).map(|entry| Gid(entry.gid.raw));
+        if now == Some(source.gid) {
+            return Ok(());
+        }
+        let cause = format_args!(
+            "sgid_index is {}, and port {} of {} has lost the GID {} that was there",
+            source.index,
+            path.port,
+            self.info.name,
+            source.gid.to_ip()
+        );
+        Err(Error::new(ErrorKind::AddressGone, operation, cause)
+            .with_remedy("give the interface its address again, or open the device anew"))
+    }
+
+    /// Refuses a part that another opening of a device made.
+    pub(super) fn check_part(
+        self: &Arc<Self>,
+        operation: &'static str,
+        what: &str,
+        owner: &Arc<Self>,
+    ) -> Result<()> {
+        if Arc::ptr_eq(self, owner) { Ok(()) } else { Err(Error::foreign_part(operation, what)) }
+    }
+}
+
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.get()).async_fd) }
+    }
+}

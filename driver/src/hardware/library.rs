@@ -1,0 +1,168 @@
+//! rdma-core's libraries, and the ownership of what they make.
+
+use crate::abi::*;
+use crate::{Error, ErrorKind, Result};
+use libc::{c_int, c_uint, c_void, sockaddr};
+use libloading::Library;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
+use std::{error, io};
+
+macro_rules! library {
+    ($name:ident, $file:literal, $packages:literal,
+        $($function:ident($($argument:ty),*) $(-> $result:ty)?;)*
+    ) => {
+        pub(super) struct $name {
+            $(pub(super) $function: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            _loaded: Library,
+        }
+
+        impl $name {
+            /// It is never unloaded.
+            pub(super) fn get(operation: &'static str) -> Result<&'static Self> {
+                static LOADED: OnceLock<Result<$name, String>> = OnceLock::new();
+                // SAFETY: the library of this name has these functions, with these signatures.
+                let load = || unsafe {
+                    let library = Library::new($file)?;
+                    Ok(Self {
+                        $($function: *library.get(stringify!($function))?,)*
+                        _loaded: library,
+                    })
+                };
+                LOADED.get_or_init(|| load().map_err(loader_says)).as_ref().map_err(|cause| {
+                    Error::new(ErrorKind::MissingLibrary, operation, cause).with_remedy(concat!(
+                        "install rdma-core 32 or later (", $packages, ")"
+                    ))
+                })
+            }
+        }
+    };
+}
+
+fn loader_says(error: libloading::Error) -> String {
+    error::Error::source(&error).unwrap_or(&error).to_string()
+}
+
+library! {
+    Verbs, "libibverbs.so.1", "Debian: libibverbs1 and ibverbs-providers; Fedora: libibverbs",
+    ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+    ibv_free_device_list(*mut *mut ibv_device);
+    ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+    ibv_close_device(*mut ibv_context) -> c_int;
+    ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+    _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+    ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    ibv_ack_async_event(*mut ibv_async_event);
+    ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+    ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+    ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+    ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+    ibv_destroy_ah(*mut ibv_ah) -> c_int;
+    ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+    ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+    ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+    ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
+    ibv_destroy_cq(*mut ibv_cq) -> c_int;
+    ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+    ibv_ack_cq_events(*mut ibv_cq, c_uint);
+    ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+    ibv_modify_srq(*mut ibv_srq, *mut ibv_srq_attr, c_int) -> c_int;
+    ibv_destroy_srq(*mut ibv_srq) -> c_int;
+    ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+    ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
+    ibv_destroy_qp(*mut ibv_qp) -> c_int;
+}
+
+library! {
+    Cm, "librdmacm.so.1", "Debian: librdmacm1; Fedora: librdmacm",
+    rdma_create_event_channel() -> *mut rdma_event_channel;
+    rdma_destroy_event_channel(*mut rdma_event_channel);
+    rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, u32) -> c_int;
+    rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+    rdma_migrate_id(*mut rdma_cm_id, *mut rdma_event_channel) -> c_int;
+    rdma_set_option(*mut rdma_cm_id, c_int, c_int, *const c_void, usize) -> c_int;
+    rdma_bind_addr(*mut rdma_cm_id, *const sockaddr) -> c_int;
+    rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+    rdma_resolve_addr(*mut rdma_cm_id, *const sockaddr, *const sockaddr, c_int) -> c_int;
+    rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+    rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+    rdma_connect(*mut rdma_cm_id, *const rdma_conn_param) -> c_int;
+    rdma_accept(*mut rdma_cm_id, *const rdma_conn_param) -> c_int;
+    rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
+    rdma_establish(*mut rdma_cm_id) -> c_int;
+    rdma_disconnect(*mut rdma_cm_id) -> c_int;
+    rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+    rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+}
+
+/// Calls return an `errno`, its negation, or -1 with `errno` set, as each provider sees fit.
+pub(super) fn outcome(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
+}
+
+/// Makes the call that reads events from `fd` return at once when there is none.
+pub(super) fn never_block(fd: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop)?)
+}
+
+/// An object of the library's, which keeps alive what it was made from. If it cannot be destroyed,
+/// all of that leaks.
+pub(super) struct Owned<T> {
+    pointer: *mut T,
+    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    parents: Option<Arc<dyn Send + Sync>>,
+}
+
+// SAFETY: rdma-core's calls may be made from any thread.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Takes over what a call has just returned, which is null after a failure.
+    ///
+    /// # Safety
+    /// `destroy` must be the call that destroys it.
+    pub(super) unsafe fn new(
+        pointer: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+        parents: impl Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        NonNull::new(pointer).ok_or_else(io::Error::last_os_error)?;
+        Ok(Self { pointer, destroy, parents: Some(Arc::new(parents)) })
+    }
+
+    /// It is null once destroyed.
+    #[inline(always)]
+    pub(super) fn get(&self) -> *mut T {
+        self.pointer
+    }
+
+    pub(super) fn destroy(&mut self) -> io::Result<()> {
+        if !self.pointer.is_null() {
+            // SAFETY: it is alive, and `&mut` keeps other users out.
+            outcome(unsafe { (self.destroy)(self.pointer) })?;
+            (self.pointer, self.parents) = (ptr::null_mut(), None);
+        }
+        Ok(())
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if let Err(error) = self.destroy() {
+            tracing::warn!(%error, object = std::any::type_name::<T>(), "cannot destroy it, so it leaks");
+            std::mem::forget(self.parents.take());
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Regions and windows.
+
+use super::ProtectionDomain;
+use super::failures::{failed, failed_to_pin};
+use super::library::Owned;
+use crate::abi::*;
+use crate::{
+    Access, Capabilities, Error, ErrorKind, Handle, LocalKey, RemoteKey, Result, WindowType,
+    check_iova, check_limit, contract, page_size,
+};
+use memmap2::{Advice, MmapMut, MmapRaw};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+/// From this size on, huge pages spare the adapter's translation cache.
+const HUGE: usize = 2 << 20;
+
+/// Registered memory.
+pub struct Region {
+    raw: Owned<ibv_mr>,
+    /// On iWARP the answer to a read arrives as a write, so the key that this process uses must
+    /// let peers write. Where the key that peers are given must not, this is the former.
+    sink: Option<Owned<ibv_mr>>,
+    memory: NonNull<[u8]>,
+    lkey: LocalKey,
+    rkey: RemoteKey,
+}
+
+// SAFETY: it gives no access to the memory by itself.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+fn map(length: usize) -> Result<MmapRaw> {
+    let pages = MmapMut::map_anon(length.max(1));
+    let pages = pages.map_err(|error| Error::system(Region::REGISTER, "mmap", error))?;
+    if length >= HUGE {
+        _ = pages.advise(Advice::HugePage);
+    }
+    Ok(pages.into())
+}
+
+impl Region {
+    pub(super) const REGISTER: &str = "register memory";
+
+    pub(super) fn allocate(
+        pd: &ProtectionDomain,
+        length: usize,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        check_limit(Self::REGISTER, "length", length as u64, pd.context.info.limits.region_bytes)?;
+        let pages = map(length)?;
+        let start = NonNull::new(pages.as_mut_ptr()).expect("a mapping is not at zero");
+        let memory = NonNull::slice_from_raw_parts(start, length);
+        // SAFETY: the registration holds the pages.
+        unsafe { Self::register(pd, memory, Some(pages), access, iova) }
+    }
+
+    /// # Safety
+    /// The memory must stay mapped while it is registered, as it does if it lies in `pages`.
+    pub(super) unsafe fn register(
+        pd: &ProtectionDomain,
+        memory: NonNull<[u8]>,
+        mut pages: Option<MmapRaw>,
+        mut access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        let (context, mut start, length) = (&pd.context, memory.cast().as_ptr(), memory.len());
+        access.check_for_region()?;
+        check_limit(Self::REGISTER, "length", length as u64, context.info.limits.region_bytes)?;
+        let mut iova = iova.unwrap_or(start as u64);
+        check_iova(start as u64, length as u64, iova, page_size())?;
+        if length == 0 {
+            // The kernel refuses an empty region, so the keys are to a byte that nothing uses.
+            start = pages.insert(map(1)?).as_mut_ptr();
+            iova = start as u64;
+        }
+        let (verbs, pages) = (context.verbs, Arc::new(pages));
+        let register = |access: Access| {
+            // SAFETY: passed on from the caller.
+            let raw = unsafe {
+                let (start, length) = (start.cast(), length.max(1));
+                let raw = (verbs.ibv_reg_mr_iova2)(pd.get(), start, length, iova, access.bits());
+                Owned::new(raw, verbs.ibv_dereg_mr, (pd.clone(), pages.clone()))
+            };
+            raw.map_err(|error| match error.raw_os_error() {
+                Some(libc::EFAULT) => {
+                    let cause =
+                        format_args!("the {length} bytes at {start:p} cannot all be pinned");
+                    Error::new(ErrorKind::InvalidInput, Self::REGISTER, cause).with_remedy(
+                        "they must be mapped, and writable if access has more than REMOTE_READ",
+                    )
+                }
+                _ => failed_to_pin(Self::REGISTER, "ibv_reg_mr", Some(length), error),
+            })
+        };
+        let mut sink = None;
+        if context.is_iwarp && access.contains(Access::LOCAL_WRITE) {
+            if !access.intersects(Access::REMOTE) {
+                access |= Access::REMOTE_WRITE;
+            } else if !access.contains(Access::REMOTE_WRITE) {
+                sink = Some(register(Access::LOCAL_WRITE | Access::REMOTE_WRITE)?);
+            }
+        }
+        let raw = register(access)?;
+        // SAFETY: both have just been made.
+        let (lkey, rkey) =
+            unsafe { ((*sink.as_ref().unwrap_or(&raw).get()).lkey, (*raw.get()).rkey) };
+        Ok(Self { raw, sink, memory, lkey: LocalKey(lkey), rkey: RemoteKey(rkey) })
+    }
+}
+
+impl contract::Region for Region {
+    fn memory(&self) -> NonNull<[u8]> {
+        self.memory
+    }
+
+    fn lkey(&self) -> LocalKey {
+        self.lkey
+    }
+
+    fn rkey(&self) -> RemoteKey {
+        self.rkey
+    }
+
+    fn handle(&self) -> Handle {
+        Handle(self.raw.get() as u64)
+    }
+
+    fn deregister(&mut self) -> Result<()> {
+        const OPERATION: &str = "deregister the memory";
+        let result =
+            self.raw.destroy().and_then(|()| self.sink.as_mut().map_or(Ok(()), Owned::destroy));
+        result.map_err(|error| match error.raw_os_error() {
+            Some(libc::EBUSY | libc::EINVAL) => {
+                Error::new(ErrorKind::Busy, OPERATION, "a window is bound to it")
+                    .with_remedy("unbind or drop the window first")
+            }
+            _ => failed(OPERATION, "ibv_dereg_mr", error),
+        })
+    }
+}
+
+/// A memory window.
+pub struct Window {
+    raw: Owned<ibv_mw>,
+    rkey: RemoteKey,
+}
+
+impl Window {
+    pub(super) const CREATE: &str = "create a memory window";
+
+    pub(super) fn new(pd: &ProtectionDomain, kind: WindowType) -> Result<Self> {
+        let context = &pd.context;
+        let (code, capability) = match kind {
+            WindowType::Type1 => (IBV_MW_TYPE_1, Capabilities::WINDOW_TYPE_1),
+            WindowType::Type2 => (IBV_MW_TYPE_2, Capabilities::WINDOW_TYPE_2),
+        };
+        context.info.require(Self::CREATE, capability)?;
+        let create = context.op(Self::CREATE, context.ops.alloc_mw)?;
+        let destroy = context.op(Self::CREATE, context.ops.dealloc_mw)?;
+        // SAFETY: the domain is alive, and so is the window once it is made.
+        unsafe {
+            let raw = Owned::new(create(pd.get(), code), destroy, pd.clone())
+                .map_err(|error| failed(Self::CREATE, "ibv_alloc_mw", error))?;
+            Ok(Self { rkey: RemoteKey((*raw.get()).rkey), raw })
+        }
+    }
+}
+
+impl contract::Window for Window {
+    fn initial_rkey(&self) -> RemoteKey {
+        self.rkey
+    }
+
+    fn handle(&self) -> Handle {
+        Handle(self.raw.get() as u64)
+    }
+
+    fn deallocate(&mut self) -> Result<()> {
+        self.raw.destroy().map_err(|error| failed("close the window", "ibv_dealloc_mw", error))
+    }
+}

@@ -1,0 +1,385 @@
+//! Queue pairs.
+
+use super::failures::{failed, failed_on_path, failed_to_pin};
+use super::library::{Owned, outcome};
+use super::posting::{self, RECEIVE, Refusal, SEND};
+use super::vetting::{Staging, Vetting};
+use super::{Device, ProtectionDomain};
+use crate::abi::*;
+use crate::contract::{self, PostError, QpParts};
+use crate::{
+    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Handle, QpAttributes,
+    QpNumber, QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest, Transport,
+    check_limit, check_transition,
+};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::{io, mem, ptr};
+
+const MODIFY: &str = "modify the queue pair";
+
+/// Every queue pair takes this much inline, through [`Staging`] if need be.
+const PORTABLE_INLINE_BYTES: u32 = 64;
+
+/// One end of a conversation.
+pub struct QueuePair {
+    sends: Gate<SendRequest>,
+    receives: Gate<ReceiveRequest>,
+    raw: Owned<ibv_qp>,
+    /// Dropped after `raw`, which reads it.
+    staging: Option<Staging>,
+    parts: Parts,
+    capacity: Capacity,
+    /// What has been set. Providers answer a query with defaults for the rest.
+    attributes: Mutex<QpAttributes>,
+}
+
+/// The function that a post calls: the provider's, or one that turns it away. Most adapters take
+/// a post that comes too early and then lose it, and this checks the state at no cost.
+struct Gate<R> {
+    current: AtomicPtr<()>,
+    provider: Post<ibv_qp, R>,
+}
+
+/// What a closed gate returns. It is no `errno`.
+const CLOSED: i32 = i32::MAX;
+
+impl<R> Gate<R> {
+    fn new(provider: Post<ibv_qp, R>) -> Self {
+        let this = Self { current: AtomicPtr::default(), provider };
+        this.set_open(false);
+        this
+    }
+
+    fn set_open(&self, open: bool) {
+        unsafe extern "C" fn closed<R>(_: *mut ibv_qp, _: *const R, _: *mut *const R) -> i32 {
+            CLOSED
+        }
+        self.current.store(if open { self.provider } else { closed::<R> } as *mut (), Relaxed);
+    }
+
+    #[inline(always)]
+    fn get(&self) -> Post<ibv_qp, R> {
+        // SAFETY: only such functions are stored.
+        unsafe { mem::transmute::<*mut (), Post<ibv_qp, R>>(self.current.load(Relaxed)) }
+    }
+}
+
+#[derive(Clone)]
+struct Parts {
+    pd: ProtectionDomain,
+    cqs: [Arc<Owned<ibv_cq>>; 2],
+    srq: Option<Arc<Owned<ibv_srq>>>,
+    transport: Transport,
+    asked: Capacity,
+}
+
+impl Parts {
+    /// Also gives what the provider has granted.
+    fn create(&self, inline_bytes: u32) -> io::Result<(Owned<ibv_qp>, ibv_qp_cap)> {
+        let (context, asked) = (&self.pd.context, &self.asked);
+        let receives = u32::from(self.srq.is_none());
+        let mut parts = ibv_qp_init_attr {
+            send_cq: self.cqs[0].get(),
+            recv_cq: self.cqs[1].get(),
+            srq: self.srq.as_ref().map_or(ptr::null_mut(), |srq| srq.get()),
+            cap: ibv_qp_cap {
+                // On iWARP, the first message of a connection takes a slot.
+                max_send_wr: (asked.send_depth + u32::from(context.is_iwarp))
+                    .clamp(1, context.info.limits.queue_depth),
+                max_recv_wr: asked.receive_depth.max(1) * receives,
+                max_send_sge: asked.send_sges.max(1),
+                max_recv_sge: asked.receive_sges.max(1) * receives,
+                max_inline_data: inline_bytes,
+            },
+            qp_type: self.transport as u32,
+            ..Default::default()
+        };
+        // SAFETY: the parts are alive, and the queue pair holds them.
+        let raw = unsafe {
+            let raw = (context.verbs.ibv_create_qp)(self.pd.get(), &mut parts);
+            Owned::new(raw, context.verbs.ibv_destroy_qp, self.clone())?
+        };
+        Ok((raw, parts.cap))
+    }
+
+    /// No table has the limit on inline data, so a refusal is followed by a search for it.
+    fn negotiate(&self) -> Result<(Owned<ibv_qp>, ibv_qp_cap)> {
+        let asked = self.asked.inline_bytes;
+        let (raw, granted) = self.create(asked).or_else(|_| self.create(0)).map_err(|error| {
+            if error.raw_os_error() != Some(libc::EINVAL) {
+                return failed_to_pin(QueuePair::CREATE, "ibv_create_qp", None, error);
+            }
+            let cause = format_args!("the device has no room for {:?}", self.asked);
+            Error::new(ErrorKind::LimitExceeded, QueuePair::CREATE, cause)
+                .with_remedy("ask for less depth or fewer SGEs; their limits do not hold together")
+        })?;
+        if asked > granted.max_inline_data.max(PORTABLE_INLINE_BYTES) {
+            let fits = |n| self.create(n).is_ok_and(|(_, granted)| granted.max_inline_data >= n);
+            let (mut most, mut refused) = (PORTABLE_INLINE_BYTES, asked);
+            while refused - most > 1 {
+                let middle = most.midpoint(refused);
+                *if fits(middle) { &mut most } else { &mut refused } = middle;
+            }
+            check_limit(QueuePair::CREATE, "inline_bytes", asked, most)?;
+        }
+        Ok((raw, granted))
+    }
+}
+
+impl QueuePair {
+    pub(super) const CREATE: &str = "create a queue pair";
+
+    pub(super) fn new(parts: QpParts<'_, Device>) -> Result<Self> {
+        let QpParts { pd, send_cq, receive_cq, srq, transport, capacity: mut asked } = parts;
+        let context = &pd.context;
+        // The first message of an iWARP connection is inline.
+        asked.inline_bytes = asked.inline_bytes.max(context.is_iwarp.into());
+        for cq in [send_cq, receive_cq] {
+            context.check_part(Self::CREATE, "completion queue", &cq.context)?;
+        }
+        if let Some(srq) = srq {
+            context.check_part(Self::CREATE, "shared receive queue", &srq.pd.context)?;
+        }
+        context.info.require(Self::CREATE, Capabilities::of(transport))?;
+        asked.check(&context.info.limits)?;
+        let (cqs, srq) =
+            ([send_cq, receive_cq].map(|cq| cq.raw.clone()), srq.map(|srq| srq.raw.clone()));
+        Self::from_parts(Parts { pd: pd.clone(), cqs, srq, transport, asked })
+    }
+
+    fn from_parts(parts: Parts) -> Result<Self> {
+        let (context, asked) = (&parts.pd.context, parts.asked);
+        let (raw, granted) = parts.negotiate()?;
+        let own_receives = u32::from(parts.srq.is_none());
+        let capacity = Capacity {
+            send_depth: granted.max_send_wr,
+            receive_depth: granted.max_recv_wr * own_receives,
+            send_sges: granted.max_send_sge,
+            receive_sges: granted.max_recv_sge * own_receives,
+            inline_bytes: granted.max_inline_data.max(asked.inline_bytes),
+        };
+        let needs_staging = capacity.inline_bytes > granted.max_inline_data;
+        Ok(Self {
+            sends: Gate::new(context.op(Self::CREATE, context.ops.post_send)?),
+            receives: Gate::new(context.op(Self::CREATE, context.ops.post_recv)?),
+            staging: needs_staging.then(|| Staging::new(&parts.pd, &capacity)).transpose()?,
+            attributes: Mutex::new(QpAttributes::to(QpState::Reset)),
+            raw,
+            capacity,
+            parts,
+        })
+    }
+
+    fn vetting(&self) -> Vetting<'_> {
+        Vetting {
+            post: self.sends.provider,
+            qp: self.raw.get(),
+            info: &self.parts.pd.context.info,
+            transport: self.parts.transport,
+            capacity: &self.capacity,
+            staging: self.staging.as_ref(),
+        }
+    }
+
+    /// Fills in the fields of `mask` as the device has them.
+    fn ask(&self, mask: i32) -> Result<QpAttributes> {
+        let (mut attr, mut parts) = Default::default();
+        let query = self.parts.pd.context.verbs.ibv_query_qp;
+        // SAFETY: the queue pair is alive.
+        outcome(unsafe { query(self.raw.get(), &mut attr, mask, &mut parts) })
+            .map_err(|error| failed("query the queue pair", "ibv_query_qp", error))?;
+        Ok(QpAttributes::from_c(&attr, mask))
+    }
+
+    fn check_takes_sends(&self) -> Result<()> {
+        let state = self.attributes.lock().unwrap().state.unwrap_or(QpState::Reset);
+        if state.takes_sends() { Ok(()) } else { Err(Error::too_early_to_send(state)) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn send_otherwise(
+        &self,
+        first: &SendRequest,
+        refusal: Refusal<SendRequest>,
+    ) -> Result<(), PostError> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if refusal.code != CLOSED {
+                return Err(self.vetting().explain(&refusal, first));
+            }
+            self.check_takes_sends().map_err(|error| PostError { posted: 0, error })?;
+            self.vetting().post(first)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn receive_otherwise(
+        &self,
+        first: &ReceiveRequest,
+        refusal: Refusal<ReceiveRequest>,
+    ) -> Result<(), PostError> {
+        if refusal.code == CLOSED {
+            let error = Error::takes_no_receives(RECEIVE, self.parts.srq.is_some());
+            return Err(PostError { posted: 0, error });
+        }
+        let Capacity { receive_depth, receive_sges, .. } = self.capacity;
+        let (post, qp) = (self.receives.provider, self.raw.get());
+        // SAFETY: passed on from the caller.
+        unsafe { refusal.of_receives(post, qp, first, receive_depth, receive_sges) }
+    }
+
+    /// On iWARP the connection manager moves a queue pair beyond INIT, and the path is TCP's.
+    fn for_iwarp(&self, from: QpState, changes: &QpAttributes) -> Result<QpAttributes> {
+        let unsupported = |cause| Error::new(ErrorKind::Unsupported, MODIFY, cause);
+        if changes.path.is_some() || changes.dest_qpn.is_some() {
+            return Err(Error::needs_manager(MODIFY, &self.parts.pd.context.info.name));
+        }
+        let mut passed = QpAttributes { state: changes.state, ..QpAttributes::default() };
+        match changes.state.unwrap_or(from) {
+            // The answers to reads arrive as writes.
+            QpState::Init => {
+                check_transition(Transport::Rc, from, changes)?;
+                passed.access = changes.access.map(|access| access | Access::REMOTE_WRITE);
+                passed.port = changes.port;
+            }
+            QpState::ReadyToSend => passed.state = None,
+            QpState::ReadyToReceive | QpState::Error => {}
+            _ => return Err(unsupported("iWARP goes from RTS only to ERR")),
+        }
+        Ok(passed)
+    }
+}
+
+impl contract::QueuePair for QueuePair {
+    fn number(&self) -> QpNumber {
+        // SAFETY: the queue pair is alive, and its number does not change.
+        QpNumber(unsafe { (*self.raw.get()).qp_num })
+    }
+
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn modify(&self, changes: &QpAttributes) -> Result<()> {
+        let context = &self.parts.pd.context;
+        let mut attributes = self.attributes.lock().unwrap();
+        let to = changes.state.or(attributes.state).unwrap_or(QpState::Reset);
+        let from = match to {
+            // These work from any state, even on a device that cannot be asked any more.
+            QpState::Reset | QpState::Error => attributes.state,
+            _ if context.is_iwarp => attributes.state,
+            _ => self.ask(IBV_QP_STATE)?.state,
+        };
+        let from = from.unwrap_or(QpState::Error);
+        let (to, passed) = match context.is_iwarp {
+            true => (to, self.for_iwarp(from, changes)?),
+            false => (check_transition(self.parts.transport, from, changes)?, *changes),
+        };
+        context.info.check_attributes(attributes.port.unwrap_or(1), &passed)?;
+        if let Some(path) = &passed.path {
+            context.check_path(MODIFY, path)?;
+        }
+        let (mut attr, mask) = passed.to_c();
+        if mask != 0 {
+            // SAFETY: the queue pair is alive.
+            outcome(unsafe { (context.verbs.ibv_modify_qp)(self.raw.get(), &mut attr, mask) })
+                .map_err(|e| failed_on_path(MODIFY, "ibv_modify_qp", passed.path.as_ref(), e))?;
+        }
+        if to == QpState::Reset {
+            *attributes = QpAttributes::default();
+        }
+        attributes.merge(&changes.state(to));
+        self.sends.set_open(to.takes_sends() && !context.is_iwarp && self.staging.is_none());
+        self.receives.set_open(to != QpState::Reset && self.parts.srq.is_none());
+        Ok(())
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        if !self.parts.pd.context.is_iwarp {
+            return self.modify(&QpAttributes::to(QpState::Reset));
+        }
+        // Some drivers report a change to RESET as done, and go on with the requests.
+        let fresh = Self::from_parts(self.parts.clone())?;
+        self.raw
+            .destroy()
+            .map_err(|error| failed("reset the queue pair", "ibv_destroy_qp", error))?;
+        *self = fresh;
+        Ok(())
+    }
+
+    fn query(&self) -> Result<QpAttributes> {
+        let mut attributes = *self.attributes.lock().unwrap();
+        // These are the ones that change by themselves.
+        let (_, moving) = QpAttributes {
+            state: attributes.state,
+            sq_psn: attributes.sq_psn,
+            rq_psn: attributes.rq_psn,
+            ..QpAttributes::default()
+        }
+        .to_c();
+        let mut now = self.ask(moving)?;
+        // iWARP has one state for RESET and INIT.
+        now.state =
+            now.state.filter(|state| !self.parts.pd.context.is_iwarp || state.takes_sends());
+        attributes.merge(&now);
+        Ok(attributes)
+    }
+
+    fn counters(&self) -> Option<Counters> {
+        None
+    }
+
+    #[inline(always)]
+    unsafe fn post_send(&self, first: &SendRequest) -> Result<(), PostError> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match posting::call(self.sends.get(), self.raw.get(), first) {
+                Ok(()) => Ok(()),
+                Err(refusal) => self.send_otherwise(first, refusal),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn post_receive(&self, first: &ReceiveRequest) -> Result<(), PostError> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match posting::call(self.receives.get(), self.raw.get(), first) {
+                Ok(()) => Ok(()),
+                Err(refusal) => self.receive_otherwise(first, refusal),
+            }
+        }
+    }
+
+    unsafe fn bind_window(
+        &self,
+        wr_id: u64,
+        flags: SendFlags,
+        window: Handle,
+        binding: &Binding,
+    ) -> Result<RemoteKey> {
+        let (context, window) = (&self.parts.pd.context, window.0 as *mut ibv_mw);
+        let bind = context.op(SEND, context.ops.bind_mw)?;
+        self.check_takes_sends()?;
+        let mut request = ibv_mw_bind { wr_id, send_flags: flags.bits(), bind_info: *binding };
+        // SAFETY: the caller vouches for the handles, and that nobody else binds the window.
+        unsafe {
+            if (*window).type_ != IBV_MW_TYPE_1 {
+                return Err(Error::not_type_1());
+            }
+            outcome(bind(self.raw.get(), window, &mut request)).map_err(|error| {
+                match error.raw_os_error() {
+                    Some(libc::ENOMEM) => {
+                        Error::queue_full(SEND, "send_depth", self.capacity.send_depth)
+                    }
+                    _ => failed("bind the window", "ibv_bind_mw", error),
+                }
+            })?;
+            Ok(RemoteKey((*window).rkey))
+        }
+    }
+}

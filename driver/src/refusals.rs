@@ -1,0 +1,60 @@
+//! The errors that every device gives in the same words.
+
+use crate::{Error, ErrorKind, QpState};
+
+#[doc(hidden)]
+impl Error {
+    #[cold]
+    pub fn foreign_part(operation: &'static str, what: &str) -> Self {
+        let cause = format_args!("the {what} belongs to another opening of a device");
+        Self::new(ErrorKind::InvalidInput, operation, cause)
+            .with_remedy("make all parts from one open device")
+    }
+
+    #[cold]
+    pub fn queue_full(operation: &'static str, field: &str, depth: u32) -> Self {
+        let cause = format_args!("all {depth} slots ({field}) are taken");
+        Self::new(ErrorKind::QueueFull, operation, cause).with_remedy(
+            "poll the completions of signaled requests, which frees them, or create a deeper queue",
+        )
+    }
+
+    #[cold]
+    pub fn too_early_to_send(state: QpState) -> Self {
+        let cause = format_args!("the queue pair is in {state}, and sends need RTS");
+        Self::new(ErrorKind::InvalidState, "post to the send queue", cause)
+            .with_remedy("connect it first")
+    }
+
+    /// The queue pair shares its receives or, if not, is in RESET.
+    #[cold]
+    pub fn takes_no_receives(operation: &'static str, shares: bool) -> Self {
+        match shares {
+            true => {
+                Self::new(ErrorKind::InvalidInput, operation, "the queue pair shares its receives")
+                    .with_remedy("post it to the shared receive queue")
+            }
+            false => Self::new(ErrorKind::InvalidState, operation, "the queue pair is in RESET")
+                .with_remedy("move it to INIT first"),
+        }
+    }
+
+    #[cold]
+    pub fn no_channel() -> Self {
+        Self::new(ErrorKind::InvalidInput, "arm the completion queue", "it has no channel")
+            .with_remedy("create it from a completion channel")
+    }
+
+    #[cold]
+    pub fn not_type_1() -> Self {
+        Self::new(ErrorKind::InvalidInput, "bind the window", "it is not of type 1")
+            .with_remedy("bind a type 2 window with a request")
+    }
+
+    #[cold]
+    pub fn needs_manager(operation: &'static str, device: &str) -> Self {
+        let cause = format_args!("{device} is iWARP, which lacks CONNECT_BY_ADDRESS");
+        Self::new(ErrorKind::Unsupported, operation, cause)
+            .with_remedy("use a Listener and Connection::connect, which work on every device")
+    }
+}
