@@ -28,7 +28,7 @@ enum Command {
         json: bool,
     },
     /// Measure latency, message rate and bandwidth between two processes
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
 }
 
 /// Ends the program as the parser does, for flags that do not go together.

@@ -77,6 +77,7 @@ fn bench_takes_perftests_flags() {
         "ib_write_lat -s 1 -I 0 -n 300",
         "atomic-bw -b -q 3 -t 1 -n 100",
         "read-bw -s 0 -D 0.05",
+        "send-bw -R -q 3 -b -n 100 --sl 3 --tclass 0x60 --pkey 0xffff --gid-type v2",
     ] {
         let reports = objects(&format!("bench {flags}"));
         assert!(

@@ -3,16 +3,18 @@
 //! `cargo run --release --example copy_file -- FROM TO`
 //!
 //! This process exposes the file and then only waits. A second one pulls it, a few chunks at a
-//! time, and sends back the checksum of what it wrote. They swap addresses over a pipe.
+//! time, and sends back the checksum of what it wrote.
 
 #![forbid(unsafe_code)]
 
-use ferroce::{Access, Buffer, CompletionQueue, Device, QueuePair, RemoteSlice, Request};
+use ferroce::{
+    Access, Buffer, CompletionQueue, Connection, Device, Listener, RemoteSlice, Request,
+};
 use std::error::Error;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::Write;
 use std::path::Path;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -24,7 +26,7 @@ const PULL: &str = "--pull";
 
 fn main() -> ExitCode {
     let result = match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
-        [flag, to] if flag == PULL => pull(to.as_ref()),
+        [flag, address, to] if flag == PULL => pull(&address.to_string_lossy(), to.as_ref()),
         [from, to] => offer(from.as_ref(), to.as_ref()),
         _ => {
             eprintln!("usage: copy_file FROM TO");
@@ -38,13 +40,6 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
-}
-
-/// Swaps addresses, one line each way, and connects.
-fn connect(qp: &mut QueuePair, mut to_peer: impl Write, from_peer: impl io::Read) -> Result<()> {
-    writeln!(to_peer, "{}", qp.address())?;
-    let line = BufReader::new(from_peer).lines().next().ok_or("the other process ended")??;
-    Ok(qp.connect(&line.parse()?)?)
 }
 
 /// Waits for a request to succeed, and returns its buffer.
@@ -66,11 +61,10 @@ fn offer(from: &Path, to: &Path) -> Result<()> {
     qp.receive(0, pd.buffer(4)?)?;
 
     let start = Instant::now();
+    let listener = Listener::bind(&device, "localhost:0")?;
     let mut command = Command::new(std::env::current_exe()?);
-    let mut child =
-        command.arg(PULL).arg(to).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    connect(&mut qp, child.stdin.take().ok_or("no pipe")?, child.stdout.take().ok_or("no pipe")?)?;
-    qp.post(Request::send(&file.remote().to_bytes()).unsignaled())?;
+    let mut child = command.args([PULL, &listener.local_addr().to_string()]).arg(to).spawn()?;
+    listener.next(PATIENCE)?.accept(&mut qp, &file.remote().to_bytes(), PATIENCE)?;
 
     // The reads need nothing of this thread.
     if !child.wait()?.success() {
@@ -84,16 +78,14 @@ fn offer(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-fn pull(to: &Path) -> Result<()> {
-    let mut output = File::create(to).map_err(|error| format!("cannot create {to:?}: {error}"))?;
-
+fn pull(address: &str, to: &Path) -> Result<()> {
     let device = Device::open()?;
     let pd = device.protection_domain()?;
     let mut cq = device.completion_queue(256)?;
     let mut qp = pd.queue_pair(&cq).build()?;
-    qp.receive(0, pd.buffer(20)?)?;
-    connect(&mut qp, io::stdout(), io::stdin())?;
-    let file = RemoteSlice::from_bytes(finish(&mut cq)?.ok_or("no buffer")?[..].try_into()?);
+    let connection = Connection::connect(&mut qp, address, &[], PATIENCE)?;
+    let file = RemoteSlice::from_bytes(connection.private_data()[..20].try_into()?);
+    let mut output = File::create(to).map_err(|error| format!("cannot create {to:?}: {error}"))?;
 
     let mut idle: Vec<_> = pd.buffer(CHUNK * CHUNKS_IN_FLIGHT)?.into_chunks(CHUNK).collect();
     let (mut asked, mut written, mut checksum) = (0, 0, crc32fast::Hasher::new());

@@ -1,18 +1,23 @@
 //! A write and a send between two queue pairs.
 
-use ferroce::{Access, Device, Request};
-use std::time::Duration;
+use ferroce::{Access, Connection, Device, Listener, Request};
+use std::{thread, time::Duration};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 fn main() -> ferroce::Result<()> {
     let device = Device::open()?;
     let pd = device.protection_domain()?;
     let mut cq = device.completion_queue(512)?;
 
-    // Two processes would swap these addresses, as text or as bytes.
+    // A client and a server, which could as well be on two hosts.
     let mut client = pd.queue_pair(&cq).build()?;
     let mut server = pd.queue_pair(&cq).build()?;
-    client.connect(&server.address())?;
-    server.connect(&client.address())?;
+    let listener = Listener::bind(&device, "localhost:0")?;
+    thread::scope(|scope| {
+        scope.spawn(|| listener.next(TIMEOUT)?.accept(&mut server, &[], TIMEOUT));
+        Connection::connect(&mut client, listener.local_addr(), &[], TIMEOUT)
+    })?;
 
     // The client writes into the server's memory, and then tells it so.
     let board = pd.expose(Access::REMOTE_WRITE).allocate(11)?;
@@ -20,7 +25,7 @@ fn main() -> ferroce::Result<()> {
     client.post(Request::write("hello, RDMA", board.remote()).unsignaled())?;
     client.post(Request::send("look at the board").unsignaled())?;
 
-    let message = cq.next(Duration::from_secs(5))?;
+    let message = cq.next(TIMEOUT)?;
     message.check()?;
     println!("{}", String::from_utf8_lossy(message.data()));
     println!("{}", String::from_utf8_lossy(&board.to_vec()));

@@ -1,8 +1,10 @@
 //! A queue pair's address, and its encodings.
 
 use crate::Device;
+use crate::device::FULL_MEMBER;
+use crate::raw::Settings;
 use ferroce_driver::{
-    Error, ErrorKind, Gid, GlobalRoute, LinkLayer, Mtu, Path, Psn, QpNumber, Result, Transport,
+    Error, ErrorKind, Gid, GidType, GlobalRoute, Mtu, Path, Psn, QpNumber, Result, Transport,
 };
 use std::fmt;
 use std::str::FromStr;
@@ -25,6 +27,8 @@ pub struct QpAddress {
     pub(crate) qkey: u32,
     pub(crate) lid: u16,
     pub(crate) gid: Gid,
+    pub(crate) gid_type: GidType,
+    pub(crate) pkey: u16,
 }
 
 impl QpAddress {
@@ -63,20 +67,58 @@ impl QpAddress {
         self.mtu
     }
 
-    /// The way to it from `device`'s port.
+    /// The way to it from `device`'s port, with the device's service level and traffic class.
     pub fn path_from(&self, device: &Device) -> Path {
-        let mut path = Path::new(device.port().number);
+        let (port, ours) = (device.port(), device.gid());
+        let mut path = Path::new(port.number);
         path.dlid = self.lid;
-        if device.port().link_layer == LinkLayer::Ethernet {
-            path.global = Some(GlobalRoute::new(self.gid, device.gid().index));
+        // Within a subnet LIDs are enough, unless one is too long for its field.
+        let is_near = self.gid.0[..8] == ours.gid.0[..8] && self.lid != 0 && port.lid != 0;
+        if port.needs_global_route || !is_near {
+            path.global = Some(GlobalRoute::new(self.gid, ours.index));
         }
-        path
+        Settings::new(device).classify(path)
+    }
+
+    /// Refuses a peer that would drop every packet from `device`, and never say why.
+    pub(crate) fn check_reachable(&self, operation: &'static str, device: &Device) -> Result<()> {
+        let (name, ours, pkey) = (&device.info().name, device.gid(), device.pkey());
+        let (cause, remedy) = if self.gid.to_ip().is_loopback() && !ours.gid.to_ip().is_loopback() {
+            (
+                format!(
+                    "the peer is on a soft NIC at {}, and this end on {name}",
+                    self.gid.to_ip()
+                ),
+                "FERROCE_DEVICE",
+            )
+        } else if self.gid_type != ours.gid_type {
+            let cause = format!(
+                "the peer's GID is for {}, and {name}'s for {}",
+                self.gid_type, ours.gid_type
+            );
+            (cause, "FERROCE_GID_TYPE or FERROCE_DEVICE")
+        } else if (self.pkey ^ pkey) & !FULL_MEMBER != 0 {
+            (
+                format!("the peer's pkey is {:#06x}, and {name}'s {pkey:#06x}", self.pkey),
+                "FERROCE_PKEY",
+            )
+        } else if (self.pkey | pkey) & FULL_MEMBER == 0 {
+            (format!("both ends are limited members of partition {pkey:#06x}"), "FERROCE_PKEY")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::AddressMismatch, operation, cause).with_remedy(format_args!(
+            "set {remedy} on both ends; `ferroce devices` lists the choices"
+        )))
     }
 
     /// The address in 40 bytes. A later version may have more.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = vec![VERSION, self.transport as u8, self.mtu.code(), self.read_depth];
-        for word in [self.number.0, self.psn.0, self.qkey, self.lid.into()] {
+        let number = (self.gid_type as u32) << 24 | self.number.0;
+        for word in
+            [number, self.psn.0, self.qkey, u32::from(self.pkey) << 16 | u32::from(self.lid)]
+        {
             bytes.extend(word.to_be_bytes());
         }
         bytes.extend(self.gid.0);
@@ -103,10 +145,12 @@ impl QpAddress {
                 transport: Transport::from_code(bytes[1].into())?,
                 mtu: Mtu::from_code(bytes[2])?,
                 read_depth: bytes[3],
-                number: Some(QpNumber(word(1))).filter(|number| *number <= QpNumber::MAX)?,
+                gid_type: *GidType::ALL.get(usize::from(bytes[4]))?,
+                number: QpNumber(word(1) & QpNumber::MAX.0),
                 psn: Some(Psn(word(2))).filter(|psn| *psn <= Psn::MAX)?,
                 qkey: word(3),
-                lid: word(4).try_into().ok()?,
+                pkey: (word(4) >> 16) as u16,
+                lid: word(4) as u16,
                 gid: Gid(*bytes[20..].first_chunk()?),
             })
         };
@@ -148,7 +192,7 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    const BODY: &str = "010205100001400200abcdef1122334400000007fe800000000000000000000000000001";
+    const BODY: &str = "010205100201400200abcdef1122334480010007fe800000000000000000000000000001";
 
     fn sealed(body: &str) -> Vec<u8> {
         let body = hex::decode(body).unwrap();
@@ -165,6 +209,8 @@ mod tests {
             psn: Psn(0xab_cdef),
             qkey: 0x1122_3344,
             lid: 7,
+            pkey: 0x8001,
+            gid_type: GidType::RoceV2,
             gid: "fe80::1".parse::<std::net::IpAddr>().unwrap().into(),
         };
         assert_eq!(QpAddress::from_bytes(&sealed(BODY)).unwrap(), expected);

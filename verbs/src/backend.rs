@@ -1,28 +1,27 @@
 //! Which kind of device is behind an object. A `match` picks its code once for each call.
 
-use ferroce_driver::Result;
+use ferroce_driver::{Error, Result, hardware};
 use ferroce_soft_nic as soft;
 
 #[derive(Debug)]
-pub(crate) enum Backend<S> {
+pub(crate) enum Backend<S, H> {
     Soft(S),
+    Hardware(H),
 }
 
-pub(crate) type Device = Backend<soft::Device>;
-pub(crate) type ProtectionDomain = Backend<soft::ProtectionDomain>;
-pub(crate) type Region = Backend<soft::Region>;
-pub(crate) type Window = Backend<soft::Window>;
-pub(crate) type AddressHandle = Backend<soft::AddressHandle>;
-pub(crate) type Channel = Backend<soft::Channel>;
-pub(crate) type CompletionQueue = Backend<soft::CompletionQueue>;
-pub(crate) type SharedReceiveQueue = Backend<soft::SharedReceiveQueue>;
-pub(crate) type QueuePair = Backend<soft::QueuePair>;
+macro_rules! objects {
+    ($($name:ident),*) => {$(pub(crate) type $name = Backend<soft::$name, hardware::$name>;)*};
+}
+
+objects!(Device, ProtectionDomain, Region, Window, AddressHandle, Channel, CompletionQueue);
+objects!(SharedReceiveQueue, QueuePair, Listener, Connection);
 
 /// Runs `$body` on the device's own object.
 macro_rules! dispatch {
     ($backend:expr, $object:ident => $body:expr) => {
         match $backend {
             $crate::backend::Backend::Soft($object) => $body,
+            $crate::backend::Backend::Hardware($object) => $body,
         }
     };
 }
@@ -35,13 +34,24 @@ macro_rules! create {
                 $(use $crate::backend::soft_part as $own;)?
                 $crate::backend::Backend::Soft($body)
             }
+            $crate::backend::Backend::Hardware($device) => {
+                $(use $crate::backend::hardware_part as $own;)?
+                $crate::backend::Backend::Hardware($body)
+            }
         }
     };
 }
 
 pub(crate) use {create, dispatch};
 
-pub(crate) fn soft_part<S>(part: &Backend<S>) -> Result<&S> {
-    let Backend::Soft(part) = part;
-    Ok(part)
+pub(crate) fn soft_part<S, H>(part: &Backend<S, H>) -> Result<&S> {
+    if let Backend::Soft(part) = part { Ok(part) } else { Err(foreign()) }
+}
+
+pub(crate) fn hardware_part<S, H>(part: &Backend<S, H>) -> Result<&H> {
+    if let Backend::Hardware(part) = part { Ok(part) } else { Err(foreign()) }
+}
+
+fn foreign() -> Error {
+    Error::foreign_part("create the queue", "completion queue, channel or shared receive queue")
 }

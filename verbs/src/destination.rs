@@ -33,6 +33,7 @@ impl Destination {
             return Err(Error::new(ErrorKind::InvalidInput, "address datagrams", cause)
                 .with_remedy("connect to it instead"));
         }
+        address.check_reachable("address datagrams", pd.device())?;
         Self::new(pd, &address.path_from(pd.device()), address.number, address.qkey)
     }
 

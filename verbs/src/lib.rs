@@ -15,10 +15,15 @@
 //! - **Objects drop in any order.** Each keeps what it needs alive.
 //!
 //! Posting and polling allocate nothing. The [`raw`] layer takes addresses and keys instead.
+//!
+//! The `tokio` feature adds `AsyncCompletionQueue`, and async ways to connect and accept.
 
 mod address;
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod backend;
 mod completion;
+mod connection;
 mod destination;
 mod device;
 mod ledger;
@@ -31,9 +36,14 @@ mod request;
 mod shared_receive_queue;
 
 pub use address::QpAddress;
+#[cfg(feature = "tokio")]
+pub use asynchronous::AsyncCompletionQueue;
 pub use completion::{Completion, CompletionChannel, CompletionQueue, Completions};
+pub use connection::{Connectable, Connection, ConnectionRequest, Listener};
 pub use destination::Destination;
-pub use device::{Device, DeviceBuilder, Link, devices};
+pub use device::{Device, DeviceBuilder, Link, devices, unusable_devices};
+#[doc(hidden)]
+pub use ferroce_driver::parse_number;
 pub use ferroce_driver::{
     Access, Capabilities, Capacity, Counters, DeviceInfo, DeviceKind, Error, ErrorKind, Event,
     GRH_BYTES, Gid, GidEntry, GidType, GlobalRoute, Limits, LinkLayer, Mtu, Notify, Operation,

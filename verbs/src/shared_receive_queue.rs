@@ -2,9 +2,8 @@
 
 use crate::ledger::{self, Pool, Slot};
 use crate::memory::{Parcel, SgeList};
-use crate::queue_pair::full;
 use crate::{ProtectionDomain, Refused, Sink, raw};
-use ferroce_driver::{QueueId, ReceiveRequest, Result, Sge};
+use ferroce_driver::{Error, QueueId, ReceiveRequest, Result, Sge};
 use std::fmt;
 use std::sync::Arc;
 
@@ -55,8 +54,10 @@ impl SharedReceiveQueue {
         let refuse = |error, slot: Option<Slot>| {
             Refused::new(error, slot.into_iter().map(|slot| (tag, slot.memory.open())).collect())
         };
-        let wr_id = (self.pool.put(Slot::receive(tag, Parcel::new(memory), false)))
-            .map_err(|slot| refuse(full(POST, "depth", self.pool.depth()), Some(slot)))?;
+        let wr_id =
+            (self.pool.put(Slot::receive(tag, Parcel::new(memory), false))).map_err(|slot| {
+                refuse(Error::queue_full(POST, "depth", self.pool.depth()), Some(slot))
+            })?;
         // SAFETY: the pool holds the memory until the receive completes or the queue is gone.
         unsafe { self.raw.post(&mut [ReceiveRequest::new(wr_id, sges)]) }
             .map_err(|refusal| refuse(refusal.error, self.pool.take(ledger::split(wr_id).1)))

@@ -126,6 +126,7 @@ fn fit(options: &Options, device: &Device, work: &Measurements) -> Vec<Plan> {
         plans.retain(|plan| plan.test.verb != Verb::Atomic);
     }
     for plan in &mut plans {
+        plan.rdma_cm |= !device.info().capabilities.contains(Capabilities::CONNECT_BY_ADDRESS);
         if plan.connection == Connection::Ud && options.sizes_are_ours() {
             plan.bytes = plan.bytes.min(plan.mtu.unwrap_or(device.port().mtu.bytes()));
         }

@@ -3,7 +3,7 @@
 use super::plan::{Connection, Length, MemoryKind, Plan, Test, Verb};
 use crate::units;
 use clap::{Args, value_parser};
-use ferroce::{Device, Link, Mtu};
+use ferroce::{Device, DeviceBuilder, GidType, Link, Mtu, parse_number};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ pub(crate) struct Options {
     #[arg(long, hide = true)]
     second: bool,
 
-    /// The device [default: FERROCE_DEVICE, or the best one]
+    /// The device, and perhaps its port, as in mlx5_0:1 [default: FERROCE_DEVICE, or the best one]
     #[arg(short, long)]
     device: Option<String>,
     /// The soft NIC's link
@@ -45,6 +45,21 @@ pub(crate) struct Options {
     /// The local IP address
     #[arg(long, value_name = "IP")]
     pub(super) addr: Option<IpAddr>,
+    /// The type of GID: roce-v2 or roce-v1 [default: v2 where there is one]
+    #[arg(long, value_name = "TYPE")]
+    gid_type: Option<GidType>,
+    /// The partition's key, such as 0x8001
+    #[arg(long, value_parser = parse_number::<u16>)]
+    pkey: Option<u16>,
+    /// The service level, 0 to 15
+    #[arg(short = 'S', long, alias = "sl", value_name = "LEVEL", value_parser = parse_number::<u8>)]
+    service_level: Option<u8>,
+    /// The traffic class, 0 to 255
+    #[arg(long, alias = "tclass", value_name = "CLASS", value_parser = parse_number::<u8>)]
+    traffic_class: Option<u8>,
+    /// Connect through a listener, as iWARP always does
+    #[arg(short = 'R', long, alias = "rdma_cm")]
+    rdma_cm: bool,
     /// Pin the client to CPU A and the server to CPU B
     #[arg(long, value_name = "A,B", value_parser = parse_cpus)]
     pub(super) cpus: Option<[usize; 2]>,
@@ -168,6 +183,11 @@ impl Options {
         if post_list > self.tx_depth {
             return Err(format!("-l {post_list} is above the depth; add -t {post_list}"));
         }
+        if self.rdma_cm && (self.connection != Connection::Rc || self.mtu.is_some()) {
+            return Err(
+                "-R makes RC connections with the path's MTU; leave out -c and -m".to_owned()
+            );
+        }
         let mut rows: Vec<(Test, u32)> = match test {
             Some(test) => {
                 self.check(test)?;
@@ -198,6 +218,7 @@ impl Options {
             inline_bytes: self.inline_size,
             bidirectional: self.bidirectional,
             events: self.events,
+            rdma_cm: self.rdma_cm,
             seed: fastrand::u64(..),
         };
         Ok(rows.into_iter().map(plan).collect())
@@ -234,16 +255,19 @@ impl Options {
     }
 
     pub(super) fn open_device(&self) -> ferroce::Result<Device> {
-        let mut builder = Device::builder();
-        if let Some(name) = &self.device {
-            builder = builder.device(name);
+        fn set<T>(
+            to: DeviceBuilder,
+            how: fn(DeviceBuilder, T) -> DeviceBuilder,
+            flag: Option<T>,
+        ) -> DeviceBuilder {
+            flag.into_iter().fold(to, how)
         }
-        if let Some(link) = self.link {
-            builder = builder.link(link);
-        }
-        if let Some(addr) = self.addr {
-            builder = builder.addr(addr);
-        }
-        builder.open()
+        let builder = set(Device::builder(), DeviceBuilder::device, self.device.as_deref());
+        let builder = set(builder, DeviceBuilder::link, self.link);
+        let builder = set(builder, DeviceBuilder::addr, self.addr);
+        let builder = set(builder, DeviceBuilder::gid_type, self.gid_type);
+        let builder = set(builder, DeviceBuilder::pkey, self.pkey);
+        let builder = set(builder, DeviceBuilder::service_level, self.service_level);
+        set(builder, DeviceBuilder::traffic_class, self.traffic_class).open()
     }
 }

@@ -100,6 +100,7 @@ pub(super) struct Plan {
     pub(super) inline_bytes: Option<u32>,
     pub(super) bidirectional: bool,
     pub(super) events: bool,
+    pub(super) rdma_cm: bool,
     /// Decides the bytes that are moved.
     pub(super) seed: u64,
 }

@@ -4,16 +4,22 @@ use super::control::Control;
 use super::plan::{Connection, MemoryKind, Plan, Side, Verb};
 use anyhow::{Context, Result, ensure};
 use ferroce::{
-    Access, Buffer, CompletionQueue, Destination, Device, ExposedMemory, GRH_BYTES, Memory, Mtu,
-    ProtectionDomain, QueuePair, RemoteSlice,
+    Access, Buffer, Capabilities, CompletionQueue, Destination, Device, ExposedMemory, GRH_BYTES,
+    GidType, Listener, Memory, Mtu, ProtectionDomain, QueuePair, RemoteSlice,
 };
 use serde::{Deserialize, Serialize};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 /// The library's default.
 const LATENCY_DEPTH: u32 = 128;
 
 /// Heap memory starts a page, as it does in perftest and in the library, so all are copied alike.
 const PAGE: usize = 4096;
+
+const HANDSHAKE: Duration = Duration::from_secs(30);
+/// How long an unreliable write may be on its way after it has completed.
+const LATEST_ARRIVAL: Duration = Duration::from_secs(2);
 
 /// A queue pair with what its requests need.
 pub(super) struct Lane {
@@ -39,12 +45,17 @@ pub(super) struct Rig {
     pub(super) rounds_total: u64,
     /// Messages received since the warm-up.
     pub(super) received: u64,
+    /// The most messages in a round. Where a send must find a receive, it is those that are posted.
+    pub(super) longest_round: u64,
+    /// Whether requests complete when TCP has them, and only a read shows that they have arrived.
+    pub(super) completes_early: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
     addresses: Vec<String>,
     target: [u8; 20],
+    listener: Option<SocketAddr>,
 }
 
 /// What a side found after the last round.
@@ -136,6 +147,9 @@ impl Rig {
             !verb.fetches() && plan.bytes <= plan.inline_bytes.unwrap_or(most_inline.min(64));
         let inline = is_inline.then(|| plan.pattern(side));
         let remote = RemoteSlice::EMPTY;
+        let can_overrun = verb == Verb::Send
+            && !plan.test.latency
+            && !device.info().capabilities.contains(Capabilities::RNR_RETRY);
         let mut rig = Self {
             plan,
             side,
@@ -147,6 +161,8 @@ impl Rig {
             remote,
             rounds_total: 0,
             received: 0,
+            longest_round: if can_overrun { receive_depth.into() } else { u64::MAX },
+            completes_early: !verb.fetches() && device.gid().gid_type == GidType::Iwarp,
         };
         if !is_inline && plan.posts(side) {
             rig.stock(&pd, send_depth)?;
@@ -172,13 +188,25 @@ impl Rig {
 
     fn connect(&mut self, pd: &ProtectionDomain, control: &mut Control) -> Result<()> {
         let addresses = self.lanes.iter().map(|lane| lane.qp.address().to_string()).collect();
-        let ours = Offer { addresses, target: self.target.remote().to_bytes() };
+        let place = (pd.device().addr().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0);
+        let listens = self.plan.rdma_cm && self.side == Side::Server;
+        let listener = listens.then(|| Listener::bind(pd.device(), place)).transpose()?;
+        let target = self.target.remote().to_bytes();
+        let ours =
+            Offer { addresses, target, listener: listener.as_ref().map(Listener::local_addr) };
         let theirs = control.swap(self.side == Side::Client, &ours)?;
         self.remote = RemoteSlice::from_bytes(theirs.target);
         for (lane, address) in self.lanes.iter_mut().zip(&theirs.addresses) {
             let address = address.parse()?;
             if self.plan.connection != Connection::Ud {
-                lane.qp.connect(&address)?;
+                let qp = &mut lane.qp;
+                match (&listener, theirs.listener) {
+                    (Some(ours), _) => drop(ours.next(HANDSHAKE)?.accept(qp, &[], HANDSHAKE)?),
+                    (_, Some(theirs)) => {
+                        drop(ferroce::Connection::connect(qp, theirs, &[], HANDSHAKE)?)
+                    }
+                    _ => qp.connect(&address)?,
+                }
                 continue;
             }
             let (bytes, mtu) = (self.plan.bytes, lane.qp.address().mtu().min(address.mtu()));
@@ -200,11 +228,21 @@ impl Rig {
     }
 
     pub(super) fn verify(&self) -> Findings {
+        let start = Instant::now();
+        let may_be_late =
+            self.plan.connection == Connection::Uc && self.plan.test.verb == Verb::Write;
+        while may_be_late && self.flaw().is_some() && start.elapsed() < LATEST_ARRIVAL {
+            std::thread::yield_now();
+        }
+        Findings { flaw: self.flaw(), received: self.received }
+    }
+
+    fn flaw(&self) -> Option<String> {
         let (plan, peer) = (&self.plan, self.side.other());
         let total = self.rounds_total * u64::from(plan.qps);
         let word =
             |memory: &ExposedMemory| memory.atomic(0).load(std::sync::atomic::Ordering::SeqCst);
-        let flaw = match plan.test.verb {
+        match plan.test.verb {
             Verb::Atomic if plan.posts(peer) && word(&self.target) != total => {
                 Some(format!("{total} additions of 1 came to {}", word(&self.target)))
             }
@@ -214,8 +252,7 @@ impl Rig {
             .then(|| format!("the last of {total} additions found {}", word(&self.landing))),
             verb if plan.posts(if verb.fetches() { self.side } else { peer }) => self.compare(),
             _ => None,
-        };
-        Findings { flaw, received: self.received }
+        }
     }
 
     fn compare(&self) -> Option<String> {

@@ -58,10 +58,10 @@ pub(super) fn measure(
     lead(&mut rig, control, &mut samples, 1)?;
     let mut pace = loop {
         let took = lead(&mut rig, control, &mut samples, count)?;
-        if took >= WARM || count >= most {
+        if took >= WARM || count >= most.min(rig.longest_round) {
             break count as f64 / took.as_secs_f64();
         }
-        count *= 2;
+        count = (count * 2).min(rig.longest_round);
     };
     rig.wipe();
     control.send(&Order::Wipe)?;
@@ -79,6 +79,7 @@ pub(super) fn measure(
             break;
         }
         let count = ((pace * next.as_secs_f64()) as u64).saturating_add(1).min(most - iterations);
+        let count = count.min(rig.longest_round);
         elapsed += lead(&mut rig, control, &mut samples, count)?;
         iterations += count;
         pace = iterations as f64 / elapsed.as_secs_f64();

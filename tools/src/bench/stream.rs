@@ -4,7 +4,7 @@ use super::plan::{Connection, Verb};
 use super::rig::{Lane, Rig};
 use super::watchdog::{NAP, Watchdog};
 use anyhow::{Context, Result, ensure};
-use ferroce::{Destination, QueuePair, RemoteSlice, Request, Source};
+use ferroce::{Destination, Memory, QueuePair, RemoteSlice, Request, Source};
 use std::time::{Duration, Instant};
 
 /// Posts `count` requests on each queue pair if this side posts, and takes the other side's sends.
@@ -17,8 +17,12 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
     let mut unposted = vec![if posts { count } else { 0 }; rig.lanes.len()];
     let (mut unfinished, mut expected) = (total * u64::from(posts), total * u64::from(receives));
     let (start, mut took) = (Instant::now(), None);
+    let mut must_confirm = posts && rig.completes_early;
 
     loop {
+        if unfinished == 0 && std::mem::take(&mut must_confirm) {
+            unfinished = confirm(&mut rig.lanes)?;
+        }
         if unfinished == 0 && took.is_none() {
             took = Some(start.elapsed());
             dog.done()?;
@@ -58,7 +62,10 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
                 } else {
                     unfinished -= 1;
                     if rig.inline.is_none() {
-                        lane.idle.push(completion.into_memory());
+                        match completion.into_memory() {
+                            Memory::None => {}
+                            memory => lane.idle.push(memory),
+                        }
                     }
                 }
             }
@@ -74,6 +81,15 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
             expected = 0;
         }
     }
+}
+
+/// Posts an empty read on each queue pair, which cannot pass what went before. Returns how many.
+#[cold]
+fn confirm(lanes: &mut [Lane]) -> Result<u64> {
+    for (tag, lane) in (0..).zip(&mut *lanes) {
+        lane.qp.post(Request::read((), RemoteSlice::EMPTY).tag(tag))?;
+    }
+    Ok(lanes.len() as u64)
 }
 
 #[inline(always)]

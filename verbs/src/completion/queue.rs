@@ -45,10 +45,16 @@ impl CompletionQueue {
         Ok(Completions(&mut self.0))
     }
 
+    /// Whether the next batch has a completion.
+    #[inline]
+    pub(crate) fn is_ready(&mut self) -> Result<bool> {
+        Ok(self.poll()?.0.settle())
+    }
+
     /// As [`poll`](Self::poll), but sleeps while there is none, for up to `timeout`. No wake-up
     /// can be lost, and the queue needs no channel.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completions<'_>> {
-        if !self.poll()?.0.settle() {
+        if !self.is_ready()? {
             let start = Instant::now();
             loop {
                 let left = timeout.saturating_sub(start.elapsed());

@@ -1,6 +1,6 @@
 //! Posting many requests with one call to the device.
 
-use super::{QueuePair, full};
+use super::QueuePair;
 use crate::ledger::{Facts, SPECIAL, Slot};
 use crate::memory::{Parcel, SgeList};
 use crate::request::Details;
@@ -65,7 +65,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         }
         let qp = &mut *self.qp;
         let Some((request, sges, slots)) = qp.sends.place(self.staged) else {
-            let error = full(POST, "send_depth", qp.sends.slots.writer.depth());
+            let error = Error::queue_full(POST, "send_depth", qp.sends.slots.writer.depth());
             return Err(refuse(error, tag, memory.into_memory()));
         };
         let mut list = SgeList::new(sges, &qp.pd);
@@ -337,10 +337,7 @@ impl Drop for ReceiveBatch<'_> {
 #[cold]
 fn no_receive_room(qp: &QueuePair) -> Error {
     match qp.pool {
-        Some(_) => {
-            Error::new(ErrorKind::InvalidInput, RECEIVE, "the queue pair shares its receives")
-                .with_remedy("post it to the shared receive queue")
-        }
-        None => full(RECEIVE, "receive_depth", qp.receives.slots.writer.depth()),
+        Some(_) => Error::takes_no_receives(RECEIVE, true),
+        None => Error::queue_full(RECEIVE, "receive_depth", qp.receives.slots.writer.depth()),
     }
 }

@@ -35,7 +35,14 @@ impl<'a, Cq, Srq> QueuePairBuilder<'a, Cq, Srq> {
         let mut capacity = Capacity::default();
         (capacity.send_depth, capacity.receive_depth) = (128, 128);
         (capacity.send_sges, capacity.receive_sges, capacity.inline_bytes) = (1, 1, 64);
-        Self { pd, send_cq: cq, receive_cq: cq, srq: None, capacity, settings: Settings::default() }
+        Self {
+            pd,
+            send_cq: cq,
+            receive_cq: cq,
+            srq: None,
+            capacity,
+            settings: Settings::new(pd.device()),
+        }
     }
 
     /// Has its receives complete on another queue than its sends.
@@ -65,7 +72,8 @@ impl<'a, Cq, Srq> QueuePairBuilder<'a, Cq, Srq> {
         inline_bytes: u32 => capacity,
         /// The remote operations that the peer may try. By default all: it still needs a key.
         access: Access => settings,
-        /// The largest packet. By default the port's. A connection uses the smaller of its ends'.
+        /// The largest packet. By default the port's. A connection uses the smaller of its ends',
+        /// or the path's if a listener makes it.
         mtu: Mtu => settings,
         /// How many reads and atomics may be in flight, each way. By default the device's most.
         read_depth: u8 => settings,
@@ -81,6 +89,10 @@ impl<'a, Cq, Srq> QueuePairBuilder<'a, Cq, Srq> {
         min_rnr_timer: u8 => settings,
         /// The key that datagrams must carry to be received.
         qkey: u32 => settings,
+        /// The service level of its connection, 0 to 15. By default the device's.
+        service_level: u8 => settings,
+        /// The traffic class of its connection. By default the device's.
+        traffic_class: u8 => settings,
     }
 }
 

@@ -6,7 +6,6 @@ mod work_queue;
 
 pub use batch::{ReceiveBatch, SendBatch};
 pub use builder::QueuePairBuilder;
-pub(crate) use work_queue::full;
 
 use crate::ledger::Pool;
 use crate::{
@@ -26,7 +25,7 @@ use work_queue::WorkQueue;
 /// It can move to another thread than its completion queue's. Dropping it ends its requests, and
 /// frees their memory.
 pub struct QueuePair {
-    raw: raw::QueuePair,
+    pub(crate) raw: raw::QueuePair,
     /// The memory in its shared receive queue, which must outlive `raw`.
     pool: Option<Arc<Pool>>,
     sends: WorkQueue<SendRequest>,
@@ -81,6 +80,8 @@ impl QueuePair {
 
     /// Connects it to the queue pair at `peer`, and makes it ready to send. The peer does the same
     /// with [this one's address](Self::address); requests that come sooner are retried.
+    ///
+    /// iWARP cannot do this. [`Connection::connect`](crate::Connection::connect) works everywhere.
     pub fn connect(&mut self, peer: &QpAddress) -> Result<()> {
         self.raw.connect(peer)
     }

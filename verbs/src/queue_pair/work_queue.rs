@@ -2,8 +2,8 @@
 
 use crate::ledger::{Reservation, Slot};
 use crate::{Memory, Refused};
+use ferroce_driver::Sge;
 use ferroce_driver::contract::PostError;
-use ferroce_driver::{Error, ErrorKind, Sge};
 
 /// The most requests that go to the device in one call.
 const BATCH: u32 = 32;
@@ -86,14 +86,4 @@ impl<R: Copy> WorkQueue<R> {
 
 fn tag_and_memory(slot: Slot) -> (u64, Memory) {
     (slot.tag, slot.memory.open())
-}
-
-#[cold]
-pub(crate) fn full(operation: &'static str, field: &str, depth: u32) -> Error {
-    Error::new(
-        ErrorKind::QueueFull,
-        operation,
-        format_args!("all {depth} slots ({field}) are taken"),
-    )
-    .with_remedy("poll completions, which frees them, or create a deeper queue")
 }

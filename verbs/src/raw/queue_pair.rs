@@ -2,14 +2,16 @@
 
 use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
 use crate::backend::{self, create, dispatch};
-use crate::{Device, ProtectionDomain, QpAddress, QueuePairBuilder};
+use crate::{Connection, Device, ProtectionDomain, QpAddress, QueuePairBuilder};
 use ferroce_driver::contract::{Device as _, PostError, QpParts, QueuePair as _};
 use ferroce_driver::timers::UNLIMITED_RNR_RETRIES;
 use ferroce_driver::{
-    Access, Binding, Capacity, Counters, Error, ErrorKind, Mtu, Psn, QpAttributes, QpNumber,
-    QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest, Transport, check_limit,
+    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Mtu, Path, Psn,
+    QpAttributes, QpNumber, QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
+    Transport, check_limit,
 };
 use std::fmt;
+use std::sync::Arc;
 
 const CREATE: &str = "create a queue pair";
 const CONNECT: &str = "connect the queue pair";
@@ -28,10 +30,13 @@ pub(crate) struct Settings {
     pub(crate) rnr_retry: u8,
     pub(crate) min_rnr_timer: u8,
     pub(crate) qkey: u32,
+    pub(crate) service_level: Option<u8>,
+    pub(crate) traffic_class: Option<u8>,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
+impl Settings {
+    pub(crate) fn new(device: &Device) -> Self {
+        let (service_level, traffic_class) = device.classes();
         Self {
             transport: Transport::Rc,
             access: Access::REMOTE,
@@ -42,16 +47,29 @@ impl Default for Settings {
             rnr_retry: UNLIMITED_RNR_RETRIES,
             min_rnr_timer: 1,
             qkey: 0x1111_1111,
+            service_level,
+            traffic_class,
         }
+    }
+
+    /// Gives `path` the service level and the traffic class, where those are set.
+    pub(crate) fn classify(&self, mut path: Path) -> Path {
+        path.service_level = self.service_level.unwrap_or(path.service_level);
+        if let Some((route, class)) = path.global.as_mut().zip(self.traffic_class) {
+            route.traffic_class = class;
+        }
+        path
     }
 }
 
 /// One end of a conversation. Dropping it discards its requests.
 pub struct QueuePair {
-    backend: backend::QueuePair,
+    /// An open connection has a share, with which to fail it.
+    pub(crate) backend: Arc<backend::QueuePair>,
+    pub(crate) connection: Option<Connection>,
+    pub(crate) settings: Settings,
+    pub(crate) pd: ProtectionDomain,
     address: QpAddress,
-    settings: Settings,
-    device: Device,
 }
 
 impl QueuePair {
@@ -76,6 +94,7 @@ impl QueuePair {
         check_limit(CREATE, "retry_count", settings.retry_count, 7)?;
         check_limit(CREATE, "rnr_retry", settings.rnr_retry, 7)?;
         check_limit(CREATE, "min_rnr_timer", settings.min_rnr_timer, 31)?;
+        check_limit(CREATE, "service_level", settings.service_level.unwrap_or(0), 15)?;
 
         let backend = create!(device.backend(), |device, own| device.queue_pair(QpParts {
             pd: own(parts.pd.backend())?,
@@ -94,11 +113,23 @@ impl QueuePair {
             qkey: settings.qkey,
             lid: port.lid,
             gid: device.gid().gid,
+            gid_type: device.gid().gid_type,
+            pkey: device.pkey(),
         };
-        Ok(Self { backend, address, settings, device: device.clone() })
+        Ok(Self {
+            backend: backend.into(),
+            connection: None,
+            settings,
+            pd: parts.pd.clone(),
+            address,
+        })
     }
 
-    /// Its number.
+    pub(crate) fn device(&self) -> &Device {
+        self.pd.device()
+    }
+
+    /// Its number. On iWARP, a change to the reset state gives it another.
     pub fn number(&self) -> QpNumber {
         self.address.number
     }
@@ -115,18 +146,32 @@ impl QueuePair {
 
     /// What it holds, which may be more than was asked for.
     pub fn capacity(&self) -> Capacity {
-        dispatch!(&self.backend, qp => qp.capacity())
+        dispatch!(&*self.backend, qp => qp.capacity())
     }
 
     /// Takes it from the reset state to where it takes receives: INIT or, for UD, RTS.
     pub fn init(&mut self) -> Result<()> {
-        let init = QpAttributes::to(QpState::Init).port(self.device.port().number).pkey_index(0);
+        let init = QpAttributes::to(QpState::Init).port(self.device().port().number);
+        let init = init.pkey_index(self.device().pkey_index());
         if self.transport() != Transport::Ud {
             return self.modify(&init.access(self.settings.access));
         }
         self.modify(&init.qkey(self.address.qkey))?;
         self.modify(&QpAttributes::to(QpState::ReadyToReceive))?;
         self.modify(&QpAttributes::to(QpState::ReadyToSend).sq_psn(self.address.psn))
+    }
+
+    /// Takes it to INIT, unless it is beyond.
+    pub(crate) fn prepare(&mut self, operation: &'static str) -> Result<()> {
+        match self.state()? {
+            QpState::Reset => self.init(),
+            QpState::Init => Ok(()),
+            state => {
+                let cause = format_args!("the queue pair is in {state}, not INIT");
+                Err(Error::new(ErrorKind::InvalidState, operation, cause)
+                    .with_remedy("reset it first"))
+            }
+        }
     }
 
     /// Takes it from RESET or INIT to RTS, connected to the queue pair at `peer`.
@@ -144,16 +189,13 @@ impl QueuePair {
                 format_args!("it is {}, and the peer's is {}", ours.transport, peer.transport);
             return refuse(ErrorKind::InvalidInput, &cause, "build both with the same transport");
         }
-        match self.state()? {
-            QpState::Reset => self.init()?,
-            QpState::Init => {}
-            state => {
-                let cause = format_args!("it is in {state}, not INIT");
-                return refuse(ErrorKind::InvalidState, &cause, "reset it first");
-            }
+        if !self.device().info().capabilities.contains(Capabilities::CONNECT_BY_ADDRESS) {
+            return Err(Error::needs_manager(CONNECT, &self.device().info().name));
         }
+        peer.check_reachable(CONNECT, self.device())?;
+        self.prepare(CONNECT)?;
         let mut receive = QpAttributes::to(QpState::ReadyToReceive)
-            .path(peer.path_from(&self.device))
+            .path(settings.classify(peer.path_from(self.device())))
             .path_mtu(ours.mtu.min(peer.mtu))
             .dest_qpn(peer.number)
             .rq_psn(peer.psn);
@@ -174,17 +216,28 @@ impl QueuePair {
     /// Takes one step of the state machine, or changes attributes: all of them, or none. After a
     /// change to the reset state, none of its requests touches memory or completes.
     pub fn modify(&mut self, changes: &QpAttributes) -> Result<()> {
-        // Packets of the old connection must not pass for the next one's.
-        let psn = (changes.state == Some(QpState::Reset)).then(random_psn).transpose()?;
-        dispatch!(&self.backend, qp => qp.modify(changes))?;
-        self.address.psn = psn.or(changes.sq_psn).unwrap_or(self.address.psn);
+        if *changes == QpAttributes::to(QpState::Reset) {
+            return self.reset();
+        }
+        dispatch!(&*self.backend, qp => qp.modify(changes))?;
+        self.address.psn = changes.sq_psn.unwrap_or(self.address.psn);
         self.address.qkey = changes.qkey.unwrap_or(self.address.qkey);
+        Ok(())
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        // Packets of the old connection must not pass for the next one's.
+        let psn = random_psn()?;
+        self.connection.take().inspect(Connection::disconnect);
+        let backend = Arc::get_mut(&mut self.backend).expect("only an open connection shares it");
+        dispatch!(&mut *backend, qp => qp.reset())?;
+        (self.address.number, self.address.psn) = (dispatch!(backend, qp => qp.number()), psn);
         Ok(())
     }
 
     /// Its state and attributes.
     pub fn query(&self) -> Result<QpAttributes> {
-        dispatch!(&self.backend, qp => qp.query())
+        dispatch!(&*self.backend, qp => qp.query())
     }
 
     /// Its state.
@@ -194,7 +247,7 @@ impl QueuePair {
 
     /// What it has done, if the device counts by queue pair, as the soft NIC does.
     pub fn counters(&self) -> Option<Counters> {
-        dispatch!(&self.backend, qp => qp.counters())
+        dispatch!(&*self.backend, qp => qp.counters())
     }
 
     /// Posts requests, in order.
@@ -207,7 +260,7 @@ impl QueuePair {
     pub unsafe fn post_send(&mut self, requests: &mut [SendRequest]) -> Result<(), PostError> {
         let first = chain!(requests);
         // SAFETY: passed on from the caller, and `&mut` keeps other posters out.
-        unsafe { dispatch!(&self.backend, qp => qp.post_send(first)) }
+        unsafe { dispatch!(&*self.backend, qp => qp.post_send(first)) }
     }
 
     /// Posts receives, in order.
@@ -222,7 +275,7 @@ impl QueuePair {
     ) -> Result<(), PostError> {
         let first = chain!(requests);
         // SAFETY: passed on from the caller, and `&mut` keeps other posters out.
-        unsafe { dispatch!(&self.backend, qp => qp.post_receive(first)) }
+        unsafe { dispatch!(&*self.backend, qp => qp.post_receive(first)) }
     }
 
     /// Posts the binding of a type 1 window, and returns the key that it will have.
@@ -239,8 +292,14 @@ impl QueuePair {
     ) -> Result<RemoteKey> {
         // SAFETY: passed on from the caller, and `&mut` keeps other posters and binders out.
         unsafe {
-            dispatch!(&self.backend, qp => qp.bind_window(wr_id, flags, window.handle(), binding))
+            dispatch!(&*self.backend, qp => qp.bind_window(wr_id, flags, window.handle(), binding))
         }
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.connection.take().inspect(Connection::disconnect);
     }
 }
 

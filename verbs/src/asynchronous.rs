@@ -1,0 +1,172 @@
+//! The `tokio` feature: completions, requests and connections to await.
+//!
+//! No future here owns memory. That is in its queue pair's slots, so any of them may be dropped at
+//! any point.
+
+use crate::connection::{Dialling, Handshake};
+use crate::{
+    Completion, CompletionChannel, CompletionQueue, Completions, Connectable, Connection,
+    ConnectionRequest, Device, Listener, Notify,
+};
+use ferroce_driver::{Error, Result};
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::{ToSocketAddrs, lookup_host};
+
+/// A descriptor in the runtime's care. It is a copy, so that many tasks can wait on one object.
+#[derive(Debug)]
+struct Readiness(AsyncFd<OwnedFd>);
+
+fn failed(error: io::Error) -> Error {
+    Error::system("wait in tokio", "watching a descriptor", error)
+}
+
+impl Readiness {
+    fn of(source: &impl AsFd) -> Result<Self> {
+        let copy = source.as_fd().try_clone_to_owned().map_err(failed)?;
+        // SAFETY: it owns the descriptor, which is never taken out or swapped.
+        let watched = unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) };
+        watched.map(Self).map_err(|error| failed(error.into()))
+    }
+
+    /// Only what is new ends the wait, so look at the source after each.
+    async fn changed(&self) -> Result<()> {
+        self.0.readable().await.map(|mut ready| ready.clear_ready()).map_err(failed)
+    }
+}
+
+/// A completion queue to await, with the `tokio` feature. Queue pairs are built on it as on any.
+///
+/// Its futures are cancel safe: one that is dropped has taken no completion.
+#[derive(Debug)]
+pub struct AsyncCompletionQueue {
+    queue: CompletionQueue,
+    channel: CompletionChannel,
+    readiness: Readiness,
+}
+
+impl AsyncCompletionQueue {
+    /// Creates a queue. Its queue pairs' depths may add up to `entries`.
+    ///
+    /// # Panics
+    /// Outside a runtime that has I/O enabled.
+    pub fn new(device: &Device, entries: u32) -> Result<Self> {
+        let channel = device.completion_channel()?;
+        let (queue, readiness) = (channel.completion_queue(entries)?, Readiness::of(&channel)?);
+        Ok(Self { queue, channel, readiness })
+    }
+
+    /// As [`CompletionQueue::poll`].
+    #[inline]
+    pub fn poll(&mut self) -> Result<Completions<'_>> {
+        self.queue.poll()
+    }
+
+    /// As [`CompletionQueue::resize`].
+    pub fn resize(&mut self, entries: u32) -> Result<()> {
+        self.queue.resize(entries)
+    }
+
+    /// Waits for a batch of at least one completion.
+    pub async fn wait(&mut self) -> Result<Completions<'_>> {
+        // A queue that is never empty must not starve the thread's other tasks.
+        tokio::task::coop::consume_budget().await;
+        while !self.queue.is_ready()? {
+            while self.channel.next(Duration::ZERO)?.is_some() {}
+            self.queue.arm(Notify::Any)?;
+            // What came before the arming gives no notification.
+            if !self.queue.is_ready()? {
+                self.readiness.changed().await?;
+            }
+        }
+        self.queue.poll()
+    }
+
+    /// Waits for one completion, which may be of a request that failed.
+    pub async fn next(&mut self) -> Result<Completion> {
+        loop {
+            if let Some(completion) = self.wait().await?.next() {
+                return Ok(completion);
+            }
+        }
+    }
+}
+
+impl Deref for AsyncCompletionQueue {
+    type Target = CompletionQueue;
+
+    fn deref(&self) -> &CompletionQueue {
+        &self.queue
+    }
+}
+
+async fn finish(mut handshake: Handshake<'_>) -> Result<Connection> {
+    let readiness = Readiness::of(&handshake)?;
+    loop {
+        match (handshake.advance()?, handshake.pause()) {
+            (Some(connection), _) => return Ok(connection),
+            (_, Some(pause)) => tokio::time::sleep(pause).await,
+            (_, None) => readiness.changed().await?,
+        }
+    }
+}
+
+/// With the `tokio` feature.
+impl Listener {
+    /// Waits for a request. It is cancel safe.
+    pub async fn next_async(&self) -> Result<ConnectionRequest> {
+        let readiness = Readiness::of(self)?;
+        loop {
+            match self.poll()? {
+                Some(request) => return Ok(request),
+                None => readiness.changed().await?,
+            }
+        }
+    }
+}
+
+/// With the `tokio` feature.
+impl ConnectionRequest {
+    /// As [`accept`](Self::accept). Dropping the future gives up, as a timeout does. The runtime
+    /// must have I/O and time enabled.
+    pub async fn accept_async(
+        self,
+        qp: &mut impl Connectable,
+        private_data: &[u8],
+    ) -> Result<Connection> {
+        finish(self.start(qp, private_data)?).await
+    }
+}
+
+/// With the `tokio` feature.
+impl Connection {
+    /// As [`connect`](Self::connect). Dropping the future gives up, as a timeout does.
+    pub async fn connect_async(
+        qp: &mut impl Connectable,
+        addr: impl ToSocketAddrs,
+        private_data: &[u8],
+    ) -> Result<Self> {
+        let qp = qp.raw().0;
+        let addresses = lookup_host(addr).await;
+        let mut dialling = Dialling::new(qp, addresses, private_data)?;
+        loop {
+            match finish(dialling.attempt(qp)?).await {
+                Err(error) => dialling.note(error)?,
+                connected => return connected,
+            }
+        }
+    }
+
+    /// Waits for it to be over. It is cancel safe.
+    pub async fn closed(&self) -> Result<()> {
+        let readiness = Readiness::of(self)?;
+        while !self.is_closed() {
+            readiness.changed().await?;
+        }
+        Ok(())
+    }
+}

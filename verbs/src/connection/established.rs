@@ -1,0 +1,142 @@
+//! A connection that has been made, and its end.
+
+use super::Connectable;
+use super::handshake::Dialling;
+use crate::backend::{self, dispatch};
+use crate::raw;
+use ferroce_driver::contract::{CONNECT, Connection as _, News, QueuePair as _};
+use ferroce_driver::{Error, QpAttributes, QpState, Result, await_readable};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// The state of a queue pair's connection. Clones share it.
+///
+/// The connection belongs to the queue pair, and lasts until either side calls
+/// [`disconnect`](Self::disconnect), resets or drops its queue pair, or dies. Then both queue
+/// pairs go to the error state, so that whoever waits for a receive gets it back, flushed.
+///
+/// Its descriptor is readable from then on.
+#[derive(Clone)]
+pub struct Connection(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    addresses: (SocketAddr, SocketAddr),
+    private_data: Vec<u8>,
+    closed: EventFd,
+    open: Mutex<Option<(backend::Connection, Arc<backend::QueuePair>)>>,
+}
+
+impl Connection {
+    /// Connects `qp`, an RC queue pair that is not yet connected, to the [`Listener`] at `addr`.
+    /// `private_data` is up to 56 bytes for the listening program.
+    ///
+    /// Post receives first if the peer sends at once. `localhost` works on every device. After a
+    /// failure, reset the queue pair before trying again.
+    ///
+    /// [`Listener`]: crate::Listener
+    pub fn connect(
+        qp: &mut impl Connectable,
+        addr: impl ToSocketAddrs,
+        private_data: &[u8],
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (qp, start) = (qp.raw().0, Instant::now());
+        let mut dialling = Dialling::new(qp, addr.to_socket_addrs(), private_data)?;
+        loop {
+            match dialling.attempt(qp)?.finish(start, timeout) {
+                Err(error) => dialling.note(error)?,
+                connected => return connected,
+            }
+        }
+    }
+
+    pub(super) fn establish(
+        qp: &mut raw::QueuePair,
+        link: backend::Connection,
+        private_data: Vec<u8>,
+    ) -> Result<Self> {
+        let closed = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(|error| Error::system(CONNECT, "eventfd", error))?;
+        let addresses = dispatch!(&link, link => link.addresses());
+        let open = Mutex::new(Some((link, qp.backend.clone())));
+        let this = Self(Arc::new(Shared { addresses, private_data, closed, open }));
+        let watcher = qp.device().watcher()?;
+        this.with_descriptor(|fd| watcher.watch(fd, &this)).transpose()?;
+        qp.connection = Some(this.clone());
+        Ok(this)
+    }
+
+    /// Calls `work` on the manager's descriptor, unless the connection is over.
+    pub(super) fn with_descriptor<T>(&self, work: impl FnOnce(BorrowedFd<'_>) -> T) -> Option<T> {
+        let open = self.0.open.lock().unwrap();
+        open.as_ref().map(|(link, _)| work(dispatch!(link, link => link.as_fd())))
+    }
+
+    /// Acts on what the manager has to say.
+    pub(super) fn read_news(&self) {
+        let mut open = self.0.open.lock().unwrap();
+        while let Some((link, _)) = &mut *open {
+            match dispatch!(link, link => link.news()) {
+                Ok(None) => return,
+                Ok(Some(News::Disconnected)) | Err(_) => break,
+                Ok(Some(_)) => {}
+            }
+        }
+        drop(open);
+        self.disconnect();
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.addresses.0
+    }
+
+    /// The other end's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.addresses.1
+    }
+
+    /// What the peer sent with its request or its acceptance, padded with zeros to 56 or 196 bytes.
+    pub fn private_data(&self) -> &[u8] {
+        &self.0.private_data
+    }
+
+    /// Whether it is over.
+    pub fn is_closed(&self) -> bool {
+        self.0.open.lock().unwrap().is_none()
+    }
+
+    /// Waits up to `timeout` for it to be over, and says whether it is.
+    pub fn wait_closed(&self, timeout: Duration) -> bool {
+        let look = || Ok::<_, ()>(self.is_closed().then_some(()));
+        await_readable(self.as_fd(), timeout, look) == Ok(Some(()))
+    }
+
+    /// Ends it, and tells the peer. Requests that have not completed are flushed, so wait for the
+    /// last one first.
+    pub fn disconnect(&self) {
+        // The lock is held throughout: whoever finds it closed finds the queue pair let go.
+        let mut open = self.0.open.lock().unwrap();
+        if let Some((link, qp)) = open.take() {
+            drop(link);
+            _ = dispatch!(&*qp, qp => qp.modify(&QpAttributes::to(QpState::Error)));
+            _ = self.0.closed.write(1);
+        }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.closed.as_fd()
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection({} to {})", self.local_addr(), self.peer_addr())
+    }
+}

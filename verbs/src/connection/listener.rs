@@ -1,0 +1,145 @@
+//! Listeners, and the requests that they get.
+
+use super::handshake::Handshake;
+use super::{Connectable, Connection, endpoints};
+use crate::Device;
+use crate::backend::{self, Backend, create, dispatch};
+use ferroce_driver::contract::{
+    CONNECT, Connection as _, Device as _, LISTEN, Listener as _, Offer, REJECT_BYTES,
+    REQUEST_BYTES,
+};
+use ferroce_driver::{Error, ErrorKind, Result, await_readable, check_limit};
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+/// Waits for requests to connect. Its descriptor is readable when one may have come.
+pub struct Listener {
+    backend: backend::Listener,
+    /// It was asked for a loopback address, and has the device's own in its place.
+    this_host_only: bool,
+}
+
+impl Listener {
+    /// Listens at `addr`: one of the device's addresses, `0.0.0.0`, `::` or `localhost`, and a
+    /// port. Port 0 takes any that is free. Except on iWARP, the ports are not TCP's.
+    pub fn bind(device: &Device, addr: impl ToSocketAddrs) -> Result<Self> {
+        let all = endpoints::sorted(LISTEN, device, addr.to_socket_addrs())?;
+        let is_own = |address: &&SocketAddr| device.port().addresses.contains(&address.ip());
+        let mut address = *all.iter().find(is_own).unwrap_or(&all[0]);
+        let this_host_only = address.ip().is_loopback();
+        if this_host_only {
+            address.set_ip(endpoints::this_host(LISTEN, device, address.ip())?);
+        }
+        endpoints::check_own(LISTEN, device, address.ip())?;
+        let backend = create!(device.backend(), |device| device.listen(address)?);
+        Ok(Self { backend, this_host_only })
+    }
+
+    /// Where it listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        dispatch!(&self.backend, listener => listener.local_addr())
+    }
+
+    /// The oldest request, if there is one.
+    pub fn poll(&self) -> Result<Option<ConnectionRequest>> {
+        loop {
+            let taken = match &self.backend {
+                Backend::Soft(soft) => soft.take()?.map(|(link, o)| (Backend::Soft(link), o)),
+                Backend::Hardware(hard) => {
+                    hard.take()?.map(|(link, o)| (Backend::Hardware(link), o))
+                }
+            };
+            let Some((link, mut offer)) = taken else { return Ok(None) };
+            offer.private_data.resize(offer.private_data.len().max(REQUEST_BYTES), 0);
+            let request = ConnectionRequest { link, offer };
+            let (ours, theirs) = (request.local_addr().ip(), request.peer_addr().ip());
+            if !self.this_host_only || theirs == ours || theirs.is_loopback() {
+                return Ok(Some(request));
+            }
+        }
+    }
+
+    /// Waits for a request.
+    ///
+    /// # Errors
+    /// [`TimedOut`](ErrorKind::TimedOut) if none comes within `timeout`.
+    pub fn next(&self, timeout: Duration) -> Result<ConnectionRequest> {
+        await_readable(self.as_fd(), timeout, || self.poll())?.ok_or_else(|| {
+            let cause = format_args!("none came to {} within {timeout:?}", self.local_addr());
+            Error::new(ErrorKind::TimedOut, "get a request to connect", cause)
+        })
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        dispatch!(&self.backend, listener => listener.as_fd())
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.local_addr())
+    }
+}
+
+/// A peer that wants to connect. Dropping it rejects it.
+#[must_use = "accept or reject it"]
+pub struct ConnectionRequest {
+    link: backend::Connection,
+    offer: Offer,
+}
+
+impl ConnectionRequest {
+    /// The address that the peer dialled.
+    pub fn local_addr(&self) -> SocketAddr {
+        dispatch!(&self.link, link => link.addresses().0)
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        dispatch!(&self.link, link => link.addresses().1)
+    }
+
+    /// What the peer sent along, padded with zeros to 56 bytes.
+    pub fn private_data(&self) -> &[u8] {
+        &self.offer.private_data[..REQUEST_BYTES]
+    }
+
+    /// Connects `qp`, an RC queue pair that is not yet connected, to the peer, and waits up to
+    /// `timeout` for the peer to be ready. `private_data` is up to 196 bytes for it.
+    ///
+    /// Post receives first if the peer sends at once. After a failure, reset the queue pair before
+    /// using it again.
+    pub fn accept(
+        self,
+        qp: &mut impl Connectable,
+        private_data: &[u8],
+        timeout: Duration,
+    ) -> Result<Connection> {
+        self.start(qp, private_data)?.finish(Instant::now(), timeout)
+    }
+
+    pub(crate) fn start<'a>(
+        self,
+        qp: &'a mut impl Connectable,
+        private_data: &[u8],
+    ) -> Result<Handshake<'a>> {
+        Handshake::accept(qp.raw().0, self.link, self.offer, private_data)
+    }
+
+    /// Turns it down. `private_data` is up to 148 bytes, which the peer finds in
+    /// [its error](Error::rejection).
+    pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
+        check_limit(CONNECT, "the length of private_data", private_data.len(), REJECT_BYTES)?;
+        dispatch!(&mut self.link, link => link.reject(private_data))
+    }
+}
+
+impl fmt::Debug for ConnectionRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ConnectionRequest({})", self.peer_addr())
+    }
+}

@@ -1,0 +1,199 @@
+//! Finding and opening a device.
+
+mod choice;
+mod settings;
+
+pub(crate) use choice::FULL_MEMBER;
+pub use settings::{DeviceBuilder, Link};
+
+use crate::backend::{self, Backend, dispatch};
+use crate::connection::Watcher;
+use crate::{CompletionChannel, CompletionQueue, ProtectionDomain, raw};
+use choice::{Choice, choose, listed};
+use ferroce_driver::contract::Device as _;
+use ferroce_driver::hardware::{self, Adapter, Survey};
+use ferroce_driver::{DeviceInfo, Error, ErrorKind, Event, GidEntry, OPEN, PortInfo, Result};
+use ferroce_soft_nic as soft;
+use std::fmt;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+/// The devices that can be used once a port is active: this host's adapters, and then `soft0`.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    let adapters = hardware::survey(|_| true).adapters.into_iter();
+    Ok(adapters.map(|adapter| adapter.open().info().clone()).chain([soft::describe()]).collect())
+}
+
+/// The adapters that the kernel has and this process cannot use, by name, each with the reason.
+pub fn unusable_devices() -> Vec<(String, Error)> {
+    hardware::survey(|_| true).unusable
+}
+
+/// An open device. Clones share it.
+///
+/// Its descriptor is readable while an asynchronous [`Event`] waits.
+#[derive(Clone)]
+pub struct Device(Arc<Opened>);
+
+struct Opened {
+    backend: backend::Device,
+    choice: Choice,
+    settings: DeviceBuilder,
+    reason: String,
+    watcher: OnceLock<Watcher>,
+}
+
+impl Device {
+    fn new(settings: DeviceBuilder) -> Result<Self> {
+        let (name, port) = settings.name()?.unzip();
+        let is_wanted = |other: &str| name.is_none_or(|name| name.eq_ignore_ascii_case(other));
+        // The soft NIC alone needs no library loaded, and no adapter opened.
+        let only_soft = name.map_or(settings.link.is_some(), |_| is_wanted(soft::NAME));
+        let Survey { mut adapters, mut unusable, names } =
+            if only_soft { Survey::default() } else { hardware::survey(is_wanted) };
+        let soft_info = is_wanted(soft::NAME).then(soft::describe);
+        let candidates: Vec<_> = adapters.iter().map(Adapter::info).chain(&soft_info).collect();
+        if let (Some(name), true) = (name, candidates.is_empty()) {
+            return Err(unusable.pop().map(|(_, error)| error).unwrap_or_else(|| {
+                let known = listed(names.iter().map(String::as_str).chain([soft::NAME]));
+                Error::new(ErrorKind::NotFound, OPEN, format_args!("there is no {name:?}"))
+                    .with_remedy(format_args!("use one of: {known}"))
+            }));
+        }
+        let choice = choose(&candidates, port.flatten(), &settings)?;
+        let backend = match choice.device < adapters.len() {
+            true => Backend::Hardware(adapters.swap_remove(choice.device).open()),
+            false => Backend::Soft(soft::Device::open()?),
+        };
+
+        let mut reason = match (&backend, settings.addr) {
+            _ if name.is_some() => "it was named".to_owned(),
+            _ if only_soft => "a link of the soft NIC was asked for".to_owned(),
+            (_, Some(addr)) if !addr.is_unspecified() => format!("it has the address {addr}"),
+            (Backend::Hardware(_), _) => "it has the best active port".to_owned(),
+            _ if names.is_empty() => "this host has no RDMA adapter".to_owned(),
+            _ => "no adapter can be used".to_owned(),
+        };
+        let others =
+            unusable.iter().map(|(name, error)| format!(". {name}: {}", error.explanation()));
+        reason.extend(others);
+        reason.extend(
+            choice.misfits.iter().map(|error| format!(". Passed over: {}", error.explanation())),
+        );
+        Ok(Self(Arc::new(Opened { backend, choice, settings, reason, watcher: OnceLock::new() })))
+    }
+
+    /// Opens the device that `FERROCE_DEVICE` names, or else the best active port of an adapter, or
+    /// else the soft NIC. [`reason`](Self::reason) says why it was that one.
+    pub fn open() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Starts choosing a device.
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder::default()
+    }
+
+    /// Its name, capabilities, limits and ports, as they were when it was opened.
+    pub fn info(&self) -> &DeviceInfo {
+        dispatch!(self.backend(), device => device.info())
+    }
+
+    /// Why this device was chosen, and what was wrong with the others, in words for a log.
+    pub fn reason(&self) -> &str {
+        &self.0.reason
+    }
+
+    /// The port that its queue pairs use.
+    pub fn port(&self) -> &PortInfo {
+        &self.0.choice.port
+    }
+
+    /// The GID that its queue pairs use, unless a listener connects them.
+    pub fn gid(&self) -> &GidEntry {
+        &self.0.choice.gid
+    }
+
+    /// The key of their partition.
+    pub fn pkey(&self) -> u16 {
+        self.port().pkeys.get(usize::from(self.pkey_index())).copied().unwrap_or(0xffff)
+    }
+
+    /// The IP address at which peers reach its listeners, if its port has one.
+    pub fn addr(&self) -> Option<IpAddr> {
+        self.0.choice.addr
+    }
+
+    /// The link, if this is the soft NIC.
+    pub fn link(&self) -> Option<Link> {
+        matches!(self.backend(), Backend::Soft(_))
+            .then(|| self.0.settings.link.unwrap_or(Link::Local))
+    }
+
+    /// Creates a protection domain, within which memory and queue pairs can be used together.
+    pub fn protection_domain(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(self)
+    }
+
+    /// Creates a completion queue. Its queue pairs' depths may add up to `entries`.
+    pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
+        Ok(CompletionQueue::new(raw::CompletionQueue::new(self, entries, None)?))
+    }
+
+    /// Creates a channel, for waiting on many completion queues or in an event loop.
+    pub fn completion_channel(&self) -> Result<CompletionChannel> {
+        CompletionChannel::new(self)
+    }
+
+    /// Takes the oldest asynchronous event, waiting up to `timeout` for one.
+    pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
+        dispatch!(self.backend(), device => device.next_event(timeout))
+    }
+
+    pub(crate) fn backend(&self) -> &backend::Device {
+        &self.0.backend
+    }
+
+    pub(crate) fn pkey_index(&self) -> u16 {
+        self.0.choice.pkey_index
+    }
+
+    /// Whether its address was asked for, so that no other of the port's will do.
+    pub(crate) fn is_addr_fixed(&self) -> bool {
+        self.addr().is_some() && self.0.settings.addr == self.addr()
+    }
+
+    /// The service level and the traffic class, where they were set.
+    pub(crate) fn classes(&self) -> (Option<u8>, Option<u8>) {
+        (self.0.settings.service_level, self.0.settings.traffic_class)
+    }
+
+    pub(crate) fn watcher(&self) -> Result<&Watcher> {
+        self.0
+            .watcher
+            .get()
+            .map_or_else(|| Watcher::start().map(|new| self.0.watcher.get_or_init(|| new)), Ok)
+    }
+
+    /// What turns this device's `vendor_err` codes into words.
+    pub(crate) fn explainer(&self) -> fn(u32) -> Option<&'static str> {
+        fn of<D: ferroce_driver::contract::Device>(_: &D) -> fn(u32) -> Option<&'static str> {
+            D::explain
+        }
+        dispatch!(self.backend(), device => of(device))
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        dispatch!(self.backend(), device => device.as_fd())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.info().name).finish()
+    }
+}
