@@ -130,6 +130,11 @@ bitflags::bitflags! {
         const LAST_WORD_LAST = 1 << 8;
         /// Queue pairs can connect by swapping addresses, with no listener.
         const CONNECT_BY_ADDRESS = 1 << 9;
+        /// A reliable send or write completes only when the peer has taken it, and reports the
+        /// peer's refusal. Without this, only a read that follows it tells that it has arrived.
+        const REMOTE_COMPLETION = 1 << 10;
+        /// A region's iova may differ from its address.
+        const IOVA = 1 << 11;
     }
 }
 

@@ -38,7 +38,8 @@ impl Opcode {
     pub const FETCH_AND_ADD: Self = Self(6);
     /// Invalidates a local type 2 window.
     pub const LOCAL_INVALIDATE: Self = Self(7);
-    /// Binds a type 2 window.
+    /// Binds a type 2 window. Programs call `bind_window`, which also keeps track of its key.
+    #[doc(hidden)]
     pub const BIND_WINDOW: Self = Self(8);
     /// Send that invalidates a type 2 window of the peer.
     pub const SEND_WITH_INVALIDATE: Self = Self(9);
@@ -207,6 +208,7 @@ impl SendRequest {
     }
 
     /// Sets the window to bind, the key that it gets, and what it covers.
+    #[doc(hidden)]
     #[inline]
     pub fn set_binding(&mut self, window: Handle, rkey: RemoteKey, binding: Binding) -> &mut Self {
         // rxe refuses a binding that has an immediate value left from an earlier use.

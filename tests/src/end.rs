@@ -1,13 +1,15 @@
 //! One side's raw queue pair with its memory, and the checks that cases share.
 
-use crate::{Block, Run, Work};
+use crate::{Block, Departure, Run, Work};
 use ferroce::raw::{self, Opcode, PostError, ReceiveRequest, Sge, WorkCompletion};
 use ferroce::{
-    Access, Device, Event, ProtectionDomain, QpAddress, QpAttributes, QpNumber, QpState,
-    QueuePairBuilder, Status,
+    Access, Capabilities, Connectable, Connection, Device, DeviceKind, Event, Listener,
+    ProtectionDomain, QpAddress, QpAttributes, QpNumber, QpState, QueuePairBuilder, Status,
 };
+use std::net::SocketAddr;
 use std::ops::Range;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// How long something that must happen may take, even in an emulator.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -63,12 +65,32 @@ impl Run {
         End { qp, cq, memory, pd, peer, device: self.device.clone() }
     }
 
-    /// Connects both sides' ends.
+    /// Connects both sides' ends, by their addresses if the device can.
     pub fn connect(&self, mut end: End) -> End {
         end.peer = self.swap(end.qp.address().to_string()).parse().unwrap();
-        end.qp.connect(&end.peer).unwrap();
+        match self.can(Capabilities::CONNECT_BY_ADDRESS) {
+            true => end.qp.connect(&end.peer).unwrap(),
+            false => _ = self.dial(&mut end.qp),
+        }
         self.swap(());
         end
+    }
+
+    /// Side B listens. Both learn where.
+    pub fn listen(&self) -> (Option<Listener>, SocketAddr) {
+        let mut listener = None;
+        let bind = || Listener::bind(&self.device, (self.device.addr().unwrap(), 0)).unwrap();
+        let address = self.b(|| listener.insert(bind()).local_addr());
+        (listener, address)
+    }
+
+    /// Side A connects to a listener of side B's.
+    pub fn dial(&self, qp: &mut impl Connectable) -> Connection {
+        let connection = match self.listen() {
+            (Some(listener), _) => listener.next(PATIENCE).unwrap().accept(qp, &[], PATIENCE),
+            (None, address) => Connection::connect(qp, address, &[], PATIENCE),
+        };
+        connection.unwrap()
     }
 }
 
@@ -149,6 +171,8 @@ impl End {
     pub fn expect(&mut self, wr_id: u64, status: Status) -> WorkCompletion {
         let done = self.completion();
         let cause = self.cq.explain(&done).unwrap_or_default();
+        let excused = Departure::excuses(&self.device, status, done.status);
+        let status = if excused { done.status } else { status };
         assert_eq!((done.wr_id, done.status), (wr_id, status), "{cause}");
         assert_eq!(done.qp_num, self.qp.number());
         done
@@ -174,8 +198,20 @@ impl End {
     pub fn fail(&mut self, work: Work, status: Status) {
         let wr_id = work.request.wr_id;
         self.post(work);
-        self.expect(wr_id, status);
+        self.expect_failure(wr_id, status);
         self.expect_state(QpState::Error);
+    }
+
+    /// Checks the next completion, which is of a request that fails. Without `REMOTE_COMPLETION`,
+    /// a failure at the peer only ends the connection, and the request may have succeeded by then.
+    #[track_caller]
+    pub fn expect_failure(&mut self, wr_id: u64, status: Status) {
+        let is_local = [Status::LOCAL_PROTECTION, Status::LOCAL_LENGTH].contains(&status);
+        match is_local || self.device.info().capabilities.contains(Capabilities::REMOTE_COMPLETION)
+        {
+            true => _ = self.expect(wr_id, status),
+            false => assert_eq!(self.completion().wr_id, wr_id),
+        }
     }
 
     /// Checks that there is no completion.
@@ -185,9 +221,25 @@ impl End {
         assert_eq!(self.cq.wait(&mut one, QUIET).unwrap(), 0, "{:?}", one[0]);
     }
 
-    /// Checks the state.
+    /// Checks that the peer's failure has not used the receive `wr_id`. Where only a listener can
+    /// connect, the connection has ended with it.
+    #[track_caller]
+    pub fn expect_untouched(&mut self, wr_id: u64) {
+        if self.device.info().capabilities.contains(Capabilities::CONNECT_BY_ADDRESS) {
+            self.expect_nothing();
+            self.expect_state(QpState::ReadyToSend);
+        } else {
+            self.expect(wr_id, Status::FLUSHED);
+        }
+    }
+
+    /// Checks the state. But for the soft NIC, a device may report a failure before it is in it.
     #[track_caller]
     pub fn expect_state(&self, state: QpState) {
+        let (start, lags) = (Instant::now(), self.device.info().kind != DeviceKind::Soft);
+        while lags && self.qp.state().unwrap() != state && start.elapsed() < PATIENCE {
+            thread::sleep(QUIET);
+        }
         assert_eq!(self.qp.state().unwrap(), state);
     }
 
@@ -200,7 +252,13 @@ impl End {
     /// Checks that the next event is of this kind, and about this queue pair.
     #[track_caller]
     pub fn expect_event(&self, kind: fn(QpNumber) -> Event) {
-        assert_eq!(self.device.next_event(PATIENCE).unwrap(), Some(kind(self.qp.number())));
+        let event = kind(self.qp.number());
+        let is_peers = !matches!(event, Event::SendQueueDrained(_) | Event::LastReceiveReached(_));
+        if !(is_peers && Departure::RXE_NO_EVENTS.shows_on(&self.device)
+            || Departure::SIW_EVENTS.shows_on(&self.device))
+        {
+            assert_eq!(self.device.next_event(PATIENCE).unwrap(), Some(event));
+        }
     }
 
     /// Checks that there is no event.

@@ -2,9 +2,10 @@
 //!
 //! The device and the link are those that the `FERROCE_*` variables choose.
 
-use crate::{MemoryKind, Run, sandbox};
+use crate::{Departure, MemoryKind, Run, sandbox};
 use ferroce::{Capabilities, Device, DeviceKind, Link};
 use libtest_mimic::{Arguments, Failed, Trial};
+use std::collections::BTreeSet;
 use std::io::{self, BufReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -18,11 +19,16 @@ const SEED: &str = "FERROCE_TEST_SEED";
 /// A case that hangs is ended after this long.
 const ALARM_SECONDS: u32 = 300;
 
+/// What a case needs if it takes a queue pair through the states by itself.
+pub const BY_ADDRESS: Capabilities = Capabilities::CONNECT_BY_ADDRESS;
+
 /// What a case cannot do without.
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
     /// The device must have these. Without them the case is listed as ignored, with the reason.
     Can(Capabilities),
+    /// It tests just what this departure is about.
+    Not(Departure),
     /// It tests a promise of the soft NIC's own.
     Soft,
     /// It tests a promise of the soft NIC's local link.
@@ -98,9 +104,11 @@ pub fn main(cases: Vec<Case>) -> ExitCode {
     let trials =
         trials.filter(|(_, case, setup)| applies(case, *setup)).map(|(name, case, setup)| {
             let obstacle = case.needs.iter().find_map(|need| obstacle(&device, *need));
-            Trial::test(name.clone(), move || direct(&name, setup))
-                .with_ignored_flag(obstacle.is_some())
-                .with_kind(obstacle.unwrap_or_default())
+            let reason = obstacle.iter().map(|reason| format!(" ({reason})"));
+            Trial::test(reason.fold(name.clone(), |name, reason| name + &reason), move || {
+                direct(&name, setup)
+            })
+            .with_ignored_flag(obstacle.is_some())
         });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }
@@ -112,6 +120,7 @@ fn obstacle(device: &Device, need: Need) -> Option<String> {
             .iter_names()
             .next()
             .map(|(capability, _)| format!("{} lacks {capability}", info.name)),
+        Need::Not(departure) => departure.of(device),
         Need::Soft if info.kind != DeviceKind::Soft => Some("for the soft NIC".to_owned()),
         Need::Local if device.link() != Some(Link::Local) => Some("for the local link".to_owned()),
         _ => None,
@@ -146,7 +155,7 @@ fn direct(name: &str, setup: Setup) -> Result<(), Failed> {
     if !a.success() || !(b.success() || b.signal() == Some(libc::SIGKILL)) {
         return Err(format!("{SEED}={seed}\nA: {a}\nB: {b}\n{said}").into());
     }
-    print!("{said}");
+    said.lines().collect::<BTreeSet<_>>().iter().for_each(|line| print!("({line}) "));
     Ok(())
 }
 

@@ -6,6 +6,7 @@
 
 #![expect(missing_debug_implementations, reason = "nothing prints the harness")]
 
+mod departures;
 mod end;
 mod harness;
 mod memory;
@@ -13,8 +14,9 @@ mod run;
 pub mod sandbox;
 mod work;
 
+pub use departures::Departure;
 pub use end::{Builder, End, PATIENCE};
-pub use harness::{Case, Need, main};
+pub use harness::{BY_ADDRESS, Case, Need, main};
 pub use memory::Block;
 pub use run::{MemoryKind, Run};
 pub use work::Work;

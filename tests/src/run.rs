@@ -1,6 +1,7 @@
 //! One side of a running case, and its line to the other.
 
-use ferroce::{Device, DeviceKind};
+use crate::Departure;
+use ferroce::{Capabilities, Device, DeviceKind};
 use nix::unistd::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -72,6 +73,16 @@ impl Run {
     /// The other side's process. Side A may kill it.
     pub fn other_process(&self) -> Pid {
         Pid::from_raw(self.swap(Pid::this().as_raw()))
+    }
+
+    /// Whether the device has all of these.
+    pub fn can(&self, needed: Capabilities) -> bool {
+        self.device.info().capabilities.contains(needed)
+    }
+
+    /// Whether the device has this departure. If so, the trial's output says so.
+    pub fn departs(&self, departure: Departure) -> bool {
+        departure.shows_on(&self.device)
     }
 
     /// Whether the device is the soft NIC, which promises more than verbs do.

@@ -152,6 +152,8 @@ pub trait Region: Send + Sync {
 pub trait Window: Send + Sync {
     /// The key that it was created with. Bindings change the low byte.
     fn initial_rkey(&self) -> RemoteKey;
+    /// Tells a type 2 window the key of the binding that has just been posted.
+    fn note_rkey(&mut self, _: RemoteKey) {}
     /// Its name in a request.
     fn handle(&self) -> Handle;
     /// Revokes it for good. After `Ok`, no access lands through it. A second call does nothing.

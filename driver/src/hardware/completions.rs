@@ -123,8 +123,10 @@ impl CompletionQueue {
 
     fn request_notification(&self, notify: Notify) -> Result<()> {
         let request = self.context.op(ARM, self.context.ops.req_notify_cq)?;
+        // siw takes no receive for solicited, and a needless wake-up is better than none.
+        let solicited_only = notify == Notify::Solicited && !self.context.is_siw();
         // SAFETY: the queue is alive.
-        outcome(unsafe { request(self.pointer, (notify == Notify::Solicited).into()) })
+        outcome(unsafe { request(self.pointer, solicited_only.into()) })
             .map_err(|error| failed(ARM, "ibv_req_notify_cq", error))
     }
 }

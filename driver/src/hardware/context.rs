@@ -4,7 +4,7 @@ use super::description::{describe, port_state};
 use super::discovery::{cannot_open, text};
 use super::library::{Owned, Verbs, never_block, outcome};
 use crate::abi::*;
-use crate::{DeviceInfo, Error, ErrorKind, Gid, OPEN, Path, Result};
+use crate::{DeviceInfo, DeviceKind, Error, ErrorKind, Gid, OPEN, Path, Result};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, ptr};
@@ -39,6 +39,14 @@ impl Context {
 
     pub(super) fn get(&self) -> *mut ibv_context {
         self.raw.get()
+    }
+
+    pub(super) fn is_rxe(&self) -> bool {
+        self.info.kind == DeviceKind::Kernel && !self.is_iwarp
+    }
+
+    pub(super) fn is_siw(&self) -> bool {
+        self.info.kind == DeviceKind::Kernel && self.is_iwarp
     }
 
     /// One of the provider's calls, if it has it.

@@ -12,8 +12,9 @@ use nix::net::if_::if_indextoname;
 use std::net::IpAddr;
 use std::{fs, io, ptr};
 
-/// The vendor numbers of rxe and siw.
-const KERNEL_VENDORS: [u32; 2] = [0xff_ffff, 0x62_6d74];
+/// The vendor numbers of the kernel's devices in software.
+const RXE: u32 = 0xff_ffff;
+const SIW: u32 = 0x62_6d74;
 
 pub(super) fn describe(context: &Context, device: &ibv_device) -> Result<DeviceInfo> {
     let name = text(&device.name);
@@ -32,9 +33,9 @@ pub(super) fn describe(context: &Context, device: &ibv_device) -> Result<DeviceI
     let is_omni_path = ["hfi", "opa"].iter().any(|start| driver.starts_with(start));
     let ports = (1..=table.phys_port_cnt).map(|number| port(context, number, is_omni_path));
     Ok(DeviceInfo {
-        kind: match KERNEL_VENDORS.contains(&table.vendor_id) {
-            true => DeviceKind::Kernel,
-            false => DeviceKind::Adapter,
+        kind: match table.vendor_id {
+            RXE | SIW => DeviceKind::Kernel,
+            _ => DeviceKind::Adapter,
         },
         capabilities: capabilities(&table, context.is_iwarp),
         limits: limits(&table),
@@ -49,11 +50,14 @@ fn capabilities(table: &ibv_device_attr, is_iwarp: bool) -> Capabilities {
         | Capabilities::UD
         | Capabilities::IMMEDIATE
         | Capabilities::RNR_RETRY
+        | Capabilities::REMOTE_COMPLETION
         | Capabilities::CONNECT_BY_ADDRESS;
     let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     let all = [
         (infiniband, !is_iwarp),
         (Capabilities::ATOMICS, table.atomic_cap != IBV_ATOMIC_NONE),
+        // siw takes any iova, and then looks for the pages at that address.
+        (Capabilities::IOVA, table.vendor_id != SIW),
         (Capabilities::SRQ, table.max_srq > 0),
         (Capabilities::WINDOW_TYPE_1, has(IBV_DEVICE_MEM_WINDOW)),
         (Capabilities::WINDOW_TYPE_2, has(type_2)),

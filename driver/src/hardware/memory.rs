@@ -71,6 +71,9 @@ impl Region {
         check_limit(Self::REGISTER, "length", length as u64, context.info.limits.region_bytes)?;
         let mut iova = iova.unwrap_or(start as u64);
         check_iova(start as u64, length as u64, iova, page_size())?;
+        if iova != start as u64 {
+            context.info.require(Self::REGISTER, Capabilities::IOVA)?;
+        }
         if length == 0 {
             // The kernel refuses an empty region, so the keys are to a byte that nothing uses.
             start = pages.insert(map(1)?).as_mut_ptr();
@@ -172,6 +175,14 @@ impl Window {
 impl contract::Window for Window {
     fn initial_rkey(&self) -> RemoteKey {
         self.rkey
+    }
+
+    /// The provider names the window by this field in its next binding.
+    fn note_rkey(&mut self, rkey: RemoteKey) {
+        // SAFETY: the window is alive unless null, and `&mut` keeps other binders out.
+        if let Some(window) = unsafe { self.raw.get().as_mut() } {
+            window.rkey = rkey.0;
+        }
     }
 
     fn handle(&self) -> Handle {

@@ -12,8 +12,8 @@ use crate::{
     QpNumber, QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest, Transport,
     check_limit, check_transition,
 };
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU32, fence};
 use std::sync::{Arc, Mutex};
 use std::{io, mem, ptr};
 
@@ -33,6 +33,8 @@ pub struct QueuePair {
     capacity: Capacity,
     /// What has been set. Providers answer a query with defaults for the rest.
     attributes: Mutex<QpAttributes>,
+    /// The state that was last set, for posts.
+    state: AtomicU32,
 }
 
 /// The function that a post calls: the provider's, or one that turns it away. Most adapters take
@@ -166,6 +168,7 @@ impl QueuePair {
             receives: Gate::new(context.op(Self::CREATE, context.ops.post_recv)?),
             staging: needs_staging.then(|| Staging::new(&parts.pd, &capacity)).transpose()?,
             attributes: Mutex::new(QpAttributes::to(QpState::Reset)),
+            state: AtomicU32::new(QpState::Reset as u32),
             raw,
             capacity,
             parts,
@@ -180,6 +183,7 @@ impl QueuePair {
             transport: self.parts.transport,
             capacity: &self.capacity,
             staging: self.staging.as_ref(),
+            is_siw: self.parts.pd.context.is_siw(),
         }
     }
 
@@ -193,8 +197,12 @@ impl QueuePair {
         Ok(QpAttributes::from_c(&attr, mask))
     }
 
+    fn last_state(&self) -> QpState {
+        QpState::from_code(self.state.load(Relaxed))
+    }
+
     fn check_takes_sends(&self) -> Result<()> {
-        let state = self.attributes.lock().unwrap().state.unwrap_or(QpState::Reset);
+        let state = self.last_state();
         if state.takes_sends() { Ok(()) } else { Err(Error::too_early_to_send(state)) }
     }
 
@@ -222,14 +230,28 @@ impl QueuePair {
         first: &ReceiveRequest,
         refusal: Refusal<ReceiveRequest>,
     ) -> Result<(), PostError> {
-        if refusal.code == CLOSED {
-            let error = Error::takes_no_receives(RECEIVE, self.parts.srq.is_some());
-            return Err(PostError { posted: 0, error });
-        }
         let Capacity { receive_depth, receive_sges, .. } = self.capacity;
         let (post, qp) = (self.receives.provider, self.raw.get());
         // SAFETY: passed on from the caller.
-        unsafe { refusal.of_receives(post, qp, first, receive_depth, receive_sges) }
+        let retry = |refusal: Refusal<_>| unsafe {
+            refusal.of_receives(post, qp, first, receive_depth, receive_sges)
+        };
+        if refusal.code != CLOSED {
+            return retry(refusal);
+        }
+        if self.last_state() == QpState::Reset || self.parts.srq.is_some() {
+            let error = Error::takes_no_receives(RECEIVE, self.parts.srq.is_some());
+            return Err(PostError { posted: 0, error });
+        }
+        // This is rxe, which flushes receives only when it is told to enter the error state.
+        // SAFETY: passed on from the caller.
+        let result = unsafe { posting::call(post, qp, first) }.or_else(retry);
+        // Pairs with the store in `modify`: its flush finds the receives, or this finds its state.
+        fence(SeqCst);
+        if self.last_state() == QpState::Error {
+            _ = contract::QueuePair::modify(self, &QpAttributes::to(QpState::Error));
+        }
+        result
     }
 
     /// On iWARP the connection manager moves a queue pair beyond INIT, and the path is TCP's.
@@ -284,6 +306,11 @@ impl contract::QueuePair for QueuePair {
             context.check_path(MODIFY, path)?;
         }
         let (mut attr, mask) = passed.to_c();
+        // rxe takes 7 for no limit, and would wait for a dead peer for ever.
+        attr.retry_cnt -= u8::from(attr.retry_cnt == 7 && context.is_rxe());
+        if to == QpState::Error {
+            self.state.store(to as u32, SeqCst);
+        }
         if mask != 0 {
             // SAFETY: the queue pair is alive.
             outcome(unsafe { (context.verbs.ibv_modify_qp)(self.raw.get(), &mut attr, mask) })
@@ -293,8 +320,10 @@ impl contract::QueuePair for QueuePair {
             *attributes = QpAttributes::default();
         }
         attributes.merge(&changes.state(to));
+        self.state.store(to as u32, Relaxed);
         self.sends.set_open(to.takes_sends() && !context.is_iwarp && self.staging.is_none());
-        self.receives.set_open(to != QpState::Reset && self.parts.srq.is_none());
+        let takes_receives = to != QpState::Reset && self.parts.srq.is_none();
+        self.receives.set_open(takes_receives && !context.is_rxe());
         Ok(())
     }
 

@@ -2,7 +2,8 @@
 //!
 //! - Omni-Path has no inline data, so that is copied to registered memory.
 //! - siw looks opcodes up without a bound, and returns success for a list that it has cut short.
-//!   For a read with no entry it would use that of an earlier request.
+//!   For a read with no entry it would use that of an earlier request. It completes a send or a
+//!   write ahead of earlier reads unless that is fenced, and fails a read that is fenced.
 
 use super::posting::{Chained, SEND, check_request, is_inline};
 use super::{ProtectionDomain, Region};
@@ -69,6 +70,7 @@ pub(super) struct Vetting<'a> {
     pub(super) transport: Transport,
     pub(super) capacity: &'a Capacity,
     pub(super) staging: Option<&'a Staging>,
+    pub(super) is_siw: bool,
 }
 
 impl Vetting<'_> {
@@ -100,6 +102,9 @@ impl Vetting<'_> {
                     }
                     if request.opcode == Opcode::READ && request.sge_count() == 0 {
                         (*copy).0.set_sges(&(*copy).1);
+                    }
+                    if self.is_siw {
+                        (*copy).0.flags.set(SendFlags::FENCE, request.opcode != Opcode::READ);
                     }
                     if count > 0 {
                         (*copy.sub(1)).0.next = &raw const (*copy).0;

@@ -2,8 +2,8 @@
 
 use ferroce::raw::{LocalKey, Opcode, Region, Sge};
 use ferroce::{Access, Capabilities, ErrorKind, Event, QpState, RemoteKey, Status};
-use ferroce_tests::Need::Can;
-use ferroce_tests::{Block, End, Run, Work, cases};
+use ferroce_tests::Need::{Can, Not};
+use ferroce_tests::{BY_ADDRESS, Block, Departure, End, Run, Work, cases};
 
 cases! {
     s01_a_bad_local_key_fails_and_leaves_the_responder_alone;
@@ -16,13 +16,13 @@ cases! {
     s04_a_remote_range_must_be_within_its_region;
     s05_each_remote_operation_needs_its_right;
     s05_remote_write_cannot_be_registered_without_local_write;
-    s06_the_responders_access_attribute_forbids_operations;
-    s07_an_unaligned_atomic_is_invalid_whatever_its_key: Can(Capabilities::ATOMICS);
-    s08_an_atomics_buffer_must_be_8_bytes: Can(Capabilities::ATOMICS);
+    s06_the_responders_access_attribute_forbids_operations: Not(Departure::SIW_NO_ACCESS_CHECK);
+    s07_an_unaligned_atomic_is_invalid_whatever_its_key: Can(Capabilities::ATOMICS), Not(Departure::RXE_EARLY_ATOMIC_CHECK);
+    s08_an_atomics_buffer_must_be_8_bytes: Can(Capabilities::ATOMICS), Not(Departure::RXE_EARLY_ATOMIC_CHECK);
     s09_a_receive_that_is_too_small_fails_both_sides;
     s10_a_bad_receive_fails_when_a_message_arrives;
     s18_a_write_with_immediate_and_a_bad_key_fails_its_receive: Can(Capabilities::IMMEDIATE);
-    s30_a_responder_with_no_read_depth_refuses_reads;
+    s30_a_responder_with_no_read_depth_refuses_reads: Can(BY_ADDRESS);
 }
 
 /// The one-sided operations that the device has, each with the right that it needs.
@@ -39,10 +39,7 @@ fn one_sided(run: &Run) -> Vec<(Opcode, Access)> {
 fn fails_locally(run: &Run, end: &mut End, work: Work) {
     run.b(|| end.receive(1, 0..64));
     run.a(|| end.fail(work, Status::LOCAL_PROTECTION));
-    run.b(|| {
-        end.expect_nothing();
-        end.expect_state(QpState::ReadyToSend);
-    });
+    run.b(|| end.expect_untouched(1));
 }
 
 fn s01_a_bad_local_key_fails_and_leaves_the_responder_alone(run: &Run) {
@@ -140,6 +137,10 @@ fn s04_a_remote_range_must_be_within_its_region(run: &Run) {
             let (start, key) = end.memory.peer;
             let work = end.work(opcode, 0..length).at(place(start), key);
             is_denied(run, &mut end, work);
+            // On iWARP each packet of a write has an address of its own, and is checked alone.
+            if length == End::BYTES && !run.is_a && !run.can(Capabilities::REMOTE_COMPLETION) {
+                end.memory.may_hold_anything(1..End::BYTES);
+            }
         }
     }
 }

@@ -1,24 +1,25 @@
 //! The rules of work queues and completion queues.
 
-use ferroce::raw::{self, Opcode, WorkCompletion};
-use ferroce::{Capabilities, ErrorKind, Event, QpState, RemoteKey, Status};
-use ferroce_tests::Need::Can;
-use ferroce_tests::{End, PATIENCE, Run, Work, cases};
+use ferroce::raw::{self, Opcode, SendFlags, WorkCompletion};
+use ferroce::{Capabilities, ErrorKind, Event, GidType, QpState, RemoteKey, Status};
+use ferroce_tests::Need::{Can, Not};
+use ferroce_tests::{BY_ADDRESS, Departure, End, PATIENCE, Run, Work, cases};
 
 cases! {
     s14_the_error_state_flushes_both_queues_in_order: Can(Capabilities::RNR_RETRY);
-    s14_posts_in_the_error_state_are_accepted_and_flushed;
+    s14_posts_in_the_error_state_are_accepted_and_flushed: Not(Departure::SIW_NO_LATE_FLUSH);
     s14_a_reset_discards_with_no_completion: Can(Capabilities::RNR_RETRY);
     s15_s16_an_unsignaled_failure_completes_and_so_does_all_behind_it;
-    s15_an_unknown_opcode_completes_with_an_error;
-    s20_only_a_polled_completion_frees_send_slots;
-    s21_a_list_stops_at_the_first_request_without_room;
+    s15_an_unknown_opcode_completes_with_an_error: Can(Capabilities::REMOTE_COMPLETION);
+    s20_only_a_polled_completion_frees_send_slots: Not(Departure::RXE_EARLY_SLOTS), Not(Departure::SIW_SPARE_ROOM);
+    s21_a_list_stops_at_the_first_request_without_room: Not(Departure::SIW_SPARE_ROOM);
     s21_a_list_stops_at_a_request_with_too_many_entries;
-    s22_sends_need_rts_and_receives_need_init;
+    s22_sends_need_rts_and_receives_need_init: Can(BY_ADDRESS);
     s23_each_queue_completes_in_order;
+    s23_nothing_completes_ahead_of_an_earlier_read;
     s24_an_overrun_ends_the_completion_queue_and_its_queue_pairs;
     s27_a_short_poll_leaves_the_rest;
-    resizing_keeps_the_completions;
+    resizing_keeps_the_completions: Not(Departure::SIW_NO_RESIZE);
 }
 
 /// Checks that the next completions are these flushes, each queue's in its own order.
@@ -82,8 +83,13 @@ fn s15_s16_an_unsignaled_failure_completes_and_so_does_all_behind_it(run: &Run) 
             end.work(Opcode::WRITE, 16..24).id(3),
         ];
         end.try_post(&list.map(Work::unsignaled)).unwrap();
-        end.expect(2, Status::REMOTE_ACCESS);
-        expect_flushes(&mut end, &[3], &[11]);
+        if run.can(Capabilities::REMOTE_COMPLETION) {
+            end.expect(2, Status::REMOTE_ACCESS);
+            return expect_flushes(&mut end, &[3], &[11]);
+        }
+        // The last write may have left before the refusal came.
+        while end.completion().wr_id != 2 {}
+        end.expect_state(QpState::Error);
     });
     run.b(|| end.memory.holds_theirs(0..8));
 }
@@ -142,7 +148,9 @@ fn s21_a_list_stops_at_a_request_with_too_many_entries(run: &Run) {
         let list = [good.clone().id(1), good.clone().from(&sges), good];
         assert_eq!(end.try_post(&list).unwrap_err().posted, 1);
         end.expect(1, Status::SUCCESS);
-        assert_eq!(end.try_receive(2, &sges).unwrap_err().posted, 0);
+        if !run.departs(Departure::SIW_SPARE_ROOM) {
+            assert_eq!(end.try_receive(2, &sges).unwrap_err().posted, 0);
+        }
         end.expect_nothing();
     });
 }
@@ -188,13 +196,27 @@ fn s23_each_queue_completes_in_order(run: &Run) {
     run.swap(());
 }
 
+fn s23_nothing_completes_ahead_of_an_earlier_read(run: &Run) {
+    let mut end = run.connected();
+    run.a(|| {
+        let read = end.work(Opcode::READ, 8..End::BYTES);
+        let list = [read.clone(), read.flag(SendFlags::FENCE), end.work(Opcode::WRITE, 0..0)];
+        let list: Vec<_> = (0..).zip(list).map(|(wr_id, work)| work.id(wr_id)).collect();
+        end.try_post(&list).unwrap();
+        (0..3).for_each(|wr_id| _ = end.expect(wr_id, Status::SUCCESS));
+        end.memory.holds_theirs(8..End::BYTES);
+    });
+}
+
 fn s24_an_overrun_ends_the_completion_queue_and_its_queue_pairs(run: &Run) {
     let pd = run.device.protection_domain().unwrap();
     let cq = raw::CompletionQueue::new(&run.device, 4, None).unwrap();
     let qp = raw::QueuePair::builder(&pd, &cq).build().unwrap();
     let mut end = run.connect(run.assemble(pd, cq, qp));
     run.a(|| {
-        let list = vec![end.work(Opcode::WRITE, 0..0); end.cq.capacity() as usize + 1];
+        // On iWARP, the library keeps as many entries again for itself.
+        let factor = if run.device.gid().gid_type == GidType::Iwarp { 2 } else { 1 };
+        let list = vec![end.work(Opcode::WRITE, 0..0); factor * end.cq.capacity() as usize + 1];
         end.try_post(&list).unwrap();
         assert_eq!(run.device.next_event(PATIENCE).unwrap(), Some(Event::CqOverrun(end.cq.id())));
         if run.is_soft() {

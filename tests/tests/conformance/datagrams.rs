@@ -2,8 +2,8 @@
 
 use ferroce::raw::{AddressHandle, CompletionFlags, Opcode};
 use ferroce::{Capabilities, GRH_BYTES, LinkLayer, QpNumber, QpState, Status, Transport};
-use ferroce_tests::Need::Can;
-use ferroce_tests::{End, Run, Work, cases};
+use ferroce_tests::Need::{Can, Not};
+use ferroce_tests::{Departure, End, Run, Work, cases};
 use std::net::IpAddr;
 use std::ops::Range;
 
@@ -11,11 +11,11 @@ const UD: Capabilities = Capabilities::UD;
 
 cases! {
     s33_the_payload_follows_40_bytes_of_network_header: Can(UD);
-    s34_a_datagram_above_the_mtu_fails_only_the_send_queue: Can(UD);
+    s34_a_datagram_above_the_mtu_fails_only_the_send_queue: Can(UD), Not(Departure::RXE_DROPS_DATAGRAMS);
     s34_one_sided_operations_fail: Can(UD);
     s34_a_wrong_qkey_or_number_or_no_receive_drops_it_silently: Can(UD);
-    s34_a_qkey_with_its_top_bit_set_stands_for_the_senders_own: Can(UD);
-    s09_a_datagram_needs_room_for_the_header_too: Can(UD);
+    s34_a_qkey_with_its_top_bit_set_stands_for_the_senders_own: Can(UD), Not(Departure::RXE_QKEY_TOP_BIT);
+    s09_a_datagram_needs_room_for_the_header_too: Can(UD), Not(Departure::RXE_DROPS_DATAGRAMS);
 }
 
 struct Socket {

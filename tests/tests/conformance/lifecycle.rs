@@ -2,16 +2,16 @@
 
 use ferroce::raw::{self, Opcode};
 use ferroce::{ErrorKind, Event, QpAttributes, QpState, Status};
-use ferroce_tests::Need::Soft;
-use ferroce_tests::{End, Run, cases};
+use ferroce_tests::Need::{Can, Soft};
+use ferroce_tests::{BY_ADDRESS, Departure, End, Run, cases};
 
 cases! {
-    s31_a_missing_attribute_is_named_and_changes_nothing;
-    s31_states_cannot_be_skipped;
-    s31_a_value_out_of_range_is_named_and_changes_nothing;
-    s31_a_query_returns_what_was_set;
-    s31_a_drained_queue_holds_requests_until_it_is_resumed;
-    s32_a_queue_pair_can_be_destroyed_in_any_state;
+    s31_a_missing_attribute_is_named_and_changes_nothing: Can(BY_ADDRESS);
+    s31_states_cannot_be_skipped: Can(BY_ADDRESS);
+    s31_a_value_out_of_range_is_named_and_changes_nothing: Can(BY_ADDRESS);
+    s31_a_query_returns_what_was_set: Can(BY_ADDRESS);
+    s31_a_drained_queue_holds_requests_until_it_is_resumed: Can(BY_ADDRESS);
+    s32_a_queue_pair_can_be_destroyed_in_any_state: Can(BY_ADDRESS);
     s32_objects_in_use_outlive_their_handles;
     s32_a_destroyed_queue_pair_leaves_no_event_or_completion: Soft;
     a_failed_connection_works_again_after_a_reset;
@@ -104,6 +104,9 @@ fn s31_a_drained_queue_holds_requests_until_it_is_resumed(run: &Run) {
     });
     run.a(|| {
         end.go(QpState::ReadyToSend);
+        if run.departs(Departure::RXE_LAZY_RESUME) {
+            end.post(end.work(Opcode::WRITE, 0..0).unsignaled());
+        }
         end.expect(0, Status::SUCCESS);
     });
     run.b(|| end.memory.holds_theirs(0..8));

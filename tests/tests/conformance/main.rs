@@ -3,6 +3,7 @@
 
 mod bad_requests;
 mod completions;
+mod connections;
 mod datagrams;
 mod lifecycle;
 mod missing_peers;
@@ -24,6 +25,7 @@ fn main() -> std::process::ExitCode {
         notification::cases(),
         shared_receives::cases(),
         lifecycle::cases(),
+        connections::cases(),
         windows::cases(),
         datagrams::cases(),
         unreliable::cases(),

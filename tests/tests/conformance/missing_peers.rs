@@ -3,18 +3,19 @@
 use ferroce::raw::Opcode;
 use ferroce::{Capabilities, Event, Psn, QpState, Status};
 use ferroce_tests::Need::Can;
-use ferroce_tests::{Builder, End, Run, cases};
+use ferroce_tests::{BY_ADDRESS, Builder, End, Run, cases};
 use std::time::{Duration, Instant};
 
 cases! {
     s11_with_no_receive_the_retries_run_out: Can(Capabilities::RNR_RETRY);
     s11_unlimited_retries_outlast_a_late_receive: Can(Capabilities::RNR_RETRY);
     s12_the_requester_waits_as_long_as_the_responder_asks: Can(Capabilities::RNR_RETRY);
-    s13_a_peer_in_reset_init_or_error_never_answers;
-    s13_a_destroyed_peer_never_answers_and_an_idle_queue_pair_never_notices;
-    s13_retries_outlast_a_peer_that_connects_late;
-    s13_a_peer_in_rtr_answers_and_gets_an_event;
-    s13_a_peer_that_expects_an_earlier_psn_never_accepts;
+    s13_a_peer_in_reset_init_or_error_never_answers: Can(BY_ADDRESS);
+    s13_a_destroyed_peer_never_answers_and_an_idle_queue_pair_never_notices: Can(BY_ADDRESS);
+    s13_seven_retries_are_a_limit_too: Can(BY_ADDRESS);
+    s13_retries_outlast_a_peer_that_connects_late: Can(BY_ADDRESS);
+    s13_a_peer_in_rtr_answers_and_gets_an_event: Can(BY_ADDRESS);
+    s13_a_peer_that_expects_an_earlier_psn_never_accepts: Can(BY_ADDRESS);
 }
 
 pub(crate) fn impatient(qp: Builder<'_>) -> Builder<'_> {
@@ -102,6 +103,12 @@ fn s13_a_destroyed_peer_never_answers_and_an_idle_queue_pair_never_notices(run: 
         end.expect_state(QpState::ReadyToSend);
         gets_no_answer(end);
     });
+}
+
+fn s13_seven_retries_are_a_limit_too(run: &Run) {
+    let mut end = run.connected_with(|qp| qp.timeout(10).retry_count(7));
+    run.b(|| end.go(QpState::Reset));
+    run.a(|| gets_no_answer(&mut end));
 }
 
 fn s13_retries_outlast_a_peer_that_connects_late(run: &Run) {

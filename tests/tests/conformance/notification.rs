@@ -2,14 +2,15 @@
 
 use ferroce::raw::{self, Opcode, SendFlags, WorkCompletion};
 use ferroce::{CompletionChannel, Notify, QpState, Status};
-use ferroce_tests::{End, PATIENCE, Run, cases};
+use ferroce_tests::Need::Not;
+use ferroce_tests::{Departure, End, PATIENCE, Run, cases};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 cases! {
     s25_one_arming_gives_one_event_for_a_later_entry;
-    s25_solicited_only_waits_for_a_solicited_message_or_an_error;
+    s25_solicited_only_waits_for_a_solicited_message_or_an_error: Not(Departure::SIW_NOT_SOLICITED);
     s25_arming_for_any_is_not_narrowed;
     s25_the_descriptor_is_readable_while_an_event_waits;
     s25_arm_poll_and_sleep_loses_no_wake_up;
@@ -75,6 +76,9 @@ fn s25_solicited_only_waits_for_a_solicited_message_or_an_error(run: &Run) {
     side.events(run, 0);
     side.send(run, SendFlags::SOLICITED);
     side.events(run, 1);
+    if run.departs(Departure::RXE_QUIET_FLUSH) {
+        return;
+    }
     side.arm(run, Notify::Solicited);
     run.b(|| side.end.go(QpState::Error));
     side.events(run, 1);

@@ -2,18 +2,19 @@
 
 use crate::missing_peers::{gets_no_answer, impatient};
 use ferroce::raw::{self, Opcode, WorkCompletion};
-use ferroce::{ErrorKind, QpState, Status};
-use ferroce_tests::Need::{Local, Processes};
-use ferroce_tests::{Block, End, MemoryKind, PATIENCE, Run, Work, cases};
+use ferroce::{Capabilities, ErrorKind, QpState, Status};
+use ferroce_tests::Need::{Can, Local, Processes};
+use ferroce_tests::{BY_ADDRESS, Block, End, MemoryKind, PATIENCE, Run, Work, cases};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::time::Duration;
 use std::{fs, thread};
 
 cases! {
-    s13_a_killed_peer_gives_retry_exceeded_and_leaves_nothing_behind: Processes;
-    a_target_killed_in_mid_transfer_ends_every_request: Processes;
-    a_requester_killed_in_mid_transfer_holds_up_no_teardown: Processes;
+    a_killed_peer_closes_the_connection_and_flushes_its_receives: Processes;
+    s13_a_killed_peer_gives_retry_exceeded_and_leaves_nothing_behind: Processes, Can(BY_ADDRESS);
+    a_target_killed_in_mid_transfer_ends_every_request: Processes, Can(Capabilities::REMOTE_COMPLETION);
+    a_requester_killed_in_mid_transfer_holds_up_no_teardown: Processes, Can(Capabilities::RNR_RETRY);
     a_target_that_is_stopped_and_continued_loses_nothing: Processes, Local;
     no_write_of_a_stopped_requester_lands_after_deregistration: Processes, Local;
     no_send_of_a_stopped_requester_lands_after_a_reset: Processes, Local;
@@ -74,6 +75,19 @@ fn s13_a_killed_peer_gives_retry_exceeded_and_leaves_nothing_behind(run: &Run) {
     gets_no_answer(&mut end);
 }
 
+fn a_killed_peer_closes_the_connection_and_flushes_its_receives(run: &Run) {
+    let (mut end, other) = (run.unconnected(|qp| qp), run.other_process());
+    let connection = run.dial(&mut end.qp);
+    end.receive(1, 0..8);
+    run.swap(());
+    if !run.is_a {
+        wait_to_be_killed();
+    }
+    end_process(other);
+    end.expect(1, Status::FLUSHED);
+    assert!(connection.wait_closed(PATIENCE));
+}
+
 /// A random request for `end`, whose bytes are the same wherever they come from.
 fn random_work(end: &End, rng: &mut fastrand::Rng) -> Work {
     let opcode = [Opcode::WRITE, Opcode::READ, Opcode::SEND][rng.usize(..3)];
@@ -128,7 +142,9 @@ fn a_target_killed_in_mid_transfer_ends_every_request(run: &Run) {
         end_process(other);
     });
     let failures = stream(&mut end, &mut rng, u64::MAX);
-    assert_eq!(failures[0], Status::RETRY_EXCEEDED);
+    // The kernel may deregister a dead process's memory before it destroys the queue pair.
+    let is_refusal = [Status::REMOTE_ACCESS, Status::REMOTE_OPERATION].contains(&failures[0]);
+    assert!(failures[0] == Status::RETRY_EXCEEDED || is_refusal && !run.is_soft(), "{failures:?}");
     assert!(failures[1..].iter().all(|status| *status == Status::FLUSHED), "{failures:?}");
     killer.join().unwrap();
 }

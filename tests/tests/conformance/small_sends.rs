@@ -52,8 +52,8 @@ fn s09_a_short_receive_in_the_middle_ends_the_list_there(run: &Run) {
     let failure = if run.is_a { Status::REMOTE_INVALID_REQUEST } else { Status::LOCAL_LENGTH };
     run.a(|| end.try_post(&sends(&end, &[8; 6])).unwrap());
     (0..3).for_each(|id| _ = end.expect(id, Status::SUCCESS));
-    end.expect(3, failure);
-    (4..6).for_each(|id| _ = end.expect(id, Status::FLUSHED));
+    end.expect_failure(3, failure);
+    (4..6).for_each(|id| end.expect_failure(id, Status::FLUSHED));
     run.b(|| (0..3).for_each(|id| end.memory.holds_theirs(id * 64..id * 64 + 8)));
 }
 
@@ -89,6 +89,6 @@ fn s01_a_send_whose_region_is_gone_fails_though_its_like_succeeded(run: &Run) {
     run.b(|| {
         (0..2).for_each(|id| _ = end.expect(id, Status::SUCCESS));
         end.memory.holds_theirs(0..8);
-        end.expect_nothing();
+        end.expect_untouched(2);
     });
 }

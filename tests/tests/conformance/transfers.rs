@@ -12,7 +12,7 @@ cases! {
     writes_of_every_size_arrive_whole;
     reads_of_every_size_arrive_whole;
     lists_are_gathered_and_scattered;
-    an_iova_replaces_the_address;
+    an_iova_replaces_the_address: Can(Capabilities::IOVA);
     atomics_return_the_old_value: Can(Capabilities::ATOMICS);
     atomics_of_both_sides_all_count: Can(Capabilities::ATOMICS);
     a_send_carries_its_immediate: Can(Capabilities::IMMEDIATE);

@@ -3,7 +3,7 @@
 use ferroce::raw::Opcode;
 use ferroce::{Capabilities, QpState, RemoteKey, Status, Transport};
 use ferroce_tests::Need::Can;
-use ferroce_tests::{End, Run, cases};
+use ferroce_tests::{Departure, End, Run, cases};
 
 cases! {
     s35_sends_and_writes_arrive: Can(Capabilities::UC);
@@ -62,7 +62,8 @@ fn s35_reads_and_atomics_fail_only_the_send_queue(run: &Run) {
         run.a(|| {
             end.post(end.work(opcode, 0..8));
             end.expect(0, Status::LOCAL_OPERATION);
-            end.expect_state(QpState::SendQueueError);
+            let has_sqe = !run.departs(Departure::RXE_NO_SQE);
+            end.expect_state(if has_sqe { QpState::SendQueueError } else { QpState::Error });
         });
     }
 }

@@ -3,7 +3,7 @@
 use ferroce::raw::{Binding, Opcode, SendFlags, Window};
 use ferroce::{Access, Capabilities, ErrorKind, Operation, RemoteKey, Status, WindowType};
 use ferroce_tests::Need::Can;
-use ferroce_tests::{Block, End, Run, Work, cases};
+use ferroce_tests::{Block, Departure, End, Run, Work, cases};
 
 const TYPE_1: Capabilities = Capabilities::WINDOW_TYPE_1;
 const TYPE_2: Capabilities = Capabilities::WINDOW_TYPE_2;
@@ -23,8 +23,6 @@ cases! {
 /// A window over bytes 1000 to 2000 of a region that peers cannot reach by its own key.
 struct Scene {
     window: Window,
-    kind: WindowType,
-    key: RemoteKey,
     block: Block,
     end: End,
 }
@@ -34,7 +32,7 @@ impl Scene {
         let end = run.connected();
         let block = Block::new(run, &end.pd, 4096, Access::LOCAL_WRITE | Access::BIND_WINDOWS);
         let window = Window::new(&end.pd, kind).unwrap();
-        Self { key: window.initial_rkey(), window, kind, block, end }
+        Self { window, block, end }
     }
 
     fn binding(&self, access: Access) -> Binding {
@@ -43,23 +41,17 @@ impl Scene {
     }
 
     fn post_bind(&mut self, binding: Binding) {
-        if self.kind == WindowType::Type1 {
-            // SAFETY: the window and the region are alive.
-            let key = unsafe {
-                self.end.qp.bind_window(5, SendFlags::SIGNALED, &mut self.window, &binding)
-            };
-            return self.key = key.unwrap();
-        }
-        self.key = self.key.next();
-        let work = self.end.work(Opcode::BIND_WINDOW, 0..0).id(5);
-        self.end.post(work.with(|r| r.set_binding(self.window.handle(), self.key, binding)));
+        let (qp, flags) = (&mut self.end.qp, SendFlags::SIGNALED);
+        // SAFETY: the window and the region are alive.
+        let key = unsafe { qp.bind_window(5, flags, &mut self.window, &binding) };
+        assert_eq!(key.unwrap(), self.window.rkey());
     }
 
     fn bind(&mut self, run: &Run, binding: Binding) -> RemoteKey {
         RemoteKey(run.b(|| {
             self.post_bind(binding);
             assert_eq!(self.end.expect(5, Status::SUCCESS).operation, Operation::BIND_WINDOW);
-            self.key.0
+            self.window.rkey().0
         }))
     }
 
@@ -87,7 +79,9 @@ fn a_window_gives_only_its_range_and_rights(run: &Run) {
             let mut scene = Scene::new(run, kind);
             let key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
             scene.works(run, key, 1992);
-            run.a(|| scene.end.fail(scene.work(opcode, range, key), Status::REMOTE_ACCESS));
+            if opcode == Opcode::READ || !run.departs(Departure::RXE_WINDOW_RANGE) {
+                run.a(|| scene.end.fail(scene.work(opcode, range, key), Status::REMOTE_ACCESS));
+            }
         }
     }
 }
@@ -131,7 +125,8 @@ fn a_send_with_invalidate_revokes_a_type_2_window(run: &Run) {
             .finish(end.work(Opcode::SEND_WITH_INVALIDATE, 0..100).with(|r| r.set_invalidate(key)))
     });
     run.b(|| {
-        assert_eq!(end.expect(1, Status::SUCCESS).invalidated(), Some(key));
+        let invalidated = end.expect(1, Status::SUCCESS).invalidated();
+        assert!(invalidated == Some(key) || run.departs(Departure::RXE_INVALIDATED_FLAG));
         end.memory.holds_theirs(0..100);
     });
     scene.is_revoked(run, key);

@@ -11,8 +11,6 @@ use ferroce_driver::{Access, Binding, RemoteKey, Result, WindowType};
 pub struct MemoryWindow {
     // Dropped before the memory that it may be bound to.
     pub(crate) raw: raw::Window,
-    pub(crate) kind: WindowType,
-    pub(crate) rkey: RemoteKey,
     pub(crate) pd: ProtectionDomain,
     /// The memory of the last two bindings: if the last fails, the one before it still stands.
     bound: [Option<ExposedMemory>; 2],
@@ -21,12 +19,12 @@ pub struct MemoryWindow {
 impl MemoryWindow {
     pub(crate) fn new(pd: &ProtectionDomain, kind: WindowType) -> Result<Self> {
         let raw = raw::Window::new(pd, kind)?;
-        Ok(Self { rkey: raw.initial_rkey(), raw, kind, pd: pd.clone(), bound: [None, None] })
+        Ok(Self { raw, pd: pd.clone(), bound: [None, None] })
     }
 
     /// The key of its latest binding.
     pub fn rkey(&self) -> RemoteKey {
-        self.rkey
+        self.raw.rkey()
     }
 
     /// Revokes it for good, as dropping does, but reports a failure.
@@ -43,16 +41,10 @@ impl MemoryWindow {
     }
 
     /// Notes a binding that was posted, and returns what peers can use.
-    pub(crate) fn note(
-        &mut self,
-        memory: ExposedMemory,
-        access: Access,
-        rkey: RemoteKey,
-    ) -> RemoteSlice {
+    pub(crate) fn note(&mut self, memory: ExposedMemory, access: Access) -> RemoteSlice {
         let addr = if access.contains(Access::ZERO_BASED) { 0 } else { memory.piece.iova() };
-        let remote = RemoteSlice::new(addr, memory.len(), rkey);
+        let remote = RemoteSlice::new(addr, memory.len(), self.rkey());
         self.bound = [Some(memory), self.bound[0].take()];
-        self.rkey = rkey;
         remote
     }
 }

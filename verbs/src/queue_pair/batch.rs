@@ -47,16 +47,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
     /// Adds a request. If that is refused, those before it stand.
     #[inline(always)]
     pub fn push<M: Source + 'data>(&mut self, request: Request<M>) -> Result<(), Refused> {
-        self.push_with(request, |_| ())
-    }
-
-    /// `finish` may add to the device's request.
-    #[inline(always)]
-    pub(super) fn push_with<M: Source + 'data>(
-        &mut self,
-        Request { memory, destination, details }: Request<M>,
-        finish: impl FnOnce(&mut SendRequest),
-    ) -> Result<(), Refused> {
+        let Request { memory, destination, details } = request;
         let tag = details.tag;
         if self.qp.sends.is_due(self.staged)
             && let Err(refused) = self.flush_due()
@@ -92,7 +83,6 @@ impl<'a, 'data> SendBatch<'a, 'data> {
             qp.unsignaled += 1;
         }
         request.flags = flags;
-        finish(request);
         let operation = details.opcode.operation().0 as u8;
         let silent = !signaled && memory.is_empty();
         let special = if silent || destination.is_some() { SPECIAL } else { 0 };

@@ -14,7 +14,7 @@ use crate::{
 };
 use ferroce_driver::{
     Access, Capacity, Counters, Error, ErrorKind, Opcode, QpAttributes, QpNumber, QpState,
-    ReceiveRequest, Result, SendRequest, Transport, WindowType,
+    ReceiveRequest, Result, SendRequest, Transport,
 };
 use std::fmt;
 use std::sync::Arc;
@@ -143,22 +143,15 @@ impl QueuePair {
         if !window.pd.is(&self.pd) || !memory.belongs_to(&self.pd) {
             return Err(batch::invalid("the window or the memory is of another protection domain"));
         }
-        let (handle, binding) = (window.raw.handle(), MemoryWindow::binding(memory, access));
-        let mut rkey = window.rkey.next();
-        let mut batch = self.batch();
-        let request = Request::new(Opcode::BIND_WINDOW, (), RemoteSlice::EMPTY, [0; 2]).tag(tag);
-        batch.push_with(request, |request| _ = request.set_binding(handle, rkey, binding))?;
-        match window.kind {
-            // SAFETY: the handles are live, and `&mut` keeps others from binding the window.
-            WindowType::Type1 => unsafe {
-                batch.post_by(|qp, staged| {
-                    rkey = qp.bind_window(staged.wr_id, staged.flags, &mut window.raw, &binding)?;
-                    Ok(())
-                })?;
-            },
-            _ => batch.post()?,
+        let (binding, mut batch) = (MemoryWindow::binding(memory, access), self.batch());
+        batch.push(Request::new(Opcode::BIND_WINDOW, (), RemoteSlice::EMPTY, [0; 2]).tag(tag))?;
+        // SAFETY: the window keeps its region alive, and peers may use exposed memory.
+        unsafe {
+            batch.post_by(|qp, staged| {
+                qp.bind_window(staged.wr_id, staged.flags, &mut window.raw, &binding).map(drop)
+            })?;
         }
-        Ok(window.note(memory.clone(), access, rkey))
+        Ok(window.note(memory.clone(), access))
     }
 
     /// Its state and attributes.

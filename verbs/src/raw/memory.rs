@@ -97,27 +97,27 @@ impl Region {
 
 /// A memory window. Dropping it revokes it.
 #[derive(Debug)]
-pub struct Window(backend::Window);
+pub struct Window {
+    pub(super) backend: backend::Window,
+    pub(super) kind: WindowType,
+    pub(super) rkey: RemoteKey,
+}
 
 impl Window {
     /// Creates an unbound window.
     pub fn new(pd: &ProtectionDomain, kind: WindowType) -> Result<Self> {
-        Ok(Self(create!(pd.device().backend(), |device, own| device
-            .window(own(pd.backend())?, kind)?)))
+        let backend = create!(pd.device().backend(), |device, own| device
+            .window(own(pd.backend())?, kind)?);
+        Ok(Self { rkey: dispatch!(&backend, window => window.initial_rkey()), backend, kind })
     }
 
-    /// The key that it was created with. Each binding changes the [low byte](RemoteKey::next).
-    pub fn initial_rkey(&self) -> RemoteKey {
-        dispatch!(&self.0, window => window.initial_rkey())
-    }
-
-    /// Its name in a request.
-    pub fn handle(&self) -> Handle {
-        dispatch!(&self.0, window => window.handle())
+    /// The key of its latest binding. Each changes the [low byte](RemoteKey::next).
+    pub fn rkey(&self) -> RemoteKey {
+        self.rkey
     }
 
     /// Revokes it for good, as dropping does, but reports a failure. After `Ok`, no access lands.
     pub fn deallocate(&mut self) -> Result<()> {
-        dispatch!(&mut self.0, window => window.deallocate())
+        dispatch!(&mut self.backend, window => window.deallocate())
     }
 }

@@ -3,12 +3,12 @@
 use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
 use crate::backend::{self, create, dispatch};
 use crate::{Connection, Device, ProtectionDomain, QpAddress, QueuePairBuilder};
-use ferroce_driver::contract::{Device as _, PostError, QpParts, QueuePair as _};
+use ferroce_driver::contract::{Device as _, PostError, QpParts, QueuePair as _, Window as _};
 use ferroce_driver::timers::UNLIMITED_RNR_RETRIES;
 use ferroce_driver::{
-    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Mtu, Path, Psn,
+    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Mtu, Opcode, Path, Psn,
     QpAttributes, QpNumber, QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
-    Transport, check_limit,
+    Transport, WindowType, check_limit,
 };
 use std::fmt;
 use std::sync::Arc;
@@ -278,7 +278,7 @@ impl QueuePair {
         unsafe { dispatch!(&*self.backend, qp => qp.post_receive(first)) }
     }
 
-    /// Posts the binding of a type 1 window, and returns the key that it will have.
+    /// Posts the binding of a window, and returns the key that it will have.
     ///
     /// # Safety
     /// The window and the region must be live objects of this device, and peers may use the
@@ -290,10 +290,21 @@ impl QueuePair {
         window: &mut Window,
         binding: &Binding,
     ) -> Result<RemoteKey> {
+        let handle = dispatch!(&window.backend, window => window.handle());
         // SAFETY: passed on from the caller, and `&mut` keeps other posters and binders out.
-        unsafe {
-            dispatch!(&*self.backend, qp => qp.bind_window(wr_id, flags, window.handle(), binding))
-        }
+        window.rkey = unsafe {
+            if window.kind == WindowType::Type1 {
+                dispatch!(&*self.backend, qp => qp.bind_window(wr_id, flags, handle, binding))?
+            } else {
+                let (mut request, rkey) =
+                    (SendRequest::new(wr_id, Opcode::BIND_WINDOW, &[]), window.rkey.next());
+                request.set_binding(handle, rkey, *binding).flags = flags;
+                self.post_send(&mut [request])?;
+                dispatch!(&mut window.backend, window => window.note_rkey(rkey));
+                rkey
+            }
+        };
+        Ok(window.rkey)
     }
 }
 
