@@ -10,6 +10,7 @@ mod departures;
 mod end;
 mod harness;
 mod memory;
+pub mod pair;
 mod run;
 pub mod sandbox;
 mod work;

@@ -3,45 +3,14 @@
 #![forbid(unsafe_code)]
 
 use ferroce::{
-    Access, Buffer, Completion, CompletionQueue, Device, ErrorKind, GRH_BYTES, Memory, Operation,
-    ProtectionDomain, QpAttributes, QpState, QueuePair, QueuePairBuilder, Refused, RemoteKey,
-    RemoteSlice, Request, Status, Transport, WindowType,
+    Access, Buffer, Capabilities, CompletionQueue, Device, ErrorKind, GRH_BYTES, Memory, Operation,
+    ProtectionDomain, QpAttributes, QpState, Refused, RemoteKey, RemoteSlice, Request, Status,
+    Transport, WindowType,
 };
 use ferroce_tests::PATIENCE;
+use ferroce_tests::pair::{Pair, join, pair, pair_with, success};
 use std::sync::Arc;
 use std::thread;
-
-/// Two connected queue pairs, each with a completion queue.
-struct Pair {
-    pd: ProtectionDomain,
-    a: QueuePair,
-    b: QueuePair,
-    a_cq: CompletionQueue,
-    b_cq: CompletionQueue,
-}
-
-fn pair_with(settings: impl Fn(QueuePairBuilder<'_>) -> QueuePairBuilder<'_>) -> Pair {
-    let device = Device::open().unwrap();
-    let pd = device.protection_domain().unwrap();
-    let [a_cq, b_cq] = [(); 2].map(|()| device.completion_queue(256).unwrap());
-    let [mut a, mut b] = [&a_cq, &b_cq].map(|cq| settings(pd.queue_pair(cq)).build().unwrap());
-    if a.address().transport() != Transport::Ud {
-        a.connect(&b.address()).unwrap();
-        b.connect(&a.address()).unwrap();
-    }
-    Pair { pd, a, b, a_cq, b_cq }
-}
-
-fn pair() -> Pair {
-    pair_with(|qp| qp)
-}
-
-#[track_caller]
-fn success(cq: &mut CompletionQueue) -> Completion {
-    let completion = cq.next(PATIENCE).unwrap();
-    completion.check().unwrap();
-    completion
-}
 
 fn filled(pd: &ProtectionDomain, bytes: &[u8]) -> Buffer {
     let mut buffer = pd.buffer(bytes.len()).unwrap();
@@ -66,15 +35,23 @@ impl AsMut<[u8]> for Tracked {
 fn a_completion_hands_back_the_buffer_with_its_tag() {
     let Pair { pd, a, b, a_cq, b_cq } = &mut pair();
     b.receive(u64::MAX, pd.buffer(100).unwrap()).unwrap();
-    a.post(Request::send(filled(pd, b"hello")).tag(7).immediate(9)).unwrap();
+    a.post(Request::send(filled(pd, b"hello")).tag(7)).unwrap();
     let (sent, received) = (success(a_cq), success(b_cq));
     assert_eq!((sent.tag(), sent.operation(), sent.bytes()), (7, Operation::SEND, 5));
     assert_eq!(sent.into_buffer().as_deref(), Some(&b"hello"[..]));
-    assert_eq!(
-        (received.tag(), received.data(), received.immediate()),
-        (u64::MAX, &b"hello"[..], Some(9))
-    );
+    assert_eq!((received.tag(), received.data()), (u64::MAX, &b"hello"[..]));
     assert_eq!(received.into_buffer().unwrap().len(), 100);
+}
+
+#[test]
+fn an_immediate_value_arrives_or_is_refused_by_name() {
+    let Pair { pd, a, b, b_cq, .. } = &mut pair();
+    b.receive(0, ()).unwrap();
+    let posted = a.post(Request::send(()).immediate(9));
+    match pd.device().info().capabilities.contains(Capabilities::IMMEDIATE) {
+        true => assert_eq!(posted.map(|()| success(b_cq).immediate()).unwrap(), Some(9)),
+        false => assert!(posted.unwrap_err().to_string().contains("lacks IMMEDIATE")),
+    }
 }
 
 #[test]
@@ -84,7 +61,9 @@ fn a_failure_hands_back_the_buffer_and_says_what_failed() {
     a.post(Request::read(filled(pd, b"abc"), nowhere).tag(42).unsignaled()).unwrap();
     let failed = a_cq.next(PATIENCE).unwrap();
     let text = failed.check().unwrap_err().to_string();
-    assert!(text.contains("read with tag 42") && text.contains("REM_ACCESS_ERR"), "{text}");
+    let is_told = pd.device().info().capabilities.contains(Capabilities::REMOTE_COMPLETION);
+    let status = if is_told { "REM_ACCESS_ERR" } else { "_ERR" };
+    assert!(text.contains("read with tag 42") && text.contains(status), "{text}");
     assert_eq!(failed.into_buffer().as_deref(), Some(&b"abc"[..]));
 }
 
@@ -176,8 +155,7 @@ fn a_reset_hands_back_all_that_was_not_polled_and_no_stale_completion_follows() 
     assert_eq!(a_cq.poll().unwrap().count(), 0);
 
     b.reset().unwrap();
-    a.connect(&b.address()).unwrap();
-    b.connect(&a.address()).unwrap();
+    join(pd.device(), a, b);
     a.post(Request::write((), RemoteSlice::EMPTY).tag(5)).unwrap();
     assert_eq!(success(a_cq).tag(), 5);
 }
@@ -255,13 +233,14 @@ fn queue_pairs_on_other_threads_share_a_completion_queue() {
     const EACH: u64 = 5000;
     let device = Device::open().unwrap();
     let (pd, mut cq) =
-        (device.protection_domain().unwrap(), device.completion_queue(1024).unwrap());
+        (device.protection_domain().unwrap(), device.completion_queue(2048).unwrap());
     let target = pd.expose(Access::REMOTE_WRITE).allocate(8).unwrap();
     let source = filled(&pd, b"12345678").freeze();
     thread::scope(|scope| {
         let posters = [0, 1, 2].map(|index| {
             let mut qp = pd.queue_pair(&cq).build().unwrap();
-            qp.connect(&qp.address()).unwrap();
+            let mut peer = pd.queue_pair(&cq).build().unwrap();
+            join(&device, &mut qp, &mut peer);
             let (source, remote) = (&source, target.remote());
             scope.spawn(move || {
                 for number in 0..EACH {
@@ -271,7 +250,7 @@ fn queue_pairs_on_other_threads_share_a_completion_queue() {
                     qp.post(Request::write(source.clone(), remote).tag(index * EACH + number))
                         .unwrap();
                 }
-                qp
+                (qp, peer)
             })
         });
         let mut next = [0, EACH, 2 * EACH];
@@ -299,13 +278,13 @@ fn a_datagram_can_be_answered() {
 
 #[test]
 fn shared_receives_come_back_on_the_queue_of_whoever_used_them() {
-    let Pair { pd, a_cq, b_cq, .. } = pair();
-    let (mut cqs, mut srq) = ([a_cq, b_cq], pd.shared_receive_queue(2, 1).unwrap());
-    cqs.iter_mut().for_each(|cq| cq.resize(1024).unwrap());
+    let pd = Device::open().unwrap().protection_domain().unwrap();
+    let mut cqs = [(); 2].map(|()| pd.device().completion_queue(1024).unwrap());
+    let mut srq = pd.shared_receive_queue(2, 1).unwrap();
     let mut qps =
         cqs.each_ref().map(|cq| pd.queue_pair(cq).shared_receive_queue(&srq).build().unwrap());
-    let addresses = qps.each_ref().map(QueuePair::address);
-    (0..2).for_each(|side| qps[side].connect(&addresses[1 - side]).unwrap());
+    let [a, b] = &mut qps;
+    join(pd.device(), a, b);
     (0..2).for_each(|tag| srq.receive(tag, pd.buffer(8).unwrap()).unwrap());
     assert_eq!(srq.receive(2, ()).unwrap_err().error().kind(), ErrorKind::QueueFull);
     for side in 0..2 {
@@ -331,5 +310,21 @@ fn a_window_keeps_its_memory_and_ends_when_it_is_dropped() {
         drop(window);
         a.post(Request::read(pd.buffer(8).unwrap(), remote)).unwrap();
         assert_eq!(a_cq.next(PATIENCE).unwrap().status(), Status::REMOTE_ACCESS);
+    }
+}
+
+#[test]
+fn a_type_2_window_can_be_bound_again_and_again() {
+    let Pair { pd, a, b, a_cq, b_cq } = &mut pair();
+    let memory = pd.expose(Access::BIND_WINDOWS).allocate(3).unwrap();
+    memory.write(0, &[0, 1, 2]);
+    let mut window = pd.memory_window(WindowType::Type2).unwrap();
+    for turn in 0..3 {
+        let remote = b.bind(0, &mut window, &memory.slice(turn..), Access::REMOTE_READ).unwrap();
+        drop(success(b_cq));
+        a.post(Request::read(pd.buffer(1).unwrap(), remote)).unwrap();
+        assert_eq!(success(a_cq).data(), [turn as u8]);
+        b.post(Request::invalidate(window.rkey())).unwrap();
+        drop(success(b_cq));
     }
 }

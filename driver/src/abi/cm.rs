@@ -21,6 +21,7 @@ pub const RDMA_PS_TCP: u32 = 0x0106;
 pub const RDMA_OPTION_ID: c_int = 0;
 pub const RDMA_OPTION_ID_TOS: c_int = 0;
 pub const RDMA_OPTION_ID_REUSEADDR: c_int = 1;
+pub const RDMA_OPTION_ID_AFONLY: c_int = 2;
 
 structures! {
     rdma_event_channel { fd: c_int }

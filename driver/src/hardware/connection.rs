@@ -1,4 +1,4 @@
-//! Listeners and connections, through librdmacm.
+//! Connections, through librdmacm.
 
 use super::failures::{failed, unreachable, why_unreachable};
 use super::library::outcome;
@@ -10,83 +10,16 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Mutex;
 
 /// How long the kernel may take to find the peer's address, and then the path to it.
 const RESOLVE_MILLISECONDS: i32 = 10_000;
-const BACKLOG: i32 = 1024;
 
 /// The reasons in InfiniBand's rejections.
 const TIMED_OUT: i32 = 4;
 const UNKNOWN_SERVICE: i32 = 8;
 const CONSUMER: i32 = 28;
 
-/// Waits for requests.
-pub struct Listener {
-    id: Id,
-    /// An event of a request must not be read by another thread before the request has moved out.
-    reading: Mutex<()>,
-}
-
-impl Listener {
-    pub(super) fn new(address: SocketAddr) -> Result<Self> {
-        let id = Id::new(LISTEN)?;
-        let storage = SockaddrStorage::from(address);
-        // As for `TcpListener`: on iWARP the port is TCP's, and lingers after a restart.
-        let listen = || {
-            id.set_option(RDMA_OPTION_ID_REUSEADDR, i32::from(address.port() != 0))?;
-            // SAFETY: the identifier is alive.
-            unsafe {
-                outcome((id.cm.rdma_bind_addr)(id.get(), storage.as_ptr()))?;
-                outcome((id.cm.rdma_listen)(id.get(), BACKLOG))
-            }
-        };
-        listen().map_err(|error| match error.raw_os_error() {
-            Some(libc::EADDRINUSE) => contract::address_in_use(address),
-            Some(libc::EACCES) => {
-                let cause = format_args!("port {} is for privileged programs", address.port());
-                Error::new(ErrorKind::PermissionDenied, LISTEN, cause)
-                    .with_remedy("use one from 1024 up")
-            }
-            _ => failed(LISTEN, &format!("rdma_listen on {address}"), error),
-        })?;
-        Ok(Self { id, reading: Mutex::new(()) })
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.id.as_fd()
-    }
-}
-
-impl contract::Listener for Listener {
-    type Connection = Connection;
-
-    fn local_addr(&self) -> SocketAddr {
-        self.id.addresses().0
-    }
-
-    fn take(&self) -> Result<Option<(Connection, Offer)>> {
-        let _reading = self.reading.lock().unwrap();
-        while let Some(event) =
-            self.id.event().map_err(|e| failed(LISTEN, "rdma_get_cm_event", e))?
-        {
-            if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
-                return Err(removed(LISTEN));
-            }
-            if let Some(id) = event.request {
-                let peer = id.addresses().1;
-                let mut connection = Connection { id, peer, stage: Stage::Requested };
-                connection.id.move_out(LISTEN)?;
-                return Ok(Some((connection, event.offer)));
-            }
-        }
-        Ok(None)
-    }
-}
-
-fn removed(operation: &'static str) -> Error {
+pub(super) fn removed(operation: &'static str) -> Error {
     Error::new(ErrorKind::NotFound, operation, "the device has been removed")
 }
 
@@ -122,6 +55,12 @@ fn parameters(offer: &Offer) -> rdma_conn_param {
 }
 
 impl Connection {
+    /// Takes over a request that a listener has got.
+    pub(super) fn requested(id: Id) -> Result<Self> {
+        let mut this = Self { peer: id.addresses().1, id, stage: Stage::Requested };
+        this.id.move_out(LISTEN).map(|()| this)
+    }
+
     pub(super) fn dial(device: &str, call: &Call, offer: &Offer) -> Result<Self> {
         let stage = Stage::Resolving(offer.clone(), device.to_owned(), call.port);
         let this = Self { id: Id::new(CONNECT)?, peer: call.to, stage };

@@ -80,8 +80,16 @@ pub(super) struct Id {
 
 impl Id {
     pub(super) fn new(operation: &'static str) -> Result<Self> {
-        let (channel, mut raw) = (EventChannel::new(operation)?, ptr::null_mut());
-        let cm = channel.cm;
+        Self::on(EventChannel::new(operation)?, operation)
+    }
+
+    /// Another, whose events come with this one's.
+    pub(super) fn sibling(&self, operation: &'static str) -> Result<Self> {
+        Self::on(self.channel.clone(), operation)
+    }
+
+    fn on(channel: Arc<EventChannel>, operation: &'static str) -> Result<Self> {
+        let (cm, mut raw) = (channel.cm, ptr::null_mut());
         // SAFETY: the channel is alive, and the identifier holds it.
         let raw = unsafe {
             outcome((cm.rdma_create_id)(

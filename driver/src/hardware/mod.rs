@@ -13,7 +13,7 @@
 //! | `attributes` | Queue pair attributes to and from C |
 //! | `posting`, `vetting` | The data path, and its detour for providers that lack something |
 //! | `failures` | Turns an `errno` into its cause |
-//! | `manager`, `connection` | Connections through librdmacm |
+//! | `manager`, `listener`, `connection` | Connections through librdmacm |
 
 mod attributes;
 mod completions;
@@ -24,6 +24,7 @@ mod device;
 mod discovery;
 mod failures;
 mod library;
+mod listener;
 mod manager;
 mod memory;
 mod posting;
@@ -32,9 +33,10 @@ mod shared_receives;
 mod vetting;
 
 pub use completions::{Channel, CompletionQueue};
-pub use connection::{Connection, Listener};
+pub use connection::Connection;
 pub use device::{AddressHandle, Device, ProtectionDomain};
 pub use discovery::{Adapter, Survey, survey};
+pub use listener::Listener;
 pub use memory::{Region, Window};
 pub use queue_pair::QueuePair;
 pub use shared_receives::SharedReceiveQueue;

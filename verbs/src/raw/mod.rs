@@ -8,7 +8,7 @@
 //! use ferroce::raw::{self, Opcode, SendRequest, WorkCompletion};
 //! use ferroce::{Access, Device, Status};
 //! # fn main() -> ferroce::Result<()> {
-//! let device = Device::open()?;
+//! let device = Device::builder().device("soft0").open()?;
 //! let pd = device.protection_domain()?;
 //! let mut cq = raw::CompletionQueue::new(&device, 256, None)?;
 //! let mut qp = raw::QueuePair::builder(&pd, &cq).build()?;

@@ -1,0 +1,87 @@
+//! Listeners, through librdmacm.
+
+use super::connection::{Connection, removed};
+use super::failures::failed;
+use super::library::outcome;
+use super::manager::Id;
+use crate::abi::*;
+use crate::contract::{self, LISTEN, Offer};
+use crate::{Error, ErrorKind, Result};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
+
+const BACKLOG: i32 = 1024;
+
+/// Waits for requests.
+pub struct Listener {
+    id: Id,
+    /// `::` stands for IPv4 too, which iWARP serves only from a listener of its own.
+    _for_ipv4: Option<Id>,
+    /// An event of a request must not be read by another thread before the request has moved out.
+    reading: Mutex<()>,
+}
+
+fn listen(id: Id, address: SocketAddr) -> Result<Id> {
+    let storage = SockaddrStorage::from(address);
+    let start = || {
+        // As for `TcpListener`: on iWARP the port is TCP's, and lingers after a restart.
+        id.set_option(RDMA_OPTION_ID_REUSEADDR, i32::from(address.port() != 0))?;
+        id.set_option(RDMA_OPTION_ID_AFONLY, 1)?;
+        // SAFETY: the identifier is alive.
+        unsafe {
+            outcome((id.cm.rdma_bind_addr)(id.get(), storage.as_ptr()))?;
+            outcome((id.cm.rdma_listen)(id.get(), BACKLOG))
+        }
+    };
+    start().map_err(|error| match error.raw_os_error() {
+        Some(libc::EADDRINUSE) => contract::address_in_use(address),
+        Some(libc::EACCES) => {
+            let cause = format_args!("port {} is for privileged programs", address.port());
+            Error::new(ErrorKind::PermissionDenied, LISTEN, cause)
+                .with_remedy("use one from 1024 up")
+        }
+        _ => failed(LISTEN, &format!("rdma_listen on {address}"), error),
+    })?;
+    Ok(id)
+}
+
+impl Listener {
+    pub(super) fn new(address: SocketAddr) -> Result<Self> {
+        let id = listen(Id::new(LISTEN)?, address)?;
+        let any_ipv4 = (Ipv4Addr::UNSPECIFIED, id.addresses().0.port()).into();
+        let is_dual = address.is_ipv6() && address.ip().is_unspecified();
+        let _for_ipv4 = is_dual.then(|| listen(id.sibling(LISTEN)?, any_ipv4)).transpose()?;
+        Ok(Self { id, _for_ipv4, reading: Mutex::new(()) })
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+impl contract::Listener for Listener {
+    type Connection = Connection;
+
+    fn local_addr(&self) -> SocketAddr {
+        self.id.addresses().0
+    }
+
+    fn take(&self) -> Result<Option<(Connection, Offer)>> {
+        let _reading = self.reading.lock().unwrap();
+        while let Some(event) =
+            self.id.event().map_err(|e| failed(LISTEN, "rdma_get_cm_event", e))?
+        {
+            if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(removed(LISTEN));
+            }
+            if let Some(id) = event.request {
+                return Ok(Some((Connection::requested(id)?, event.offer)));
+            }
+        }
+        Ok(None)
+    }
+}
