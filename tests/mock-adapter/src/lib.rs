@@ -1,0 +1,77 @@
+//! A libibverbs that answers from the tables of real adapters, and moves no data. It stands in for
+//! the hardware that we lack, below the hardware driver.
+
+#![expect(missing_debug_implementations, reason = "nothing prints the mock")]
+
+mod exports;
+mod provider;
+pub mod tables;
+
+use ferroce_driver::abi::{ibv_device_attr, ibv_port_attr, ibv_qp_attr};
+use ferroce_driver::{SendFlags, Sge};
+use libloading::Library;
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+/// What an adapter says about itself, and what it grants.
+#[derive(Clone)]
+pub struct Adapter {
+    /// Its name.
+    pub name: &'static str,
+    /// `IBV_TRANSPORT_IB` or another.
+    pub transport: i32,
+    /// Its answer to `ibv_query_device`.
+    pub table: ibv_device_attr,
+    /// Its ports.
+    pub ports: Vec<Port>,
+    /// It refuses a queue pair that asks for more. `None` grants zero, whatever is asked.
+    pub inline_bytes: Option<u32>,
+    /// Whether it makes UC queue pairs.
+    pub has_uc: bool,
+}
+
+/// One of its ports.
+#[derive(Clone)]
+pub struct Port {
+    /// Its answer to `ibv_query_port`.
+    pub table: ibv_port_attr,
+    /// The index, the address and the `IBV_GID_TYPE_*` of each entry that has something in it.
+    pub gids: Vec<(u32, IpAddr, u32)>,
+    /// The start of its P_Key table.
+    pub pkeys: Vec<u16>,
+}
+
+/// What the provider has been told about the queue pair that this thread made last.
+#[derive(Clone, Default)]
+pub struct Record {
+    /// The argument of each `ibv_modify_qp`.
+    pub changes: Vec<ibv_qp_attr>,
+    /// The flags and the first entry of the last request.
+    pub request: (SendFlags, Sge),
+}
+
+/// The copy of this crate that cargo has built as a shared library, beside or below the program.
+pub static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
+    let program = std::env::current_exe().unwrap();
+    let folder = program.parent().unwrap();
+    let folder = if folder.ends_with("deps") { folder.to_owned() } else { folder.join("deps") };
+    // SAFETY: loading it runs none of our code.
+    unsafe { Library::new(folder.join("libferroce_mock_adapter.so")) }.unwrap()
+});
+
+/// Gives this thread a host with these adapters. Call it before the process first opens a device.
+pub fn install(adapters: impl Into<Vec<Adapter>>) {
+    // SAFETY: one run of the compiler has made both copies, so they agree on every type.
+    unsafe {
+        LIBRARY.get::<fn(&'static [Adapter])>("mock_install").unwrap()(adapters.into().leak())
+    }
+}
+
+/// The record of the queue pair that this thread made last.
+///
+/// # Safety
+/// That queue pair must be alive, and no other thread may be using it.
+pub unsafe fn record() -> Record {
+    // SAFETY: passed on from the caller, and as in `install`.
+    unsafe { LIBRARY.get::<unsafe fn() -> Record>("mock_record").unwrap()() }
+}

@@ -1,0 +1,69 @@
+//! The objects behind the C structures, and a data path that only hands back each `wr_id`.
+
+use crate::{Adapter, Record};
+use ferroce_driver::abi::*;
+use ferroce_driver::{ReceiveRequest, SendFlags, SendRequest, WorkCompletion};
+use libc::c_int;
+use std::collections::VecDeque;
+
+/// A C structure, and what the mock keeps behind it.
+#[repr(C)]
+pub(crate) struct With<C, T>(pub(crate) C, pub(crate) T);
+
+pub(crate) type Device = With<ibv_device, &'static Adapter>;
+pub(crate) type Cq = With<ibv_cq, VecDeque<u64>>;
+pub(crate) type Qp = With<ibv_qp, Record>;
+
+pub(crate) fn ops() -> ibv_context_ops {
+    ibv_context_ops {
+        post_send: Some(post_send),
+        post_recv: Some(post_recv),
+        poll_cq: Some(poll_cq),
+        ..Default::default()
+    }
+}
+
+unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    mut next: *const SendRequest,
+    _: *mut *const SendRequest,
+) -> c_int {
+    // SAFETY: the mock has made the queues, and the caller keeps to the rules of `ibv_post_send`.
+    unsafe {
+        let With(qp, record) = &mut *qp.cast::<Qp>();
+        while let Some(request) = next.as_ref() {
+            record.request = (request.flags, request.sges().first().copied().unwrap_or_default());
+            if request.flags.contains(SendFlags::SIGNALED) {
+                (*qp.send_cq.cast::<Cq>()).1.push_back(request.wr_id);
+            }
+            next = request.next;
+        }
+    }
+    0
+}
+
+unsafe extern "C" fn post_recv(
+    qp: *mut ibv_qp,
+    mut next: *const ReceiveRequest,
+    _: *mut *const ReceiveRequest,
+) -> c_int {
+    // SAFETY: as in `post_send`.
+    unsafe {
+        while let Some(request) = next.as_ref() {
+            (*(*qp).recv_cq.cast::<Cq>()).1.push_back(request.wr_id);
+            next = request.next;
+        }
+    }
+    0
+}
+
+/// It gives one at a time, so that its cost does not depend on the room that it is offered.
+unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, _: c_int, into: *mut WorkCompletion) -> c_int {
+    // SAFETY: the mock has made the queue, and its callers offer room for one or more.
+    unsafe {
+        let Some(wr_id) = (*cq.cast::<Cq>()).1.pop_front() else { return 0 };
+        into.write(WorkCompletion::default());
+        (*into).wr_id = wr_id;
+    }
+    1
+}
