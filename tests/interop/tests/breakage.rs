@@ -1,0 +1,159 @@
+//! A host that is broken in one way at a time. The tests change the guest, so they run one by one.
+
+use ferroce::{Connection, Device, Error, ErrorKind, Event, Request};
+use ferroce_interop::{PATIENCE, Side, device_name};
+use std::process::Command;
+
+fn shell(script: &str) -> String {
+    device_name();
+    let output = Command::new("unshare").args(["--mount", "sh", "-ec", script]).output().unwrap();
+    assert!(output.status.success(), "{script}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs its command when it is dropped.
+struct Repair(&'static str);
+
+impl Drop for Repair {
+    fn drop(&mut self) {
+        shell(self.0);
+    }
+}
+
+/// What a program that names the device is told, once `setup` has broken its view of the host.
+#[track_caller]
+fn named_fails(setup: &str, kind: ErrorKind, words: &[&str]) {
+    let (name, probe) = (device_name(), env!("CARGO_BIN_EXE_probe"));
+    let said = shell(&format!("export FERROCE_DEVICE={name}; {setup} {probe}"));
+    let has_words = words.iter().all(|word| said.contains(word));
+    assert!(said.contains(&format!("({kind:?})")) && has_words, "{said}");
+}
+
+/// The same, and a program that names none gets the soft NIC, with the same words as the reason.
+#[track_caller]
+fn is_unusable(setup: &str, kind: ErrorKind, words: &[&str]) {
+    named_fails(setup, kind, words);
+    let said = shell(&format!("{setup} {}", env!("CARGO_BIN_EXE_probe")));
+    assert!(said.starts_with("soft0") && words.iter().all(|word| said.contains(word)), "{said}");
+}
+
+#[track_caller]
+fn says(error: Error, kind: ErrorKind, words: &str) {
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+    assert!(error.remedy().is_some(), "{error:?}");
+}
+
+fn hide(library: &str) -> String {
+    format!("mount --bind /dev/null /usr/lib/*-linux-gnu/{library};")
+}
+
+#[test]
+fn nothing_broken() {
+    let said = shell(env!("CARGO_BIN_EXE_probe"));
+    assert_eq!(said.trim(), format!("{}, as it has the best active port", device_name()));
+}
+
+#[test]
+fn a_missing_library() {
+    let kind = ErrorKind::MissingLibrary;
+    is_unusable(&hide("libibverbs.so.1"), kind, &["libibverbs.so.1", "install rdma-core"]);
+    named_fails(&hide("librdmacm.so.1"), kind, &["cannot listen", "librdmacm1"]);
+}
+
+#[test]
+fn a_missing_provider() {
+    let setup = "mount -t tmpfs none /etc/libibverbs.d;";
+    is_unusable(setup, ErrorKind::MissingProvider, &["no provider for", "ibverbs-providers"]);
+}
+
+#[test]
+fn a_container_without_the_device_files() {
+    let setup = "mount -t tmpfs none /dev/infiniband;";
+    is_unusable(setup, ErrorKind::NotFound, &["/dev/infiniband/uverbs0", "--device"]);
+}
+
+/// Root, but with no capability: it can reach the programs, and has no other privilege.
+const PLAIN_USER: &str = "setpriv --bounding-set -all --inh-caps -all";
+
+#[test]
+fn a_missing_permission() {
+    let _repair = Repair("chmod 666 /dev/infiniband/uverbs0 /dev/infiniband/rdma_cm");
+    shell("chmod 0 /dev/infiniband/rdma_cm");
+    named_fails(
+        PLAIN_USER,
+        ErrorKind::PermissionDenied,
+        &["/dev/infiniband/rdma_cm", "let this user"],
+    );
+    shell("chmod 0 /dev/infiniband/uverbs0");
+    is_unusable(
+        PLAIN_USER,
+        ErrorKind::PermissionDenied,
+        &["/dev/infiniband/uverbs0", "let this user"],
+    );
+}
+
+#[test]
+fn a_locked_memory_limit() {
+    let words = ["length is 1048576", "limit of 65536", "ulimit -l"];
+    named_fails(&format!("ulimit -l 64; {PLAIN_USER}"), ErrorKind::LockedMemoryLimit, &words);
+}
+
+fn await_event(device: &Device, wanted: Event) {
+    while device.next_event(PATIENCE).unwrap().expect("the event did not come") != wanted {}
+}
+
+#[test]
+fn a_port_that_is_down() {
+    let mut side = Side::open();
+    let device = side.pd.device().clone();
+    shell("ip link set eth0 carrier off; ip link set eth0 down");
+    let repair = Repair(
+        "ip link set eth0 up; ip link set eth0 carrier on; ip addr replace fd01::2/64 dev eth0",
+    );
+    await_event(&device, Event::PortDown(1));
+    is_unusable("", ErrorKind::PortDown, &["is down", "ip link"]);
+    let error = Connection::connect(&mut side.qp, "198.51.100.9:1", &[], PATIENCE).unwrap_err();
+    says(error, ErrorKind::PortDown, "is down");
+    drop(repair);
+    await_event(&device, Event::PortActive(1));
+}
+
+#[test]
+fn a_peer_that_is_not_there() {
+    let mut side = Side::open();
+    let error = Connection::connect(&mut side.qp, "203.0.113.9:1", &[], PATIENCE).unwrap_err();
+    says(error, ErrorKind::Unreachable, "203.0.113.9");
+}
+
+#[test]
+fn by_address_a_gid_that_has_gone() {
+    let watcher = Side::open();
+    shell("ip addr add 192.0.2.5/24 dev eth0");
+    await_event(watcher.pd.device(), Event::PortAddressChanged(1));
+    let mut side = Side::on(&Device::builder().addr("192.0.2.5".parse().unwrap()).open().unwrap());
+    shell("ip addr del 192.0.2.5/24 dev eth0");
+    await_event(side.pd.device(), Event::PortAddressChanged(1));
+    let by_address = side.qp.connect(&watcher.qp.address()).unwrap_err();
+    says(by_address, ErrorKind::AddressGone, "has lost the GID 192.0.2.5");
+    let by_listener = Connection::connect(&mut side.qp, "198.51.100.2:1", &[], PATIENCE);
+    says(by_listener.unwrap_err(), ErrorKind::AddressGone, "has lost the address 192.0.2.5");
+}
+
+#[test]
+fn by_address_gids_of_two_families() {
+    let open = |any: &str| {
+        Side::on(
+            &Device::builder().device(device_name()).addr(any.parse().unwrap()).open().unwrap(),
+        )
+    };
+    let (mut four, mut six) = (open("0.0.0.0"), open("::"));
+    let error = four.qp.connect(&six.qp.address()).unwrap_err();
+    says(error, ErrorKind::AddressMismatch, "198.51.100.2 and dgid fd01::2 differ in IP version");
+    // Neither is the worse for it.
+    for side in [&mut four, &mut six] {
+        side.qp.connect(&side.qp.address()).unwrap();
+        side.qp.receive(0, ()).unwrap();
+        side.qp.post(Request::send(()).unsignaled()).unwrap();
+        drop(side.success());
+    }
+}
