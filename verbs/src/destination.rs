@@ -1,14 +1,14 @@
 //! Where datagrams go.
 
+use crate::share::Share;
 use crate::{Completion, ProtectionDomain, QpAddress, raw};
 use ferroce_driver::{
     Error, ErrorKind, GlobalRoute, NetworkHeader, Path, QpNumber, Result, SendRequest, Transport,
 };
-use std::sync::Arc;
 
 /// A UD queue pair to send to: an address handle, a number and a Q_Key. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Destination(Arc<Target>);
+pub struct Destination(Share<Target>);
 
 #[derive(Debug)]
 struct Target {
@@ -24,7 +24,7 @@ impl Destination {
     pub fn new(pd: &ProtectionDomain, path: &Path, number: QpNumber, qkey: u32) -> Result<Self> {
         ferroce_driver::check_limit("address datagrams", "the QP number", number, QpNumber::MAX)?;
         let address = raw::AddressHandle::new(pd, path)?;
-        Ok(Self(Arc::new(Target { address, number, qkey, pd: pd.clone() })))
+        Ok(Self(Share::new(Target { address, number, qkey, pd: pd.clone() })))
     }
 
     pub(crate) fn of_address(pd: &ProtectionDomain, address: &QpAddress) -> Result<Self> {
@@ -67,7 +67,7 @@ impl Destination {
     }
 
     /// Addresses `request`, and says whether this destination belongs to `pd`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn address(&self, request: &mut SendRequest, pd: &ProtectionDomain) -> bool {
         request.set_destination(self.0.address.handle(), self.0.number, self.0.qkey);
         self.0.pd.is(pd)

@@ -33,6 +33,7 @@ mod queue_pair;
 pub mod raw;
 mod refused;
 mod request;
+mod share;
 mod shared_receive_queue;
 
 pub use address::QpAddress;

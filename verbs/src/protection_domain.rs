@@ -1,16 +1,16 @@
 //! Protection domains, from which memory and queue pairs are made.
 
 use crate::backend::{self, create};
+use crate::share::Share;
 use crate::{
     Access, Buffer, Completion, CompletionQueue, Destination, Device, Exposure, MemoryWindow,
     QpAddress, QueuePairBuilder, RegisterError, Result, SharedReceiveQueue, WindowType,
 };
 use ferroce_driver::contract::Device as _;
-use std::sync::Arc;
 
 /// Memory and queue pairs work together only within one of these. Clones share it.
 #[derive(Clone, Debug)]
-pub struct ProtectionDomain(Arc<Domain>);
+pub struct ProtectionDomain(Share<Domain>);
 
 #[derive(Debug)]
 struct Domain {
@@ -21,7 +21,7 @@ struct Domain {
 impl ProtectionDomain {
     pub(crate) fn new(device: &Device) -> Result<Self> {
         let backend = create!(device.backend(), |device| device.protection_domain()?);
-        Ok(Self(Arc::new(Domain { backend, device: device.clone() })))
+        Ok(Self(Share::new(Domain { backend, device: device.clone() })))
     }
 
     /// The device that it belongs to.
@@ -83,6 +83,12 @@ impl ProtectionDomain {
 
     #[inline]
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.identity() == other.identity()
+    }
+
+    /// A number other than zero that no other living domain has.
+    #[inline]
+    pub(crate) fn identity(&self) -> usize {
+        std::ptr::from_ref(&*self.0).addr()
     }
 }

@@ -1,7 +1,7 @@
 //! Receives for many queue pairs.
 
-use crate::ledger::{self, Pool, Slot};
-use crate::memory::{Parcel, SgeList};
+use crate::ledger::{self, Facts, Pool, Slot};
+use crate::memory::{Intake, Parcel, SgeList};
 use crate::{ProtectionDomain, Refused, Sink, raw};
 use ferroce_driver::{Error, QueueId, ReceiveRequest, Result, Sge};
 use std::fmt;
@@ -15,7 +15,9 @@ pub struct SharedReceiveQueue {
     pub(crate) raw: raw::SharedReceiveQueue,
     /// Every holder drops this after its hold on the device's queue.
     pub(crate) pool: Arc<Pool>,
-    pd: ProtectionDomain,
+    intake: Intake,
+    /// Held for `intake`.
+    _pd: ProtectionDomain,
     sges: Box<[Sge]>,
 }
 
@@ -23,7 +25,13 @@ impl SharedReceiveQueue {
     pub(crate) fn new(pd: &ProtectionDomain, depth: u32, sges: u32) -> Result<Self> {
         let raw = raw::SharedReceiveQueue::new(pd, depth, sges)?;
         let sges = vec![Sge::default(); sges as usize].into();
-        Ok(Self { raw, pool: Arc::new(Pool::new(depth)), pd: pd.clone(), sges })
+        Ok(Self {
+            raw,
+            pool: Arc::new(Pool::new(depth)),
+            intake: Intake::new(pd, 0),
+            _pd: pd.clone(),
+            sges,
+        })
     }
 
     /// Its name in events.
@@ -44,20 +52,19 @@ impl SharedReceiveQueue {
 
     /// Posts `into` for a message. `tag` comes back with it in the completion.
     pub fn receive(&mut self, tag: u64, into: impl Sink) -> Result<(), Refused> {
-        let mut list = SgeList::new(&mut self.sges, &self.pd);
-        into.list(&mut list);
+        let gathered = into.gather(SgeList::new(&mut self.sges, &self.intake), POST, true);
         let memory = into.into_memory();
-        let sges = match list.finish(POST, true) {
+        let sges = match gathered {
             Ok((sges, _)) => sges,
             Err(error) => return Err(Refused::new(error, vec![(tag, memory)])),
         };
         let refuse = |error, slot: Option<Slot>| {
             Refused::new(error, slot.into_iter().map(|slot| (tag, slot.memory.open())).collect())
         };
-        let wr_id =
-            (self.pool.put(Slot::receive(tag, Parcel::new(memory), false))).map_err(|slot| {
-                refuse(Error::queue_full(POST, "depth", self.pool.depth()), Some(slot))
-            })?;
+        let slot = Slot { memory: Parcel::new(memory), tag, facts: Facts::receive(false) };
+        let wr_id = self.pool.put(slot).map_err(|slot| {
+            refuse(Error::queue_full(POST, "depth", self.pool.depth()), Some(slot))
+        })?;
         // SAFETY: the pool holds the memory until the receive completes or the queue is gone.
         unsafe { self.raw.post(&mut [ReceiveRequest::new(wr_id, sges)]) }
             .map_err(|refusal| refuse(refusal.error, self.pool.take(ledger::split(wr_id).1)))

@@ -3,7 +3,6 @@
 //! The driver's own declarations are compiled here, under a macro that adds a test to each, so none
 //! can be left out.
 
-#![expect(non_camel_case_types, dead_code, reason = "the declarations are only measured")]
 
 use cm::*;
 use ferroce_driver::{

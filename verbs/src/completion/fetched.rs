@@ -9,9 +9,17 @@ const BATCH: usize = 32;
 /// The first place is kept for the completion of an unsignaled request.
 type Places = [WorkCompletion; 1 + BATCH];
 
-/// `places <= front <= end <= places + 1 + BATCH`. Pointers take fewer instructions than indices.
+/// `start - 1 <= front <= end <= start + BATCH`. Pointers take fewer instructions than indices.
 pub(super) struct Fetched {
-    places: NonNull<WorkCompletion>,
+    /// The second place.
+    start: NonNull<WorkCompletion>,
+    left: Run,
+}
+
+/// The completions that are left, as they were when this copy was made. A copy stays in registers
+/// across the atomics of a claim.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
     front: NonNull<WorkCompletion>,
     end: NonNull<WorkCompletion>,
 }
@@ -20,69 +28,91 @@ pub(super) struct Fetched {
 unsafe impl Send for Fetched {}
 // SAFETY: as above.
 unsafe impl Sync for Fetched {}
+// SAFETY: following its pointers takes an unsafe call.
+unsafe impl Send for Run {}
+// SAFETY: as above.
+unsafe impl Sync for Run {}
+
+impl Run {
+    #[inline(always)]
+    pub(super) fn is_empty(self) -> bool {
+        self.front == self.end
+    }
+
+    /// # Safety
+    /// It must be current, and not empty.
+    #[inline(always)]
+    pub(super) unsafe fn first_id(self) -> u64 {
+        // SAFETY: passed on from the caller.
+        unsafe { self.front.as_ref().wr_id }
+    }
+
+    /// # Safety
+    /// As for `first_id`.
+    #[inline(always)]
+    pub(super) unsafe fn last_id(self) -> u64 {
+        // SAFETY: passed on from the caller.
+        unsafe { self.end.sub(1).as_ref().wr_id }
+    }
+}
 
 impl Fetched {
     pub(super) fn new() -> Self {
         let places: Box<Places> = Box::new([WorkCompletion::default(); _]);
-        let places = NonNull::from(Box::leak(places)).cast();
-        Self { places, front: places, end: places }
+        // SAFETY: there are more places than one.
+        let start = unsafe { NonNull::from(Box::leak(places)).cast().add(1) };
+        Self { start, left: Run { front: start, end: start } }
     }
 
-    /// Has `get` fill it if it is empty. `get` returns how many places it has filled.
+    #[inline(always)]
+    pub(super) fn left(&self) -> Run {
+        self.left
+    }
+
+    /// Replaces what is left with what `get` gives. `get` returns how many places it has filled.
     #[inline(always)]
     pub(super) fn refill(
         &mut self,
         get: impl FnOnce(&mut [WorkCompletion]) -> Result<usize>,
-    ) -> Result<()> {
-        if self.front == self.end {
-            // SAFETY: those places are ours, and a device returns no more than it was asked for.
-            unsafe {
-                let front = self.places.add(1);
-                let count = get(slice::from_raw_parts_mut(front.as_ptr(), BATCH))?;
-                debug_assert!(count <= BATCH);
-                (self.front, self.end) = (front, front.add(count));
-            }
+    ) -> Result<Run> {
+        let front = self.start;
+        // SAFETY: those places are ours, and a device returns no more than it was asked for.
+        unsafe {
+            let count = get(slice::from_raw_parts_mut(front.as_ptr(), BATCH))?;
+            debug_assert!(count <= BATCH);
+            self.left = Run { front, end: front.add(count) };
         }
-        Ok(())
-    }
-
-    /// The first one, and the `wr_id` of the last.
-    #[inline(always)]
-    pub(super) fn ends(&self) -> Option<(&WorkCompletion, u64)> {
-        // SAFETY: there is at least one.
-        (self.front != self.end)
-            .then(|| unsafe { (self.front.as_ref(), self.end.sub(1).as_ref().wr_id) })
+        Ok(self.left)
     }
 
     pub(super) fn all(&mut self) -> &mut [WorkCompletion] {
+        let Run { front, end } = self.left;
         // SAFETY: the range is within the places.
-        unsafe {
-            slice::from_raw_parts_mut(
-                self.front.as_ptr(),
-                self.end.offset_from_unsigned(self.front),
-            )
-        }
+        unsafe { slice::from_raw_parts_mut(front.as_ptr(), end.offset_from_unsigned(front)) }
     }
 
+    /// Takes the first one, and keeps `left` current.
+    ///
     /// # Safety
-    /// It must not be empty.
+    /// `left` must be current, and not empty.
     #[inline(always)]
-    pub(super) unsafe fn pop(&mut self) -> WorkCompletion {
-        let front = self.front;
+    pub(super) unsafe fn pop(&mut self, left: &mut Run) -> WorkCompletion {
+        let first = left.front;
         // SAFETY: passed on from the caller.
         unsafe {
-            self.front = front.add(1);
-            front.read()
+            left.front = first.add(1);
+            self.left.front = left.front;
+            first.read()
         }
     }
 
     /// Puts one in front. It must be taken before another is put there.
     pub(super) fn push_front(&mut self, work: WorkCompletion) {
-        assert_ne!(self.front, self.places);
+        assert!(self.left.front >= self.start);
         // SAFETY: the line above.
         unsafe {
-            self.front = self.front.sub(1);
-            self.front.write(work);
+            self.left.front = self.left.front.sub(1);
+            self.left.front.write(work);
         }
     }
 }
@@ -90,6 +120,6 @@ impl Fetched {
 impl Drop for Fetched {
     fn drop(&mut self) {
         // SAFETY: `new` leaked this box.
-        drop(unsafe { Box::from_raw(self.places.cast::<Places>().as_ptr()) });
+        drop(unsafe { Box::from_raw(self.start.sub(1).cast::<Places>().as_ptr()) });
     }
 }

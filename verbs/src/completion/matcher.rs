@@ -4,12 +4,15 @@
 //! instructions. For any other, a detour rewrites the queue until the first one is usual.
 
 use super::Completion;
-use super::fetched::Fetched;
+use super::fetched::{Fetched, Run};
 use super::result::Explain;
-use crate::ledger::{self, Ring, RingWriter, Roster, SPECIAL};
+use crate::backend::dispatch;
+use crate::ledger::{self, Facts, Ring, RingWriter, Roster, SPECIAL};
 use crate::raw;
+use ferroce_driver::contract::CompletionQueue as _;
 use ferroce_driver::{Result, Status, WorkCompletion};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) struct Matcher {
     pub(crate) raw: raw::CompletionQueue,
@@ -38,16 +41,19 @@ impl Matcher {
         }
     }
 
-    /// Has `get` fill the queue if it is empty.
+    /// Polls the device, unless completions are left.
     #[inline(always)]
-    pub(super) fn fetch(
-        &mut self,
-        get: impl FnOnce(&mut raw::CompletionQueue, &mut [WorkCompletion]) -> Result<usize>,
-    ) -> Result<()> {
-        self.fetched.refill(
-            #[inline(always)]
-            |into| get(&mut self.raw, into),
-        )
+    pub(super) fn fetch(&mut self) -> Result<Run> {
+        let left = self.fetched.left();
+        if !left.is_empty() {
+            return Ok(left);
+        }
+        dispatch!(&self.raw.backend, cq => self.fetched.refill(#[inline(always)] |into| cq.poll(into)))
+    }
+
+    /// Waits for the device. No completion may be left.
+    pub(super) fn wait(&mut self, timeout: Duration) -> Result<()> {
+        self.fetched.refill(|into| self.raw.wait(into, timeout)).map(drop)
     }
 
     #[inline(always)]
@@ -56,38 +62,41 @@ impl Matcher {
         unsafe { self.rings.get_unchecked(wr_id as usize & self.mask) }
     }
 
-    /// The ring of the first completion, if that is of its oldest slot. The slot is then claimed.
-    #[inline(always)]
-    fn usual(&self, wr_id: u64, last: u64) -> Option<&Ring> {
-        let ring = self.ring_for(wr_id);
-        // A ring's requests end in order, whatever lies between their completions.
-        (ring.oldest() == wr_id
-            && (ring.is_claimed(wr_id) || (wr_id as u32 == last as u32 && ring.claim(wr_id, last))))
-        .then_some(ring)
-    }
-
-    /// Moves on to a completion that the program should see, and says whether there is one.
-    pub(super) fn settle(&mut self) -> bool {
-        while let Some((work, last)) = self.fetched.ends() {
-            if self.usual(work.wr_id, last).is_some() {
-                return true;
+    /// Moves on to a completion that the program should see, if there is one. It is then usual.
+    #[inline(never)]
+    pub(super) fn settle(&mut self) -> Run {
+        while let all @ [first, ..] = &*self.fetched.all() {
+            let (first, last) = (first.wr_id, all[all.len() - 1].wr_id);
+            if self.ring_for(first).admits(first, || last) {
+                break;
             }
             self.detour();
         }
-        false
+        self.fetched.left()
     }
 
+    /// # Safety
+    /// `left` must be what the last call of `fetch`, `settle` or `take` gave.
     #[inline(always)]
-    pub(super) fn take(&mut self) -> Option<Completion> {
-        loop {
-            let (&WorkCompletion { wr_id, .. }, last) = self.fetched.ends()?;
-            if let Some(ring) = self.usual(wr_id, last) {
-                // SAFETY: the two lines above.
-                let (slot, work) = unsafe { (ring.release(wr_id), self.fetched.pop()) };
-                return Some(Completion::new(work, slot, self.explain));
+    pub(super) unsafe fn take(&mut self, left: &mut Run) -> Option<Completion> {
+        if left.is_empty() {
+            return None;
+        }
+        // SAFETY: `left` is current and not empty, and a slot is released only if it is admitted.
+        unsafe {
+            let (mut wr_id, run) = (left.first_id(), *left);
+            let mut ring = self.ring_for(wr_id);
+            if !ring.admits(wr_id, || run.last_id()) {
+                std::hint::cold_path();
+                *left = self.settle();
+                if left.is_empty() {
+                    return None;
+                }
+                wr_id = left.first_id();
+                ring = self.ring_for(wr_id);
             }
-            std::hint::cold_path();
-            self.detour();
+            let slot = ring.release(wr_id);
+            Some(Completion::new(self.fetched.pop(left), slot, self.explain))
         }
     }
 
@@ -116,9 +125,8 @@ impl Matcher {
         loop {
             // SAFETY: it is the oldest, and claimed: here, or just above.
             let slot = unsafe { ring.peek(oldest) };
-            slot.destination = None;
             let is_own = oldest == work.wr_id;
-            if !slot.facts.silent || (is_own && work.status != Status::SUCCESS) {
+            if !slot.facts.is_silent() || (is_own && work.status != Status::SUCCESS) {
                 if is_own {
                     self.fetched.all()[0].wr_id = oldest;
                 } else {
@@ -149,7 +157,7 @@ impl Matcher {
         else {
             return self.skip();
         };
-        slot.facts.datagram = datagram;
+        slot.facts = Facts::receive(datagram);
         assert_eq!(self.spare.room(), 1, "the last one was handed out before this came first");
         // SAFETY: there is room, and it is staged before it is published.
         unsafe {
@@ -166,7 +174,7 @@ impl Matcher {
     /// shows again at the next poll.
     fn skip(&mut self) {
         // SAFETY: a detour is taken for a completion.
-        unsafe { self.fetched.pop() };
-        _ = self.fetch(|raw, into| raw.poll(into));
+        unsafe { self.fetched.pop(&mut self.fetched.left()) };
+        _ = self.fetch();
     }
 }

@@ -1,6 +1,7 @@
 //! The queue that hands back tags and memory.
 
 use super::Completion;
+use super::fetched::Run;
 use super::matcher::Matcher;
 use crate::raw;
 use ferroce_driver::{Error, ErrorKind, Notify, QueueId, Result};
@@ -11,11 +12,11 @@ use std::time::{Duration, Instant};
 ///
 /// Its queue pairs may be on other threads. If it is dropped before them they go on working until
 /// their queues are full, and free their memory when they are dropped.
-pub struct CompletionQueue(pub(crate) Box<Matcher>);
+pub struct CompletionQueue(pub(crate) Matcher);
 
 impl CompletionQueue {
     pub(crate) fn new(raw: raw::CompletionQueue) -> Self {
-        Self(Box::new(Matcher::new(raw)))
+        Self(Matcher::new(raw))
     }
 
     /// Its name in a channel's notifications.
@@ -30,7 +31,7 @@ impl CompletionQueue {
 
     /// Changes its capacity, keeping the completions that it holds.
     pub fn resize(&mut self, entries: u32) -> Result<()> {
-        let Matcher { raw, roster, .. } = &mut *self.0;
+        let Matcher { raw, roster, .. } = &mut self.0;
         roster.resize(entries, || raw.resize(entries).map(|()| raw.capacity()))
     }
 
@@ -38,33 +39,30 @@ impl CompletionQueue {
     /// none. Those that are not taken from it come again in the next.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Completions<'_>> {
-        self.0.fetch(
-            #[inline(always)]
-            |raw, into| raw.poll(into),
-        )?;
-        Ok(Completions(&mut self.0))
+        Ok(Completions { left: self.0.fetch()?, matcher: &mut self.0 })
     }
 
     /// Whether the next batch has a completion.
-    #[inline]
+    #[cfg(feature = "tokio")]
     pub(crate) fn is_ready(&mut self) -> Result<bool> {
-        Ok(self.poll()?.0.settle())
+        Ok(!self.poll()?.matcher.settle().is_empty())
     }
 
     /// As [`poll`](Self::poll), but sleeps while there is none, for up to `timeout`. No wake-up
     /// can be lost, and the queue needs no channel.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completions<'_>> {
-        if !self.is_ready()? {
+        let mut left = self.poll()?.matcher.settle();
+        if left.is_empty() {
             let start = Instant::now();
             loop {
-                let left = timeout.saturating_sub(start.elapsed());
-                self.0.fetch(|raw, into| raw.wait(into, left))?;
-                if self.0.settle() || start.elapsed() >= timeout {
+                self.0.wait(timeout.saturating_sub(start.elapsed()))?;
+                left = self.0.settle();
+                if !left.is_empty() || start.elapsed() >= timeout {
                     break;
                 }
             }
         }
-        Ok(Completions(&mut self.0))
+        Ok(Completions { matcher: &mut self.0, left })
     }
 
     /// Waits for one completion, which may be of a request that failed.
@@ -95,14 +93,18 @@ impl fmt::Debug for CompletionQueue {
 
 /// A batch of completions, in the order in which they arrived.
 #[must_use = "completions stay in the queue until they are taken"]
-pub struct Completions<'a>(&'a mut Matcher);
+pub struct Completions<'a> {
+    matcher: &'a mut Matcher,
+    left: Run,
+}
 
 impl Iterator for Completions<'_> {
     type Item = Completion;
 
     #[inline(always)]
     fn next(&mut self) -> Option<Completion> {
-        self.0.take()
+        // SAFETY: the borrow keeps `left` current.
+        unsafe { self.matcher.take(&mut self.left) }
     }
 }
 

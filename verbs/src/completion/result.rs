@@ -23,11 +23,9 @@ pub struct Completion {
 pub(super) type Explain = fn(u32) -> Option<&'static str>;
 
 impl Completion {
-    /// The slot must have no destination any more.
     #[inline(always)]
     pub(super) fn new(work: WorkCompletion, slot: Slot, explain: Explain) -> Self {
-        let Slot { memory, destination, tag, facts } = slot;
-        std::mem::forget(destination);
+        let Slot { memory, tag, facts } = slot;
         Self { memory, tag, facts, work, explain }
     }
 
@@ -35,7 +33,7 @@ impl Completion {
     /// leaves most of that undefined.
     #[inline(always)]
     fn message(&self) -> Option<&WorkCompletion> {
-        let is_receive = Operation(self.facts.operation.into()).is_receive();
+        let is_receive = self.facts.operation().is_receive();
         (is_receive && self.work.status == Status::SUCCESS).then_some(&self.work)
     }
 
@@ -66,7 +64,7 @@ impl Completion {
     /// What it was. Unlike a device's own completion, this is known after a failure too.
     #[inline]
     pub fn operation(&self) -> Operation {
-        self.message().map_or(Operation(self.facts.operation.into()), |work| work.operation)
+        self.message().map_or(self.facts.operation(), |work| work.operation)
     }
 
     /// The queue pair that it belongs to.
@@ -87,7 +85,7 @@ impl Completion {
 
     #[inline]
     fn header_bytes(&self) -> usize {
-        if self.facts.datagram { GRH_BYTES } else { 0 }
+        if self.facts.is_datagram() { GRH_BYTES } else { 0 }
     }
 
     /// The bytes that were moved, if the memory is one [`Buffer`]; otherwise none. For a datagram
@@ -113,7 +111,7 @@ impl Completion {
 
     /// The queue pair that sent a datagram.
     pub fn sender(&self) -> Option<QpNumber> {
-        self.facts.datagram.then_some(self.message()?.src_qp)
+        self.facts.is_datagram().then_some(self.message()?.src_qp)
     }
 
     /// Takes the memory back.
@@ -130,7 +128,8 @@ impl Completion {
 
     /// What a reply to a datagram needs, with the network header if there is one.
     pub(crate) fn datagram(&self) -> Option<(&WorkCompletion, Option<&[u8; GRH_BYTES]>)> {
-        let (work, bytes) = (self.message().filter(|_| self.facts.datagram)?, self.memory.bytes()?);
+        let (work, bytes) =
+            (self.message().filter(|_| self.facts.is_datagram())?, self.memory.bytes()?);
         Some((work, bytes.first_chunk().filter(|_| work.flags.contains(CompletionFlags::GRH))))
     }
 }

@@ -4,6 +4,7 @@ use super::Connectable;
 use super::handshake::Dialling;
 use crate::backend::{self, dispatch};
 use crate::raw;
+use crate::share::Share;
 use ferroce_driver::contract::{CONNECT, Connection as _, News, QueuePair as _};
 use ferroce_driver::{Error, QpAttributes, QpState, Result, await_readable};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -27,7 +28,7 @@ pub(super) struct Shared {
     addresses: (SocketAddr, SocketAddr),
     private_data: Vec<u8>,
     closed: EventFd,
-    open: Mutex<Option<(backend::Connection, Arc<backend::QueuePair>)>>,
+    open: Mutex<Option<(backend::Connection, Share<backend::QueuePair>)>>,
 }
 
 impl Connection {

@@ -11,46 +11,62 @@ pub(crate) use pool::Pool;
 pub(crate) use ring::{Ring, RingWriter};
 pub(crate) use roster::{Reservation, Roster};
 
-use crate::Destination;
 use crate::memory::Parcel;
 use ferroce_driver::Operation;
 
-/// What the library knows of a posted request.
+/// What the library knows of a posted request. It has a cache line to itself.
+#[repr(align(64))]
 pub(crate) struct Slot {
     pub(crate) memory: Parcel,
-    /// Keeps a datagram's address handle alive.
-    pub(crate) destination: Option<Destination>,
     pub(crate) tag: u64,
     pub(crate) facts: Facts,
 }
 
-/// What a completion needs beside the memory and the tag. It is written with one store.
+/// What a completion needs beside the memory and the tag.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
 pub(crate) struct Facts {
     pub(crate) length: u32,
-    pub(crate) operation: u8,
-    /// Whether it is a receive that starts with a network header.
-    pub(crate) datagram: bool,
-    /// Whether the program does not want to hear of its success.
-    pub(crate) silent: bool,
-    /// So that no byte is padding.
-    pub(crate) unused: u8,
+    /// The operation, and above it the two flags.
+    bits: u32,
 }
 
-impl Slot {
+impl Facts {
+    const DATAGRAM: u32 = 1 << 8;
+    const SILENT: u32 = 1 << 9;
+
     #[inline(always)]
-    pub(crate) fn receive(tag: u64, memory: Parcel, datagram: bool) -> Self {
-        let operation = Operation::RECEIVE.0 as u8;
-        let facts = Facts { length: 0, operation, datagram, silent: false, unused: 0 };
-        Self { memory, destination: None, tag, facts }
+    pub(crate) fn request(operation: Operation, length: u32, silent: bool) -> Self {
+        Self { length, bits: operation.0 | if silent { Self::SILENT } else { 0 } }
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive(datagram: bool) -> Self {
+        Self { length: 0, bits: Operation::RECEIVE.0 | if datagram { Self::DATAGRAM } else { 0 } }
+    }
+
+    #[inline(always)]
+    pub(crate) fn operation(self) -> Operation {
+        Operation(self.bits % Self::DATAGRAM)
+    }
+
+    /// Whether it is a receive that starts with a network header.
+    #[inline(always)]
+    pub(crate) fn is_datagram(self) -> bool {
+        self.bits & Self::DATAGRAM != 0
+    }
+
+    /// Whether the program does not want to hear of its success.
+    #[inline(always)]
+    pub(crate) fn is_silent(self) -> bool {
+        self.bits & Self::SILENT != 0
     }
 }
 
 /// From the `wr_id` of one slot to that of the next. The slot's number wraps by itself.
 pub(crate) const STEP: u64 = 1 << 32;
 
-/// Set in the `wr_id` of a request that is silent or has a destination, and in no name.
+/// Set in the `wr_id` of a request that is silent, and in no name.
 pub(crate) const SPECIAL: u64 = 1 << 30;
 
 /// The ledger's name and the slot's number.

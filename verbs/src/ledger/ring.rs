@@ -4,9 +4,9 @@
 //! A reset must take back the slots that are left while completions may be in the other's hands,
 //! so the completion queue claims a run of slots before it empties them:
 //!
-//! `released <= claimed <= posted`: the completion queue owns up to `claimed`, the device from
-//! there to `posted`, and the queue pair the rest. All three are `wr_id`s, so one comparison checks
-//! both the ring and the place in it.
+//! `released <= claimed < next`: the completion queue owns the slots after `released` up to
+//! `claimed`, the device those from there to before `next`, and the queue pair the rest. All three
+//! are `wr_id`s, so one comparison checks both the ring and the place in it.
 
 use super::{Pool, STEP, Slot, join, split};
 use crossbeam_utils::CachePadded;
@@ -19,15 +19,21 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 /// In `claimed`: the queue pair has taken back what was not claimed.
 const CLOSED: u64 = Pool::NAMES as u64;
 
+const _: () = assert!(size_of::<Slot>().is_power_of_two());
+
+#[inline(always)]
+fn before(wr_id: u64) -> u64 {
+    wr_id.wrapping_sub(STEP)
+}
+
 pub(crate) struct Ring {
     released: AtomicU64,
-    /// The completion queue's copy of `claimed`.
-    limit: AtomicU64,
     claimed: AtomicU64,
     slots: Box<[MaybeUninit<UnsafeCell<Slot>>]>,
-    mask: u32,
+    /// The offset of the last slot, in bytes.
+    mask: usize,
     pub(crate) name: u32,
-    posted: CachePadded<AtomicU64>,
+    next: CachePadded<AtomicU64>,
 }
 
 // SAFETY: slots are `Send`, and the counts give each to one thread at a time.
@@ -36,49 +42,57 @@ unsafe impl Sync for Ring {}
 impl Ring {
     #[inline(always)]
     fn slot(&self, wr_id: u64) -> *mut Slot {
-        // SAFETY: the mask keeps the index below the length.
-        let slot = unsafe { self.slots.get_unchecked((split(wr_id).1 & self.mask) as usize) };
-        UnsafeCell::raw_get(slot.as_ptr())
+        let offset = (wr_id / (STEP / size_of::<Slot>() as u64)) as usize & self.mask;
+        // SAFETY: the mask keeps the offset that of a slot.
+        UnsafeCell::raw_get(unsafe { self.slots.as_ptr().byte_add(offset) }.cast())
     }
 
     /// The `wr_id` of the oldest slot that is not emptied.
     #[inline(always)]
     pub(crate) fn oldest(&self) -> u64 {
-        self.released.load(Relaxed)
+        self.released.load(Relaxed).wrapping_add(STEP)
     }
 
     /// Whether `oldest`, which must be what `oldest()` gave, is claimed.
     #[inline(always)]
     pub(crate) fn is_claimed(&self, oldest: u64) -> bool {
-        self.limit.load(Relaxed) != oldest
+        self.claimed.load(Relaxed) & !CLOSED != before(oldest)
     }
 
     /// Whether the device has been given `wr_id`, and its slot is not emptied.
     pub(crate) fn is_posted(&self, wr_id: u64) -> bool {
         let oldest = self.oldest();
-        wr_id.wrapping_sub(oldest) < self.posted.load(Acquire).wrapping_sub(oldest)
+        wr_id.wrapping_sub(oldest) < self.next.load(Acquire).wrapping_sub(oldest)
     }
 
-    /// Claims the slots from `oldest`, which is not claimed, to `last`, which the device says has
-    /// ended. It fails if the ring is closed. The device has ordered the filling of the slots
-    /// before their completions.
+    /// Claims the slots from `first` to `last`, which the device says has ended. It fails unless
+    /// `first` is the first that is not claimed, and the ring is open. The device has ordered the
+    /// filling of the slots before their completions.
     #[inline(always)]
-    pub(crate) fn claim(&self, oldest: u64, last: u64) -> bool {
-        let limit = last.wrapping_add(STEP);
-        let claimed = self.claimed.compare_exchange(oldest, limit, AcqRel, Relaxed).is_ok();
-        if claimed {
-            self.limit.store(limit, Relaxed);
+    pub(crate) fn claim(&self, first: u64, last: u64) -> bool {
+        self.claimed.compare_exchange(before(first), last, AcqRel, Relaxed).is_ok()
+    }
+
+    /// Whether `wr_id`, the device's next completion, is of the oldest slot, and that is claimed.
+    /// If need be this claims it, with the others up to `last()`, a completion that is behind it.
+    #[inline(always)]
+    pub(crate) fn admits(&self, wr_id: u64, last: impl FnOnce() -> u64) -> bool {
+        let claimed = self.claimed.load(Relaxed);
+        if claimed == before(wr_id) {
+            // A ring's requests end in order, whatever lies between their completions. So each
+            // earlier claim has been released, with the completion that it went up to.
+            let last = last();
+            return split(last).0 == split(wr_id).0 && self.claim(wr_id, last);
         }
-        claimed
+        self.released.load(Relaxed) == before(wr_id) && claimed != before(wr_id) | CLOSED
     }
 
     /// # Safety
     /// `oldest` must be current and claimed, and only the one completion queue may call this.
     #[inline(always)]
-    #[expect(clippy::mut_from_ref, reason = "the claim makes it exclusive")]
-    pub(crate) unsafe fn peek(&self, oldest: u64) -> &mut Slot {
+    pub(crate) unsafe fn peek(&self, oldest: u64) -> &Slot {
         // SAFETY: a claimed slot is filled, and ours.
-        unsafe { &mut *self.slot(oldest) }
+        unsafe { &*self.slot(oldest) }
     }
 
     /// Empties the oldest slot.
@@ -90,7 +104,7 @@ impl Ring {
         // SAFETY: a claimed slot is filled, and ours.
         let slot = unsafe { self.slot(oldest).read() };
         // Release pairs with the acquire in `room`: the slot has been read.
-        self.released.store(oldest.wrapping_add(STEP), Release);
+        self.released.store(oldest, Release);
         slot
     }
 }
@@ -109,7 +123,6 @@ impl Drop for Ring {
 pub(crate) struct RingWriter {
     ring: Arc<Ring>,
     depth: u32,
-    posted: u64,
     /// The first slot that was not free at the last look.
     brim: u64,
 }
@@ -118,15 +131,14 @@ impl RingWriter {
     pub(crate) fn new(name: u32, depth: u32) -> Self {
         let (first, slots) = (join(name, 0), depth.next_power_of_two());
         let ring = Ring {
-            released: first.into(),
-            limit: first.into(),
-            claimed: first.into(),
+            released: before(first).into(),
+            claimed: before(first).into(),
             slots: Box::new_uninit_slice(slots as usize),
-            mask: slots - 1,
+            mask: (slots as usize - 1) * size_of::<Slot>(),
             name,
-            posted: CachePadded::new(first.into()),
+            next: CachePadded::new(first.into()),
         };
-        Self { ring: Arc::new(ring), depth, posted: first, brim: first }
+        Self { ring: Arc::new(ring), depth, brim: first }
     }
 
     pub(crate) fn ring(&self) -> &Arc<Ring> {
@@ -141,7 +153,7 @@ impl RingWriter {
     /// The slots that are free.
     #[inline(always)]
     pub(crate) fn room(&self) -> u32 {
-        self.depth - split(self.posted.wrapping_sub(self.ring.released.load(Acquire))).1
+        self.depth - split(before(self.ahead(0)).wrapping_sub(self.ring.released.load(Acquire))).1
     }
 
     /// Whether the slot that is `ahead` of the next one is free, given that those before it are.
@@ -156,7 +168,8 @@ impl RingWriter {
 
     #[inline(always)]
     fn ahead(&self, count: u32) -> u64 {
-        self.posted.wrapping_add(u64::from(count) * STEP)
+        // SAFETY: only this writer stores there, so a plain load cannot race.
+        unsafe { *self.ring.next.as_ptr() }.wrapping_add(u64::from(count) * STEP)
     }
 
     /// Fills the free slot that is `ahead` of the next one, and returns its `wr_id`. Whatever was
@@ -179,8 +192,13 @@ impl RingWriter {
     /// They must be staged.
     #[inline(always)]
     pub(crate) unsafe fn publish(&mut self, count: u32) {
-        self.posted = self.ahead(count);
-        self.ring.posted.store(self.posted, Release);
+        self.ring.next.store(self.ahead(count), Release);
+    }
+
+    /// The next slot, if that is free.
+    #[inline(always)]
+    pub(crate) fn vacancy(&mut self) -> Option<Vacancy<'_>> {
+        self.is_free(0).then(|| Vacancy { wr_id: self.ahead(0), ring: &self.ring })
     }
 
     /// Takes back the last `count` slots.
@@ -188,8 +206,7 @@ impl RingWriter {
     /// # Safety
     /// They must be published, and the device must not have their requests.
     pub(crate) unsafe fn retract(&mut self, count: u32) -> Vec<Slot> {
-        self.posted = self.ahead(count.wrapping_neg());
-        self.ring.posted.store(self.posted, Release);
+        self.ring.next.store(self.ahead(count.wrapping_neg()), Release);
         // SAFETY: no completion will claim them.
         (0..count).map(|ahead| unsafe { self.ring.slot(self.ahead(ahead)).read() }).collect()
     }
@@ -201,6 +218,23 @@ impl RingWriter {
     pub(crate) unsafe fn close(&mut self) -> Vec<Slot> {
         let claimed = self.ring.claimed.fetch_or(CLOSED, AcqRel);
         // SAFETY: they are published, and the device is done with them.
-        unsafe { self.retract(split(self.posted).1.wrapping_sub(split(claimed).1)) }
+        unsafe { self.retract(split(before(self.ahead(0))).1.wrapping_sub(split(claimed).1)) }
+    }
+}
+
+/// The next slot of a ring, which is free.
+pub(crate) struct Vacancy<'a> {
+    ring: &'a Ring,
+    wr_id: u64,
+}
+
+impl Vacancy<'_> {
+    /// Stages and publishes `slot`, and returns its `wr_id`.
+    #[inline(always)]
+    pub(crate) fn fill(self, slot: Slot) -> u64 {
+        // SAFETY: the slot is free, and so the writer's, which this borrows.
+        unsafe { self.ring.slot(self.wr_id).write(slot) };
+        self.ring.next.store(self.wr_id.wrapping_add(STEP), Release);
+        self.wr_id
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Buffer, ExposedMemory, FrozenBuffer};
 use ferroce_driver::{LocalKey, Sge};
-use sealed::{Local, SgeList};
+use sealed::{Intake, Local, SgeList};
 
 /// The memory that a request held, of whatever kind.
 #[derive(Debug, Default)]
@@ -58,12 +58,56 @@ pub(super) mod sealed {
         fn list(&self, sges: &mut SgeList<'_>);
 
         fn into_memory(self) -> Memory;
+
+        /// The one piece that it is, if a request can take that as it is.
+        #[inline(always)]
+        fn only_entry(&self, _: &Intake, _written: bool) -> Option<Sge> {
+            None
+        }
+
+        /// Its list and its length in bytes. `written` says that the device will write to it.
+        #[inline(always)]
+        fn gather<'a>(
+            &self,
+            mut sges: SgeList<'a>,
+            operation: &'static str,
+            written: bool,
+        ) -> Result<(&'a [Sge], u32)> {
+            if let Some(sge) =
+                self.only_entry(sges.intake, written).filter(|_| !sges.room.is_empty())
+            {
+                sges.room[0] = sge;
+                return Ok((&sges.room[..1], sge.length));
+            }
+            self.list(&mut sges);
+            sges.finish(operation, written)
+        }
+    }
+
+    /// What memory a queue takes. The queue keeps the protection domain alive.
+    #[derive(Clone, Copy)]
+    pub struct Intake {
+        pub(super) pd: usize,
+        pub(super) inline_bytes: u32,
+    }
+
+    impl Intake {
+        pub(crate) const NOTHING: Self = Self { pd: 0, inline_bytes: 0 };
+
+        pub(crate) fn new(pd: &ProtectionDomain, inline_bytes: u32) -> Self {
+            Self { pd: pd.identity(), inline_bytes }
+        }
+
+        #[inline(always)]
+        pub(super) fn takes(&self, piece: &Piece) -> bool {
+            piece.registration.pd.identity() == self.pd
+        }
     }
 
     /// A request's scatter/gather list in the making. Flaws are noted, and reported at the end.
     pub struct SgeList<'a> {
         room: &'a mut [Sge],
-        pub(crate) pd: &'a ProtectionDomain,
+        pub(super) intake: &'a Intake,
         count: usize,
         length: u64,
         foreign: bool,
@@ -72,8 +116,13 @@ pub(super) mod sealed {
 
     impl<'a> SgeList<'a> {
         #[inline(always)]
-        pub(crate) fn new(room: &'a mut [Sge], pd: &'a ProtectionDomain) -> Self {
-            Self { room, pd, count: 0, length: 0, foreign: false, frozen: false }
+        pub(crate) fn new(room: &'a mut [Sge], intake: &'a Intake) -> Self {
+            Self { room, intake, count: 0, length: 0, foreign: false, frozen: false }
+        }
+
+        #[inline(always)]
+        pub(crate) fn inline_bytes(&self) -> u32 {
+            self.intake.inline_bytes
         }
 
         /// Adapters read an entry of no bytes in different ways, so none is made.
@@ -90,17 +139,12 @@ pub(super) mod sealed {
 
         #[inline(always)]
         pub(super) fn push_piece(&mut self, piece: &Piece) {
-            self.foreign |= !piece.registration.pd.is(self.pd);
+            self.foreign |= !self.intake.takes(piece);
             self.push(piece.sge());
         }
 
-        /// The list and its length in bytes. `written` says that the device will write to it.
         #[inline(always)]
-        pub(crate) fn finish(
-            self,
-            operation: &'static str,
-            written: bool,
-        ) -> Result<(&'a [Sge], u32)> {
+        fn finish(self, operation: &'static str, written: bool) -> Result<(&'a [Sge], u32)> {
             if self.foreign || (self.frozen && written) {
                 return Err(flaw(operation, self.foreign));
             }
@@ -130,6 +174,19 @@ macro_rules! registered {
             fn list(&self, sges: &mut SgeList<'_>) {
                 sges.frozen |= $frozen;
                 sges.push_piece(&self.piece);
+            }
+
+            #[inline(always)]
+            fn only_entry(&self, intake: &Intake, written: bool) -> Option<Sge> {
+                let piece = &self.piece;
+                if (1..1 << 31).contains(&piece.length)
+                    && intake.takes(piece)
+                    && !($frozen && written)
+                {
+                    return Some(piece.sge());
+                }
+                std::hint::cold_path();
+                None
             }
 
             #[inline(always)]
@@ -177,7 +234,7 @@ impl Local for Vec<Memory> {
             pieces.iter().for_each(|memory| memory.list(&mut sges));
             sges
         }
-        let empty = SgeList::new(&mut [], sges.pd);
+        let empty = SgeList::new(&mut [], sges.intake);
         *sges = each(self, std::mem::replace(sges, empty));
     }
 
@@ -202,6 +259,16 @@ impl Local for Memory {
     }
 
     #[inline(always)]
+    fn only_entry(&self, intake: &Intake, written: bool) -> Option<Sge> {
+        match self {
+            Self::Buffer(memory) => memory.only_entry(intake, written),
+            Self::Frozen(memory) => memory.only_entry(intake, written),
+            Self::Exposed(memory) => memory.only_entry(intake, written),
+            Self::None | Self::List(_) => None,
+        }
+    }
+
+    #[inline(always)]
     fn into_memory(self) -> Memory {
         self
     }
@@ -218,6 +285,13 @@ macro_rules! inline {
             fn list(&self, sges: &mut SgeList<'_>) {
                 let length = self.len().min(u32::MAX as usize) as u32;
                 sges.push(Sge { addr: self.as_ptr() as u64, length, lkey: LocalKey(0) });
+            }
+
+            #[inline(always)]
+            fn only_entry(&self, intake: &Intake, _: bool) -> Option<Sge> {
+                let (addr, length) = (self.as_ptr() as u64, self.len());
+                let sge = Sge { addr, length: length as u32, lkey: LocalKey(0) };
+                (1..=intake.inline_bytes as usize).contains(&length).then_some(sge)
             }
 
             #[inline(always)]

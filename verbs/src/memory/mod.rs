@@ -10,7 +10,7 @@ mod window;
 
 pub use buffer::{Buffer, FrozenBuffer};
 pub use exposed::{ExposedMemory, Exposure};
-pub(crate) use local::sealed::SgeList;
+pub(crate) use local::sealed::{Intake, SgeList};
 pub use local::{Memory, Sink, Source};
 pub(crate) use parcel::Parcel;
 pub use registration::RegisterError;

@@ -5,27 +5,27 @@
 
 use super::registration::{Piece, Registration};
 use super::{Buffer, ExposedMemory, FrozenBuffer, Memory};
+use crate::share::Share;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::{fmt, slice};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    None,
-    Buffer,
-    Frozen,
-    Exposed,
-    List,
-}
+/// The kinds of memory, in the bits that a registration's alignment leaves free.
+const BUFFER: usize = 0;
+const FROZEN: usize = 1;
+const EXPOSED: usize = 2;
+const LIST: usize = 3;
+const NONE: usize = 4;
+const KIND: usize = 7;
+const _: () = assert!(align_of::<Registration>() > KIND);
 
 /// The parts of a piece or, for a list, of a vector.
 pub(crate) struct Parcel {
-    kind: Kind,
     start: *mut u8,
     length: usize,
     capacity: usize,
-    registration: *const Registration,
+    /// The registration, if there is one, plus the kind.
+    head: *mut Registration,
 }
 
 // SAFETY: it owns a `Memory`, which is `Send` and `Sync`.
@@ -37,67 +37,67 @@ impl Parcel {
     #[inline(always)]
     pub(crate) fn new(memory: Memory) -> Self {
         let of = |kind, capacity, Piece { start, length, registration }| Self {
-            kind,
             start: start.as_ptr(),
             length,
             capacity,
-            registration: Arc::into_raw(registration),
+            head: registration.into_raw().as_ptr().wrapping_byte_add(kind),
         };
-        let bare = |kind, start, length, capacity| Self {
-            kind,
-            start,
+        let bare = |kind, (start, length, capacity): (*mut Memory, usize, usize)| Self {
+            start: start.cast(),
             length,
             capacity,
-            registration: ptr::null(),
+            head: ptr::without_provenance_mut(kind),
         };
         match memory {
-            Memory::None => bare(Kind::None, ptr::null_mut(), 0, 0),
-            Memory::Buffer(Buffer { piece, capacity }) => of(Kind::Buffer, capacity, piece),
-            Memory::Frozen(FrozenBuffer { piece }) => of(Kind::Frozen, 0, piece),
-            Memory::Exposed(ExposedMemory { piece }) => of(Kind::Exposed, 0, piece),
-            Memory::List(list) => {
-                let (start, length, capacity) = list.into_raw_parts();
-                bare(Kind::List, start.cast(), length, capacity)
-            }
+            Memory::None => bare(NONE, (ptr::null_mut(), 0, 0)),
+            Memory::Buffer(Buffer { piece, capacity }) => of(BUFFER, capacity, piece),
+            Memory::Frozen(FrozenBuffer { piece }) => of(FROZEN, 0, piece),
+            Memory::Exposed(ExposedMemory { piece }) => of(EXPOSED, 0, piece),
+            Memory::List(list) => bare(LIST, list.into_raw_parts()),
         }
     }
 
     #[inline(always)]
+    fn kind(&self) -> usize {
+        self.head.addr() & KIND
+    }
+
+    #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.kind == Kind::None
+        self.head.addr() == NONE
     }
 
     #[inline(always)]
     pub(crate) fn open(self) -> Memory {
-        let Self { kind, start, length, capacity, registration } = *ManuallyDrop::new(self);
+        let kind = self.kind();
+        let Self { start, length, capacity, head } = *ManuallyDrop::new(self);
         // SAFETY: `new` took these parts from a value of that kind, and they are used only once.
         unsafe {
-            let piece = || Piece {
+            let piece = |kind| Piece {
                 start: NonNull::new_unchecked(start),
                 length,
-                registration: Arc::from_raw(registration),
+                registration: Share::from_raw(NonNull::new_unchecked(head.byte_sub(kind))),
             };
             match kind {
-                Kind::None => Memory::None,
-                Kind::Buffer => Memory::Buffer(Buffer { piece: piece(), capacity }),
-                Kind::Frozen => Memory::Frozen(FrozenBuffer { piece: piece() }),
-                Kind::Exposed => Memory::Exposed(ExposedMemory { piece: piece() }),
-                Kind::List => Memory::List(Vec::from_raw_parts(start.cast(), length, capacity)),
+                BUFFER => Memory::Buffer(Buffer { piece: piece(BUFFER), capacity }),
+                FROZEN => Memory::Frozen(FrozenBuffer { piece: piece(FROZEN) }),
+                EXPOSED => Memory::Exposed(ExposedMemory { piece: piece(EXPOSED) }),
+                LIST => Memory::List(Vec::from_raw_parts(start.cast(), length, capacity)),
+                _ => Memory::None,
             }
         }
     }
 
     #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        if self.kind == Kind::Buffer { self.open().into_buffer() } else { None }
+        if self.kind() == BUFFER { self.open().into_buffer() } else { None }
     }
 
     /// Its bytes, if it is a [`Buffer`] that no request holds.
     #[inline(always)]
     pub(crate) fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: as for the buffer itself.
-        (self.kind == Kind::Buffer)
-            .then(|| unsafe { slice::from_raw_parts(self.start, self.length) })
+        (self.kind() == BUFFER).then(|| unsafe { slice::from_raw_parts(self.start, self.length) })
     }
 }
 
@@ -106,23 +106,17 @@ impl Drop for Parcel {
     fn drop(&mut self) {
         // By value, so that no parcel needs an address.
         #[inline(never)]
-        fn free(
-            kind: Kind,
-            start: *mut u8,
-            length: usize,
-            capacity: usize,
-            registration: *const Registration,
-        ) {
-            drop(Parcel { kind, start, length, capacity, registration }.open());
+        fn free(start: *mut u8, length: usize, capacity: usize, head: *mut Registration) {
+            drop(Parcel { start, length, capacity, head }.open());
         }
         if !self.is_empty() {
-            free(self.kind, self.start, self.length, self.capacity, self.registration);
+            free(self.start, self.length, self.capacity, self.head);
         }
     }
 }
 
 impl fmt::Debug for Parcel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.kind.fmt(f)
+        f.write_str(["Buffer", "Frozen", "Exposed", "List", "None"][self.kind()])
     }
 }

@@ -1,12 +1,12 @@
 //! A region with the memory behind it, and pieces of that.
 
+use crate::share::Share;
 use crate::{ProtectionDomain, raw};
 use ferroce_driver::{Access, Error, LocalKey, Result, Sge};
 use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 pub(super) struct Registration {
     pub(super) lkey: LocalKey,
@@ -45,7 +45,7 @@ impl Registration {
 pub(super) struct Piece {
     pub(super) start: NonNull<u8>,
     pub(super) length: usize,
-    pub(super) registration: Arc<Registration>,
+    pub(super) registration: Share<Registration>,
 }
 
 // SAFETY: a piece gives no access by itself.
@@ -87,13 +87,13 @@ impl Piece {
     ) -> Self {
         let (memory, lkey) = (region.memory(), region.lkey());
         let shift = region.iova().wrapping_sub(memory.addr().get() as u64);
-        let registration = Arc::new(Registration { lkey, shift, pd: pd.clone(), region, owner });
+        let registration = Share::new(Registration { lkey, shift, pd: pd.clone(), region, owner });
         Self { start: memory.cast(), length: memory.len(), registration }
     }
 
     /// Deregisters the memory and returns its owner, if this is the last piece and that a `T`.
     pub(super) fn take_owner<T: 'static>(&mut self) -> Option<T> {
-        let registration = Arc::get_mut(&mut self.registration)?;
+        let registration = self.registration.get_mut()?;
         // SAFETY: no other piece is left, and only the type is looked at.
         if !unsafe { registration.owner?.as_ref() }.is::<T>() {
             return None;

@@ -9,7 +9,8 @@ use std::ops::RangeBounds;
 pub struct RemoteSlice {
     addr: u64,
     length: usize,
-    rkey: RemoteKey,
+    /// A whole word, as in a request, so that there is no padding to copy.
+    rkey: u64,
 }
 
 impl RemoteSlice {
@@ -19,7 +20,7 @@ impl RemoteSlice {
     /// The `length` bytes at the peer's address `addr`.
     #[inline]
     pub const fn new(addr: u64, length: usize, rkey: RemoteKey) -> Self {
-        Self { addr, length, rkey }
+        Self { addr, length, rkey: rkey.0 as u64 }
     }
 
     /// The address of its first byte.
@@ -42,7 +43,9 @@ impl RemoteSlice {
     /// The key.
     #[inline]
     pub const fn rkey(&self) -> RemoteKey {
-        self.rkey
+        // SAFETY: it was made from such a key.
+        unsafe { std::hint::assert_unchecked(self.rkey <= u32::MAX as u64) };
+        RemoteKey(self.rkey as u32)
     }
 
     /// A part of it.
@@ -54,7 +57,7 @@ impl RemoteSlice {
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
         let range = within(range, self.length);
-        Self::new(self.addr.wrapping_add(range.start as u64), range.len(), self.rkey)
+        Self::new(self.addr.wrapping_add(range.start as u64), range.len(), self.rkey())
     }
 
     /// The address, the length and the key, each big-endian.
@@ -62,7 +65,7 @@ impl RemoteSlice {
         let mut bytes = [0; 20];
         bytes[..8].copy_from_slice(&self.addr.to_be_bytes());
         bytes[8..16].copy_from_slice(&self.length.to_be_bytes());
-        bytes[16..].copy_from_slice(&self.rkey.0.to_be_bytes());
+        bytes[16..].copy_from_slice(&self.rkey().0.to_be_bytes());
         bytes
     }
 

@@ -1,17 +1,13 @@
 //! Posting many requests with one call to the device.
 
 use super::QueuePair;
-use crate::ledger::{Facts, SPECIAL, Slot};
+use super::filling::{POST, address, fill};
+use crate::ledger::{self, Slot};
 use crate::memory::{Parcel, SgeList};
-use crate::request::Details;
-use crate::{Destination, Memory, ProtectionDomain, Refused, Request, Sink, Source};
-use ferroce_driver::{
-    Error, ErrorKind, Opcode, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
-    check_limit,
-};
+use crate::{Memory, Refused, Request, Sink, Source};
+use ferroce_driver::{Error, ReceiveRequest, Result, SendRequest};
 use std::marker::PhantomData;
 
-pub(super) const POST: &str = "post the request";
 const RECEIVE: &str = "post a receive";
 
 #[cold]
@@ -59,37 +55,30 @@ impl<'a, 'data> SendBatch<'a, 'data> {
             let error = Error::queue_full(POST, "send_depth", qp.sends.slots.writer.depth());
             return Err(refuse(error, tag, memory.into_memory()));
         };
-        let mut list = SgeList::new(sges, &qp.pd);
-        memory.list(&mut list);
-        let checked = fill::<M>(
+        let checked = address(
             request,
-            list,
             &details,
             destination.as_ref(),
-            (qp.datagrams, qp.inline_bytes),
+            qp.receive_facts.is_datagram(),
+            &qp.pd,
+        )
+        .and_then(
+            #[inline(always)]
+            |()| fill(request, &memory, SgeList::new(sges, &qp.own), &details),
         );
         let length = match checked {
             Ok(length) => length,
             Err(error) => return Err(refuse(error, tag, memory.into_memory())),
         };
 
-        let (mut flags, memory) = (details.flags, Parcel::new(memory.into_memory()));
-        let signaled = flags.contains(SendFlags::SIGNALED);
-        flags.set(SendFlags::INLINE, M::INLINE);
-        if signaled || qp.unsignaled + 1 >= slots.writer.depth() / 2 {
-            flags.insert(SendFlags::SIGNALED);
-            qp.unsignaled = 0;
-        } else {
-            qp.unsignaled += 1;
-        }
+        let (flags, slot, mark) = qp.signals.slot(memory, &details, length);
         request.flags = flags;
-        let operation = details.opcode.operation().0 as u8;
-        let silent = !signaled && memory.is_empty();
-        let special = if silent || destination.is_some() { SPECIAL } else { 0 };
-        let facts = Facts { length, operation, datagram: false, silent, unused: 0 };
-        let slot = Slot { memory, destination, tag, facts };
         // SAFETY: `place` found the slot free.
-        request.wr_id = unsafe { slots.writer.stage(self.staged, slot) } | special;
+        request.wr_id = unsafe { slots.writer.stage(self.staged, slot) } | mark;
+        if let Some(destination) = destination {
+            let place = ledger::split(request.wr_id).1 as usize & (qp.destinations.len() - 1);
+            qp.destinations[place] = Some(destination);
+        }
         self.staged += 1;
         Ok(())
     }
@@ -123,7 +112,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
             )
         };
         if posted.is_err() {
-            qp.signal_next();
+            qp.signals.signal_next();
         }
         posted
     }
@@ -140,7 +129,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         let refusal = |error| ferroce_driver::contract::PostError { posted: 0, error };
         // SAFETY: as in `flush`.
         unsafe { qp.sends.post(staged, |one| post(&mut qp.raw, &one[0]).map_err(refusal)) }
-            .inspect_err(|_| qp.signal_next())
+            .inspect_err(|_| qp.signals.signal_next())
     }
 }
 
@@ -151,92 +140,6 @@ impl Drop for SendBatch<'_, '_> {
             _ = self.flush_due();
         }
     }
-}
-
-/// Fills in all but the flags and the `wr_id`, and returns the request's length.
-#[inline(always)]
-fn fill<M: Source>(
-    request: &mut SendRequest,
-    list: SgeList<'_>,
-    details: &Details,
-    destination: Option<&Destination>,
-    (datagrams, inline_bytes): (bool, u32),
-) -> Result<u32> {
-    address(request, details, destination, datagrams, list.pd)?;
-    let (sges, length) = list.finish(POST, details.opcode.fetches())?;
-    request.set_sges(sges);
-    if M::INLINE {
-        check_limit(POST, "the inline data (inline_bytes)", length, inline_bytes)?;
-    }
-    describe(request, details, length)
-}
-
-/// Fills in the operation, and returns `length` if the remote side has room for it.
-#[inline(always)]
-fn describe(request: &mut SendRequest, details: &Details, length: u32) -> Result<u32> {
-    let Details { opcode, remote, operands: [operand, swap], extra, .. } = *details;
-    request.opcode = opcode;
-    match opcode {
-        Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => {
-            _ = request.set_immediate(extra)
-        }
-        Opcode::SEND_WITH_INVALIDATE | Opcode::LOCAL_INVALIDATE => {
-            request.set_invalidate(RemoteKey(extra));
-        }
-        _ => {}
-    }
-    if opcode.is_atomic() {
-        request.set_atomic(remote.addr(), remote.rkey(), operand, swap);
-        if length != 8 {
-            return Err(not_a_word(length));
-        }
-    } else if opcode.is_write() || opcode == Opcode::READ {
-        request.set_remote(remote.addr(), remote.rkey());
-    } else {
-        return Ok(length);
-    }
-    if length as usize > remote.len() {
-        return Err(too_long(length, remote.len()));
-    }
-    Ok(length)
-}
-
-#[inline(always)]
-fn address(
-    request: &mut SendRequest,
-    details: &Details,
-    destination: Option<&Destination>,
-    datagrams: bool,
-    pd: &ProtectionDomain,
-) -> Result<()> {
-    let is_datagram = matches!(details.opcode, Opcode::SEND | Opcode::SEND_WITH_IMMEDIATE);
-    let mistake = match (details.mistake, destination, datagrams) {
-        (Some(mistake), ..) => mistake,
-        (_, None, false) => return Ok(()),
-        (_, Some(_), false) => "it has a destination, which only a UD queue pair takes",
-        _ if !is_datagram => "a UD queue pair can only send",
-        (_, None, _) => "a datagram needs a destination, set with `to`",
-        (_, Some(destination), _) if destination.address(request, pd) => return Ok(()),
-        _ => "the destination belongs to another protection domain",
-    };
-    Err(invalid(mistake))
-}
-
-#[cold]
-#[inline(never)]
-fn not_a_word(length: u32) -> Error {
-    invalid(format_args!("an atomic's result is 8 bytes, and its buffer {length}"))
-}
-
-#[cold]
-#[inline(never)]
-fn too_long(length: u32, remote: usize) -> Error {
-    invalid(format_args!("it moves {length} bytes, and the remote slice has {remote}"))
-}
-
-#[cold]
-pub(super) fn invalid(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidInput, POST, cause)
 }
 
 /// Receives that go to the device together: by [`post`](Self::post), on drop, and whenever 32
@@ -272,13 +175,11 @@ impl<'a> ReceiveBatch<'a> {
         let Some((request, sges, slots)) = qp.receives.place(self.staged) else {
             return Err(refuse(no_receive_room(qp), tag, into.into_memory()));
         };
-        let mut list = SgeList::new(sges, &qp.pd);
-        into.list(&mut list);
-        let sges = match list.finish(RECEIVE, true) {
+        let sges = match into.gather(SgeList::new(sges, &qp.own), RECEIVE, true) {
             Ok((sges, _)) => sges,
             Err(error) => return Err(refuse(error, tag, into.into_memory())),
         };
-        let slot = Slot::receive(tag, Parcel::new(into.into_memory()), qp.datagrams);
+        let slot = Slot { memory: Parcel::new(into.into_memory()), tag, facts: qp.receive_facts };
         // SAFETY: `place` found the slot free.
         let wr_id = unsafe { slots.writer.stage(self.staged, slot) };
         *request = ReceiveRequest::new(wr_id, sges);

@@ -2,20 +2,24 @@
 
 mod batch;
 mod builder;
+mod filling;
+mod lone;
 mod work_queue;
 
 pub use batch::{ReceiveBatch, SendBatch};
 pub use builder::QueuePairBuilder;
 
-use crate::ledger::Pool;
+use crate::ledger::{Facts, Pool};
+use crate::memory::Intake;
 use crate::{
-    ExposedMemory, Memory, MemoryWindow, ProtectionDomain, QpAddress, Refused, RemoteSlice,
-    Request, Sink, Source, raw,
+    Destination, ExposedMemory, Memory, MemoryWindow, ProtectionDomain, QpAddress, RemoteSlice,
+    Request, raw,
 };
 use ferroce_driver::{
     Access, Capacity, Counters, Error, ErrorKind, Opcode, QpAttributes, QpNumber, QpState,
     ReceiveRequest, Result, SendRequest, Transport,
 };
+use filling::Signals;
 use std::fmt;
 use std::sync::Arc;
 use work_queue::WorkQueue;
@@ -31,10 +35,14 @@ pub struct QueuePair {
     sends: WorkQueue<SendRequest>,
     receives: WorkQueue<ReceiveRequest>,
     pd: ProtectionDomain,
-    /// The requests since the last signaled one.
-    unsignaled: u32,
-    inline_bytes: u32,
-    datagrams: bool,
+    /// On UD, the last destination of each slot, whose address handle the device may need.
+    destinations: Box<[Option<Destination>]>,
+    signals: Signals,
+    /// What memory it takes.
+    own: Intake,
+    /// What memory it takes in a request with no destination.
+    connected: Intake,
+    receive_facts: Facts,
 }
 
 impl QueuePair {
@@ -48,14 +56,29 @@ impl QueuePair {
             parts.receive_cq.0.roster.seat(&srq.pool, raw.number(), datagrams)?;
         }
         raw.init()?;
+        let own = Intake::new(parts.pd, raw.capacity().inline_bytes);
         Ok(Self {
             pool: parts.srq.map(|srq| srq.pool.clone()),
-            sends: WorkQueue::new(sends, asked.send_sges, SendRequest::new(0, Opcode::SEND, &[])),
-            receives: WorkQueue::new(receives, asked.receive_sges, ReceiveRequest::new(0, &[])),
+            sends: WorkQueue::new(sends, asked.send_sges, |sges| {
+                SendRequest::new(0, Opcode::SEND, sges)
+            }),
+            receives: WorkQueue::new(receives, asked.receive_sges, |sges| {
+                ReceiveRequest::new(0, sges)
+            }),
             pd: parts.pd.clone(),
-            unsignaled: 0,
-            inline_bytes: raw.capacity().inline_bytes,
-            datagrams,
+            destinations: vec![
+                None;
+                if datagrams {
+                    asked.send_depth.next_power_of_two() as usize
+                } else {
+                    0
+                }
+            ]
+            .into(),
+            signals: Signals::new(asked.send_depth),
+            own,
+            connected: if datagrams { Intake::NOTHING } else { own },
+            receive_facts: Facts::receive(datagrams),
             raw,
         })
     }
@@ -86,28 +109,10 @@ impl QueuePair {
         self.raw.connect(peer)
     }
 
-    /// Posts one request. For many, a [batch](Self::batch) is faster.
-    #[inline(always)]
-    pub fn post<M: Source>(&mut self, request: Request<M>) -> Result<(), Refused> {
-        let mut batch = std::mem::ManuallyDrop::new(self.batch());
-        batch.push(request)?;
-        std::mem::ManuallyDrop::into_inner(batch).post()
-    }
-
     /// Starts a batch of requests.
     #[inline(always)]
     pub fn batch<'data>(&mut self) -> SendBatch<'_, 'data> {
         SendBatch::new(self)
-    }
-
-    /// Posts `into` for the peer's next send. `tag` comes back with it in the completion.
-    ///
-    /// On UD it needs [40 bytes](crate::GRH_BYTES) more than the datagram.
-    #[inline(always)]
-    pub fn receive(&mut self, tag: u64, into: impl Sink) -> Result<(), Refused> {
-        let mut batch = std::mem::ManuallyDrop::new(self.receive_batch());
-        batch.push(tag, into)?;
-        std::mem::ManuallyDrop::into_inner(batch).post()
     }
 
     /// Starts a batch of receives.
@@ -141,7 +146,9 @@ impl QueuePair {
         access: Access,
     ) -> Result<RemoteSlice> {
         if !window.pd.is(&self.pd) || !memory.belongs_to(&self.pd) {
-            return Err(batch::invalid("the window or the memory is of another protection domain"));
+            return Err(filling::invalid(
+                "the window or the memory is of another protection domain",
+            ));
         }
         let (binding, mut batch) = (MemoryWindow::binding(memory, access), self.batch());
         batch.push(Request::new(Opcode::BIND_WINDOW, (), RemoteSlice::EMPTY, [0; 2]).tag(tag))?;
@@ -204,23 +211,19 @@ impl QueuePair {
 
     fn reclaim(&mut self) -> Result<Vec<(u64, Memory)>> {
         self.raw.modify(&QpAttributes::to(QpState::Reset))?;
-        self.unsignaled = 0;
+        self.destinations.fill(None);
+        self.signals = Signals::new(self.sends.slots.writer.depth());
         // SAFETY: in the reset state, the device is done with every request.
         Ok(unsafe { self.sends.reclaim().chain(self.receives.reclaim()) }.collect())
-    }
-
-    /// The request that would have ended a run of unsignaled ones may not have been posted.
-    fn signal_next(&mut self) {
-        self.unsignaled = self.sends.slots.writer.depth();
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // If this fails, the device may still have the memory: the slots are never emptied, and
-        // the shared receives are never freed.
+        // the shared receives and the destinations are never freed.
         if self.reclaim().is_err() {
-            std::mem::forget(self.pool.take());
+            std::mem::forget((self.pool.take(), std::mem::take(&mut self.destinations)));
         }
     }
 }

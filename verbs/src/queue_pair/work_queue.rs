@@ -4,6 +4,7 @@ use crate::ledger::{Reservation, Slot};
 use crate::{Memory, Refused};
 use ferroce_driver::Sge;
 use ferroce_driver::contract::PostError;
+use std::ptr::NonNull;
 
 /// The most requests that go to the device in one call.
 const BATCH: u32 = 32;
@@ -14,14 +15,46 @@ pub(super) struct WorkQueue<R> {
     requests: Box<[R]>,
     sges: Box<[Sge]>,
     sges_each: usize,
+    lone: NonNull<Lone<R>>,
+}
+
+/// A request that has nothing behind it, and always lists the entry beside it.
+#[repr(C)]
+struct Lone<R> {
+    request: R,
+    sge: [Sge; 1],
+}
+
+// SAFETY: it owns what `lone` points to, which is reached only through `&mut self`.
+unsafe impl<R: Send> Send for WorkQueue<R> {}
+
+impl<R> Drop for WorkQueue<R> {
+    fn drop(&mut self) {
+        // SAFETY: `new` leaked this box.
+        drop(unsafe { Box::from_raw(self.lone.as_ptr()) });
+    }
 }
 
 impl<R: Copy> WorkQueue<R> {
-    pub(super) fn new(slots: Reservation, sges_each: u32, blank: R) -> Self {
+    pub(super) fn new(slots: Reservation, sges_each: u32, blank: fn(&[Sge]) -> R) -> Self {
         let (batch, sges_each) =
             (slots.writer.depth().min(BATCH) as usize, sges_each.max(1) as usize);
         let sges = vec![Sge::default(); batch * sges_each].into();
-        Self { slots, requests: vec![blank; batch].into(), sges, sges_each }
+        let lone = Box::new(Lone { request: blank(&[]), sge: [Sge::default()] });
+        let lone = NonNull::from(Box::leak(lone));
+        // SAFETY: it was just made, and does not move.
+        unsafe { (*lone.as_ptr()).request = blank(&(*lone.as_ptr()).sge) };
+        Self { slots, requests: vec![blank(&[]); batch].into(), sges, sges_each, lone }
+    }
+
+    /// The lone request, over `sge`.
+    #[inline(always)]
+    pub(super) fn lone(&mut self, sge: Sge) -> &mut R {
+        // SAFETY: it is ours.
+        unsafe {
+            (*self.lone.as_ptr()).sge[0] = sge;
+            &mut (*self.lone.as_ptr()).request
+        }
     }
 
     /// Whether a batch with so many requests must be posted before it takes another.
@@ -65,8 +98,10 @@ impl<R: Copy> WorkQueue<R> {
         }
     }
 
+    /// # Safety
+    /// The last `staged` slots must be those of the post that was refused.
     #[cold]
-    unsafe fn take_back(&mut self, staged: u32, refusal: PostError) -> Refused {
+    pub(super) unsafe fn take_back(&mut self, staged: u32, refusal: PostError) -> Refused {
         // SAFETY: the device refused these.
         let slots = unsafe { self.slots.writer.retract(staged - refusal.posted as u32) };
         Refused::new(refusal.error, slots.into_iter().map(tag_and_memory).collect())

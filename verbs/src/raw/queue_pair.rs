@@ -2,6 +2,7 @@
 
 use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
 use crate::backend::{self, create, dispatch};
+use crate::share::Share;
 use crate::{Connection, Device, ProtectionDomain, QpAddress, QueuePairBuilder};
 use ferroce_driver::contract::{Device as _, PostError, QpParts, QueuePair as _, Window as _};
 use ferroce_driver::timers::UNLIMITED_RNR_RETRIES;
@@ -11,7 +12,6 @@ use ferroce_driver::{
     Transport, WindowType, check_limit,
 };
 use std::fmt;
-use std::sync::Arc;
 
 const CREATE: &str = "create a queue pair";
 const CONNECT: &str = "connect the queue pair";
@@ -65,7 +65,7 @@ impl Settings {
 /// One end of a conversation. Dropping it discards its requests.
 pub struct QueuePair {
     /// An open connection has a share, with which to fail it.
-    pub(crate) backend: Arc<backend::QueuePair>,
+    pub(crate) backend: Share<backend::QueuePair>,
     pub(crate) connection: Option<Connection>,
     pub(crate) settings: Settings,
     pub(crate) pd: ProtectionDomain,
@@ -117,7 +117,7 @@ impl QueuePair {
             pkey: device.pkey(),
         };
         Ok(Self {
-            backend: backend.into(),
+            backend: Share::new(backend),
             connection: None,
             settings,
             pd: parts.pd.clone(),
@@ -229,7 +229,7 @@ impl QueuePair {
         // Packets of the old connection must not pass for the next one's.
         let psn = random_psn()?;
         self.connection.take().inspect(Connection::disconnect);
-        let backend = Arc::get_mut(&mut self.backend).expect("only an open connection shares it");
+        let backend = self.backend.get_mut().expect("only an open connection shares it");
         dispatch!(&mut *backend, qp => qp.reset())?;
         (self.address.number, self.address.psn) = (dispatch!(backend, qp => qp.number()), psn);
         Ok(())
@@ -256,7 +256,7 @@ impl QueuePair {
     /// Their lists and inline data must be in place during the call. The memory and the handles
     /// that they name must be live, and belong to the device until each request ends: by a
     /// completion of it or of a later one, or by a reset.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(&mut self, requests: &mut [SendRequest]) -> Result<(), PostError> {
         let first = chain!(requests);
         // SAFETY: passed on from the caller, and `&mut` keeps other posters out.
@@ -268,7 +268,7 @@ impl QueuePair {
     /// # Safety
     /// Their lists must be in place during the call. The memory that they name belongs to the
     /// device until each receive ends.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_receive(
         &mut self,
         requests: &mut [ReceiveRequest],

@@ -12,7 +12,7 @@ use std::time::Duration;
 /// Where requests end.
 #[derive(Debug)]
 pub struct CompletionQueue {
-    pub(super) backend: backend::CompletionQueue,
+    pub(crate) backend: backend::CompletionQueue,
     device: Device,
 }
 
@@ -48,7 +48,7 @@ impl CompletionQueue {
     }
 
     /// Moves the oldest completions to the start of `into`, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, into: &mut [WorkCompletion]) -> Result<usize> {
         dispatch!(&self.backend, cq => cq.poll(into))
     }
