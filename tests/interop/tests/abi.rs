@@ -3,7 +3,6 @@
 //! The driver's own declarations are compiled here, under a macro that adds a test to each, so none
 //! can be left out.
 
-
 use cm::*;
 use ferroce_driver::{
     Access, Binding, CompletionFlags, Handle, Mtu, Opcode, Operation, QpNumber, QpState,
