@@ -328,3 +328,17 @@ fn a_type_2_window_can_be_bound_again_and_again() {
         drop(success(b_cq));
     }
 }
+
+#[test]
+fn a_window_whose_later_bindings_fail_frees_its_first_memory_in_the_end() {
+    let Pair { pd, b, b_cq, .. } = &mut pair();
+    let (mut window, alive) = (pd.memory_window(WindowType::Type1).unwrap(), Arc::new(()));
+    for expected in [Status::SUCCESS, Status::FLUSHED, Status::FLUSHED] {
+        let memory = pd.expose(Access::BIND_WINDOWS).register(Tracked(vec![0; 64], alive.clone()));
+        b.bind(0, &mut window, &memory.unwrap(), Access::REMOTE_READ).unwrap();
+        assert_eq!(b_cq.next(PATIENCE).unwrap().status(), expected);
+        b.modify(&QpAttributes::to(QpState::Error)).unwrap();
+    }
+    drop(window);
+    assert_eq!(Arc::strong_count(&alive), 1);
+}

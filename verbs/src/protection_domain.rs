@@ -1,6 +1,7 @@
 //! Protection domains, from which memory and queue pairs are made.
 
 use crate::backend::{self, create};
+use crate::memory::Orphans;
 use crate::share::Share;
 use crate::{
     Access, Buffer, Completion, CompletionQueue, Destination, Device, Exposure, MemoryWindow,
@@ -16,12 +17,17 @@ pub struct ProtectionDomain(Share<Domain>);
 struct Domain {
     backend: backend::ProtectionDomain,
     device: Device,
+    orphans: Orphans,
 }
 
 impl ProtectionDomain {
     pub(crate) fn new(device: &Device) -> Result<Self> {
         let backend = create!(device.backend(), |device| device.protection_domain()?);
-        Ok(Self(Share::new(Domain { backend, device: device.clone() })))
+        Ok(Self(Share::new(Domain {
+            backend,
+            device: device.clone(),
+            orphans: Orphans::default(),
+        })))
     }
 
     /// The device that it belongs to.
@@ -84,6 +90,10 @@ impl ProtectionDomain {
     #[inline]
     pub(crate) fn is(&self, other: &Self) -> bool {
         self.identity() == other.identity()
+    }
+
+    pub(crate) fn orphans(&self) -> &Orphans {
+        &self.0.orphans
     }
 
     /// A number other than zero that no other living domain has.

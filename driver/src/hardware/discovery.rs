@@ -138,6 +138,8 @@ pub(super) fn cannot_open(
     error: io::Error,
 ) -> Error {
     let file = device_file(node);
+    // rdma-core has the same number for several causes, and opening the file tells them apart.
+    let error = fs::File::options().read(true).write(true).open(&file).err().unwrap_or(error);
     let (kind, remedy) = match error.kind() {
         io::ErrorKind::PermissionDenied => (
             ErrorKind::PermissionDenied,

@@ -31,16 +31,7 @@ impl EventChannel {
         let cm = Cm::get(operation)?;
         // SAFETY: the call has no preconditions.
         let raw = NonNull::new(unsafe { (cm.rdma_create_event_channel)() }).ok_or_else(|| {
-            let error = io::Error::last_os_error();
-            // librdmacm has the same number for several causes, and opening the file tells them apart.
-            let opened =
-                std::fs::File::options().read(true).write(true).open("/dev/infiniband/rdma_cm");
-            cannot_open(
-                operation,
-                "the connection manager",
-                "rdma_cm",
-                opened.err().unwrap_or(error),
-            )
+            cannot_open(operation, "the connection manager", "rdma_cm", io::Error::last_os_error())
         })?;
         let this = Self { cm, raw };
         never_block(this.as_fd()).map_err(|error| failed(operation, "fcntl", error))?;

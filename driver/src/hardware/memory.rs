@@ -98,7 +98,7 @@ impl Region {
                 _ => failed_to_pin(Self::REGISTER, "ibv_reg_mr", Some(length), error),
             })
         };
-        let mut sink = None;
+        let (mut sink, asked) = (None, access);
         if context.is_iwarp && access.contains(Access::LOCAL_WRITE) {
             if !access.intersects(Access::REMOTE) {
                 access |= Access::REMOTE_WRITE;
@@ -110,6 +110,8 @@ impl Region {
         // SAFETY: both have just been made.
         let (lkey, rkey) =
             unsafe { ((*sink.as_ref().unwrap_or(&raw).get()).lkey, (*raw.get()).rkey) };
+        // The key that only reads need is not for the program to give out.
+        let rkey = if access == asked { rkey } else { 0 };
         Ok(Self { raw, sink, memory, lkey: LocalKey(lkey), rkey: RemoteKey(rkey) })
     }
 }

@@ -248,7 +248,9 @@ impl QueuePair {
         let result = unsafe { posting::call(post, qp, first) }.or_else(retry);
         // Pairs with the store in `modify`: its flush finds the receives, or this finds its state.
         fence(SeqCst);
-        if self.last_state() == QpState::Error {
+        let has_failed =
+            || self.ask(IBV_QP_STATE).is_ok_and(|now| now.state == Some(QpState::Error));
+        if self.last_state() == QpState::Error || has_failed() {
             _ = contract::QueuePair::modify(self, &QpAttributes::to(QpState::Error));
         }
         result

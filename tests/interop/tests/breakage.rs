@@ -112,6 +112,8 @@ fn a_port_that_is_down() {
     );
     await_event(&device, Event::PortDown(1));
     is_unusable("", ErrorKind::PortDown, &["is down", "ip link"]);
+    // rxe fails every queue pair of a port that goes down.
+    side.qp.reset().unwrap();
     let error = Connection::connect(&mut side.qp, "198.51.100.9:1", &[], PATIENCE).unwrap_err();
     says(error, ErrorKind::PortDown, "is down");
     drop(repair);
@@ -121,6 +123,9 @@ fn a_port_that_is_down() {
 #[test]
 fn a_peer_that_is_not_there() {
     let mut side = Side::open();
+    // The guest's interface is a dummy, on which every address resolves unless it uses ARP.
+    shell("ip link set eth0 arp on");
+    let _repair = Repair("ip link set eth0 arp off");
     let error = Connection::connect(&mut side.qp, "203.0.113.9:1", &[], PATIENCE).unwrap_err();
     says(error, ErrorKind::Unreachable, "203.0.113.9");
 }

@@ -8,7 +8,7 @@
 //! `claimed`, the device those from there to before `next`, and the queue pair the rest. All three
 //! are `wr_id`s, so one comparison checks both the ring and the place in it.
 
-use super::{Pool, STEP, Slot, join, split};
+use super::{Pool, SPECIAL, STEP, Slot, join, split};
 use crossbeam_utils::CachePadded;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -16,8 +16,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-/// In `claimed`: the queue pair has taken back what was not claimed.
-const CLOSED: u64 = Pool::NAMES as u64;
+/// In `claimed`: the queue pair has taken back what was not claimed. No `wr_id` has both bits.
+const CLOSED: u64 = Pool::NAMES as u64 | SPECIAL;
 
 const _: () = assert!(size_of::<Slot>().is_power_of_two());
 
@@ -236,5 +236,20 @@ impl Vacancy<'_> {
         unsafe { self.ring.slot(self.wr_id).write(slot) };
         self.ring.next.store(self.wr_id.wrapping_add(STEP), Release);
         self.wr_id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closed_ring_admits_no_kind_of_name() {
+        let mut writer = RingWriter::new(5, 4);
+        // SAFETY: nothing was posted.
+        unsafe { writer.close() };
+        for name in [5, 5 | SPECIAL as u32, 5 | Pool::NAMES] {
+            assert!(!writer.ring().admits(join(name, 0), || join(name, 0)), "{name:#x}");
+        }
     }
 }

@@ -13,6 +13,7 @@ pub use exposed::{ExposedMemory, Exposure};
 pub(crate) use local::sealed::{Intake, SgeList};
 pub use local::{Memory, Sink, Source};
 pub(crate) use parcel::Parcel;
+pub(crate) use registration::Orphans;
 pub use registration::RegisterError;
 pub use remote::RemoteSlice;
 pub use window::MemoryWindow;

@@ -5,15 +5,17 @@ use crate::{ProtectionDomain, raw};
 use ferroce_driver::{Access, Error, LocalKey, Result, Sge};
 use std::any::Any;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Mutex;
 
 pub(super) struct Registration {
     pub(super) lkey: LocalKey,
     /// What to add to a pointer to get the address that requests use.
     shift: u64,
     pub(super) pd: ProtectionDomain,
-    pub(super) region: raw::Region,
+    pub(super) region: ManuallyDrop<raw::Region>,
     /// What the caller's memory belongs to. It is a pointer, not a box, because its bytes are
     /// borrowed for as long as they are registered.
     owner: Option<NonNull<dyn Any + Send>>,
@@ -26,8 +28,37 @@ unsafe impl Sync for Registration {}
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // If the device may still use the memory, it leaks.
-        drop(self.take_owner());
+        if self.region.deregister().is_ok() {
+            drop(self.take_owner());
+            // SAFETY: it is not used again.
+            return unsafe { ManuallyDrop::drop(&mut self.region) };
+        }
+        // SAFETY: as above.
+        let region = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.region) });
+        self.pd.orphans().push(Self { pd: self.pd.clone(), region, ..*self });
+    }
+}
+
+/// Registrations that the program has dropped, and the device still holds: a window whose later
+/// bindings all failed stays bound to an earlier one. Those that are never freed leak.
+#[derive(Default)]
+pub(crate) struct Orphans(Mutex<Vec<Registration>>);
+
+impl Orphans {
+    fn push(&self, registration: Registration) {
+        self.0.lock().unwrap().push(registration);
+    }
+
+    /// Frees those that can be freed now. The others come back.
+    pub(crate) fn sweep(&self) {
+        let all = std::mem::take(&mut *self.0.lock().unwrap());
+        drop(all);
+    }
+}
+
+impl fmt::Debug for Orphans {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Orphans")
     }
 }
 
@@ -87,6 +118,7 @@ impl Piece {
     ) -> Self {
         let (memory, lkey) = (region.memory(), region.lkey());
         let shift = region.iova().wrapping_sub(memory.addr().get() as u64);
+        let region = ManuallyDrop::new(region);
         let registration = Share::new(Registration { lkey, shift, pd: pd.clone(), region, owner });
         Self { start: memory.cast(), length: memory.len(), registration }
     }

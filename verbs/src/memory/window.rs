@@ -9,7 +9,6 @@ use ferroce_driver::{Access, Binding, RemoteKey, Result, WindowType};
 /// [`QueuePair::bind`](crate::QueuePair::bind) binds it. Dropping it revokes it.
 #[derive(Debug)]
 pub struct MemoryWindow {
-    // Dropped before the memory that it may be bound to.
     pub(crate) raw: raw::Window,
     pub(crate) pd: ProtectionDomain,
     /// The memory of the last two bindings: if the last fails, the one before it still stands.
@@ -45,6 +44,14 @@ impl MemoryWindow {
         let addr = if access.contains(Access::ZERO_BASED) { 0 } else { memory.piece.iova() };
         let remote = RemoteSlice::new(addr, memory.len(), self.rkey());
         self.bound = [Some(memory), self.bound[0].take()];
+        self.pd.orphans().sweep();
         remote
+    }
+}
+
+impl Drop for MemoryWindow {
+    fn drop(&mut self) {
+        _ = self.raw.deallocate();
+        self.pd.orphans().sweep();
     }
 }
