@@ -242,6 +242,23 @@ impl PortInfo {
     }
 }
 
+impl PortInfo {
+    /// Refuses an `mtu` above the port's. On Ethernet that follows from its interface's.
+    #[doc(hidden)]
+    pub fn check_mtu(&self, operation: &'static str, field: &str, mtu: Mtu) -> Result<()> {
+        let interface = self.gids.iter().find_map(|entry| entry.interface.as_ref());
+        check_limit(operation, field, mtu, self.mtu).map_err(|error| match interface {
+            Some(name) if self.link_layer == LinkLayer::Ethernet && mtu <= Mtu::B4096 => {
+                let (most, needed) = (self.mtu, mtu.bytes() + 104);
+                error.with_remedy(format_args!(
+                    "use at most {most}, or raise the MTU of the interface {name} to {needed}"
+                ))
+            }
+            _ => error,
+        })
+    }
+}
+
 impl Default for PortInfo {
     fn default() -> Self {
         Self {
@@ -337,7 +354,7 @@ impl DeviceInfo {
         // Omni-Path's ports report at most 4096, and its paths carry more.
         let is_larger = |mtu: &Mtu| port.link_layer == LinkLayer::OmniPath && *mtu > Mtu::B4096;
         if let Some(mtu) = changes.path_mtu.filter(|mtu| !is_larger(mtu)) {
-            check_limit(OPERATION, "path_mtu", mtu, port.mtu)?;
+            port.check_mtu(OPERATION, "path_mtu", mtu)?;
         }
         let limits = &self.limits;
         [

@@ -35,6 +35,7 @@ pub use event::{Event, QueueId};
 pub use identifiers::{Gid, LocalKey, Psn, QpNumber, RemoteKey, parse_number};
 pub use network_header::NetworkHeader;
 pub use path::{GRH_BYTES, GlobalRoute, Mtu, Path};
+pub use refusals::check_multicast;
 pub use request::{Binding, Handle, Opcode, ReceiveRequest, SendFlags, SendRequest, Sge};
 pub use state_machine::check_transition;
 pub use waiting::{await_readable, sleep_on};

@@ -22,11 +22,17 @@ impl NetworkHeader {
     pub fn for_datagram(&self, payload: usize, immediate: bool) -> [u8; GRH_BYTES] {
         // UDP, base transport and datagram headers; the immediate; the padded payload; the ICRC.
         let above_ip = 8 + 12 + 8 + 4 * usize::from(immediate) + payload.next_multiple_of(4) + 4;
+        self.encode(above_ip, 0)
+    }
+
+    /// The header of a UDP packet of `above_ip` bytes, which over IPv4 has the identification `id`.
+    pub fn encode(&self, above_ip: usize, id: u16) -> [u8; GRH_BYTES] {
         let (route, mut bytes) = (&self.route, [0; GRH_BYTES]);
         if let (IpAddr::V4(from), IpAddr::V4(to)) = (self.source.to_ip(), route.dgid.to_ip()) {
             let ip = &mut bytes[20..];
             ip[..2].copy_from_slice(&[0x45, route.traffic_class]);
-            ip[2..4].copy_from_slice(&(20 + above_ip as u16).to_be_bytes());
+            ip[2..4].copy_from_slice(&((20 + above_ip) as u16).to_be_bytes());
+            ip[4..6].copy_from_slice(&id.to_be_bytes());
             ip[6..10].copy_from_slice(&[0x40, 0, route.hop_limit, UDP]);
             ip[12..16].copy_from_slice(&from.octets());
             ip[16..].copy_from_slice(&to.octets());

@@ -1,6 +1,6 @@
 //! The errors that every device gives in the same words.
 
-use crate::{Error, ErrorKind, QpState};
+use crate::{Error, ErrorKind, Gid, QpState, Result, Transport};
 
 #[doc(hidden)]
 impl Error {
@@ -57,4 +57,20 @@ impl Error {
         Self::new(ErrorKind::Unsupported, operation, cause)
             .with_remedy("use a Listener and Connection::connect, which work on every device")
     }
+
+    pub fn not_a_member(operation: &'static str, group: std::net::IpAddr) -> Self {
+        Self::new(ErrorKind::NotFound, operation, format_args!("the queue pair is not in {group}"))
+    }
+}
+
+/// Checks a change to a queue pair's multicast groups, and returns the name of the operation.
+pub fn check_multicast(transport: Transport, group: Gid, is_member: bool) -> Result<&'static str> {
+    let operation =
+        if is_member { "join the multicast group" } else { "leave the multicast group" };
+    let cause = match group.to_ip() {
+        _ if transport != Transport::Ud => format!("the queue pair is {transport}, not UD"),
+        group if !group.is_multicast() => format!("{group} is not in 224.0.0.0/4 or ff00::/8"),
+        _ => return Ok(operation),
+    };
+    Err(Error::new(ErrorKind::InvalidInput, operation, cause))
 }

@@ -56,6 +56,11 @@ causes! {
     BadBinding: "a type 2 window cannot be empty, and a type 1 window cannot be zero-based",
     Malformed: "the memory shared with the peer holds nonsense",
     ForeignAddress: "the address handle belongs to another protection domain",
+    NoAnswer: "check that the peer runs and has connected back with this address and PSN, and that UDP port 4791 gets through both ways",
+    WrongMtu: "a packet's length does not fit the path MTU, so the two ends disagree on that",
+    WrongLength: "a write's packets do not add up to its length",
+    OpcodeOrder: "a packet does not follow from the one before it",
+    TooManyFetches: "more reads and atomics are in flight than max_dest_rd_atomic allows",
 }
 
 /// A status with its cause.

@@ -8,6 +8,7 @@
 //! | `queue_pair` | States, work queues and completion rules, whatever the path |
 //! | `completion` | Completion queues, and the queues of events that descriptors signal |
 //! | `local` | The data path between queue pairs on one host |
+//! | `roce`, `wire` | The data path by packets: its state machines, and its sockets |
 //! | `nic` | What a process has once: its tables, its peers and its agent thread |
 //! | `shared` | The memory that peers map, and the lock-free structures in it |
 //! | `os` | Every call to the operating system |
@@ -19,14 +20,22 @@ mod limits;
 mod local;
 mod nic;
 mod objects;
+mod opening;
 mod os;
+mod piece;
 mod queue_pair;
+mod roce;
 mod shared;
 mod spans;
 mod spin_lock;
+mod wire;
 
 pub use limits::{NAME, describe};
 pub use objects::{
     AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, ProtectionDomain,
     QueuePair, Region, SharedReceiveQueue, Window,
 };
+pub use opening::{Settings, describe_at};
+pub use roce::faults::Faults;
+#[cfg(fuzzing)]
+pub use roce::fuzz;

@@ -1,16 +1,16 @@
 //! What the soft NIC says about itself.
 
+use crate::shared::layout::LOOPBACKS;
 use ferroce_driver::{
     Capabilities, DeviceInfo, DeviceKind, GidEntry, GidType, LinkLayer, Mtu, PortInfo, PortState,
     QpNumber,
 };
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// The name of the soft NIC.
 pub const NAME: &str = "soft0";
 
 /// A QP number is its process's slot above this many bits of index.
-const QP_INDEX_BITS: u32 = 14;
+pub(crate) const QP_INDEX_BITS: u32 = 14;
 pub(crate) const QUEUE_PAIRS: usize = 1 << QP_INDEX_BITS;
 /// The first slot holds the management QPs and the last the multicast QP, so no process has them.
 pub(crate) const SLOTS: usize = 1 << (24 - QP_INDEX_BITS);
@@ -20,6 +20,8 @@ pub(crate) const KEYS: usize = 1 << 20;
 pub(crate) const QUEUE_DEPTH: u32 = 1 << 16;
 pub(crate) const SGES: usize = 32;
 pub(crate) const MESSAGE_BYTES: u32 = 1 << 31;
+/// Reads and atomics in flight on a queue pair.
+pub(crate) const FETCHES: usize = 16;
 pub(crate) const MTU: Mtu = Mtu::B4096;
 
 pub(crate) fn qp_number(slot: u16, index: usize) -> QpNumber {
@@ -45,8 +47,7 @@ pub fn describe() -> DeviceInfo {
     port.needs_global_route = true;
     port.message_bytes = MESSAGE_BYTES;
     port.pkeys = vec![0xffff];
-    for (index, address) in (0..).zip([IpAddr::V4(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()])
-    {
+    for (index, address) in (0..).zip(LOOPBACKS) {
         let mut entry = GidEntry::default();
         entry.index = index;
         entry.gid = address.into();
@@ -73,7 +74,7 @@ pub fn describe() -> DeviceInfo {
     limits.srq_sges = SGES as u32;
     limits.regions = KEYS as u32;
     limits.region_bytes = 1 << 40;
-    limits.max_rd_atomic = 16;
-    limits.max_dest_rd_atomic = 16;
+    limits.max_rd_atomic = FETCHES as u8;
+    limits.max_dest_rd_atomic = FETCHES as u8;
     info
 }

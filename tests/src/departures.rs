@@ -4,7 +4,7 @@
 use ferroce::{Device, DeviceKind, GidType, Status};
 
 /// One known difference, as seen on Linux 6.12.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Departure {
     driver: &'static str,
     what: &'static str,

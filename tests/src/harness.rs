@@ -7,6 +7,7 @@ use ferroce::{Capabilities, Device, DeviceKind, Link};
 use libtest_mimic::{Arguments, Failed, Trial};
 use std::collections::BTreeSet;
 use std::io::{self, BufReader, Read};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -16,6 +17,8 @@ use std::{env, thread};
 /// Tells a child which side of which trial it is.
 const ROLE: &str = "FERROCE_TEST_ROLE";
 const SEED: &str = "FERROCE_TEST_SEED";
+/// Puts the sides in two network namespaces, as in `left=192.0.2.1,right=192.0.2.2`.
+const HOSTS: &str = "FERROCE_TEST_HOSTS";
 /// A case that hangs is ended after this long.
 const ALARM_SECONDS: u32 = 300;
 
@@ -23,7 +26,7 @@ const ALARM_SECONDS: u32 = 300;
 pub const BY_ADDRESS: Capabilities = Capabilities::CONNECT_BY_ADDRESS;
 
 /// What a case cannot do without.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     /// The device must have these. Without them the case is listed as ignored, with the reason.
     Can(Capabilities),
@@ -33,6 +36,10 @@ pub enum Need {
     Soft,
     /// It tests a promise of the soft NIC's local link.
     Local,
+    /// Its sides must have one address, even where the suite runs between two hosts.
+    OneHost,
+    /// It tests the soft NIC's packets.
+    Packets,
     /// It signals side B, which must therefore be a process.
     Processes,
 }
@@ -70,17 +77,28 @@ enum Setup {
     Sandboxed,
     /// Both sides are threads of one process.
     OneProcess,
+    /// Both sides ask for packets, and have a loopback address each.
+    Udp,
+    /// Only side B asks, and both have one address.
+    UdpAtB,
 }
 
 impl Setup {
     fn name(self) -> &'static str {
-        ["library", "heap", "sandboxed", "one_process"][self as usize]
+        ["library", "heap", "sandboxed", "one_process", "udp", "udp_at_b"][self as usize]
     }
 }
 
 /// The `main` of a suite.
 pub fn main(cases: Vec<Case>) -> ExitCode {
-    let setups = [Setup::Library, Setup::Heap, Setup::Sandboxed, Setup::OneProcess];
+    let setups = [
+        Setup::Library,
+        Setup::Heap,
+        Setup::Sandboxed,
+        Setup::OneProcess,
+        Setup::Udp,
+        Setup::UdpAtB,
+    ];
     let mut trials = cases.iter().flat_map(|case| {
         let name = case.name.split_once("::").map_or(case.name, |(_, name)| name);
         setups.map(|setup| (format!("{name}::{}", setup.name()), case, setup))
@@ -93,27 +111,34 @@ pub fn main(cases: Vec<Case>) -> ExitCode {
     }
 
     let device = Device::open().unwrap();
-    let is_local = device.link() == Some(Link::Local);
-    let applies = |case: &Case, setup| match setup {
-        Setup::Library => true,
-        // To an adapter, all memory and all processes are alike.
-        Setup::Heap => device.info().kind == DeviceKind::Soft,
-        Setup::Sandboxed => is_local,
-        Setup::OneProcess => is_local && !case.needs.iter().any(|n| matches!(n, Need::Processes)),
+    let is_local = device.link() == Some(Link::Local) && env::var(HOSTS).is_err();
+    let applies = |case: &Case, setup| {
+        let needs = |wanted| case.needs.contains(&wanted);
+        match setup {
+            // The setups below cover such a case.
+            _ if is_local && needs(Need::Packets) => setup == Setup::Udp,
+            Setup::Library => true,
+            // To an adapter, all memory and all processes are alike.
+            Setup::Heap => device.info().kind == DeviceKind::Soft,
+            Setup::Sandboxed => is_local,
+            Setup::OneProcess => is_local && !needs(Need::Processes),
+            Setup::Udp | Setup::UdpAtB => is_local && !needs(Need::Local),
+        }
     };
     let trials =
         trials.filter(|(_, case, setup)| applies(case, *setup)).map(|(name, case, setup)| {
-            let obstacle = case.needs.iter().find_map(|need| obstacle(&device, *need));
+            let obstacle = case.needs.iter().find_map(|need| obstacle(&device, is_local, *need));
+            let one_host = case.needs.contains(&Need::OneHost);
             let reason = obstacle.iter().map(|reason| format!(" ({reason})"));
             Trial::test(reason.fold(name.clone(), |name, reason| name + &reason), move || {
-                direct(&name, setup)
+                direct(&name, setup, one_host)
             })
             .with_ignored_flag(obstacle.is_some())
         });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }
 
-fn obstacle(device: &Device, need: Need) -> Option<String> {
+fn obstacle(device: &Device, is_local: bool, need: Need) -> Option<String> {
     let info = device.info();
     match need {
         Need::Can(needed) => (needed - info.capabilities)
@@ -121,20 +146,52 @@ fn obstacle(device: &Device, need: Need) -> Option<String> {
             .next()
             .map(|(capability, _)| format!("{} lacks {capability}", info.name)),
         Need::Not(departure) => departure.of(device),
-        Need::Soft if info.kind != DeviceKind::Soft => Some("for the soft NIC".to_owned()),
-        Need::Local if device.link() != Some(Link::Local) => Some("for the local link".to_owned()),
+        Need::Soft | Need::Packets if info.kind != DeviceKind::Soft => {
+            Some("for the soft NIC".to_owned())
+        }
+        Need::Local if !is_local => Some("for the local link".to_owned()),
         _ => None,
     }
 }
 
+fn command_for(
+    is_b: bool,
+    setup: Setup,
+    one_host: bool,
+    addresses: [IpAddr; 2],
+) -> io::Result<Command> {
+    let side = usize::from(is_b && !one_host);
+    let mut command = Command::new(env::current_exe()?);
+    match (env::var(HOSTS), setup) {
+        (Ok(hosts), _) => {
+            let host = hosts.split(',').nth(side).and_then(|host| host.split_once('='));
+            let (namespace, address) = host.expect("it names two namespaces, with their addresses");
+            command = Command::new("ip");
+            command
+                .args(["netns", "exec", namespace])
+                .arg(env::current_exe()?)
+                .env("FERROCE_ADDR", address)
+        }
+        (_, Setup::Udp) => {
+            command.env("FERROCE_LINK", "udp").env("FERROCE_ADDR", addresses[side].to_string())
+        }
+        (_, Setup::UdpAtB) => command
+            .env("FERROCE_LINK", if is_b { "udp" } else { "local" })
+            .env("FERROCE_ADDR", addresses[0].to_string()),
+        _ => &mut command,
+    };
+    Ok(command)
+}
+
 /// Starts the sides of a trial, and judges them.
-fn direct(name: &str, setup: Setup) -> Result<(), Failed> {
+fn direct(name: &str, setup: Setup, one_host: bool) -> Result<(), Failed> {
     let seed = env::var(SEED).unwrap_or_else(|_| fastrand::u64(..).to_string());
     let (lines, (mut output, into_output)) = (UnixStream::pair()?, io::pipe()?);
     let sides = [("a", lines.0), ("b", lines.1)];
     let mut children = Vec::new();
+    let addresses = [(); 2].map(|()| crate::private_loopback());
     for (side, line) in sides.into_iter().take(if setup == Setup::OneProcess { 1 } else { 2 }) {
-        let mut command = Command::new(env::current_exe()?);
+        let mut command = command_for(side == "b", setup, one_host, addresses)?;
         command.env(ROLE, format!("{side}{name}")).env(SEED, &seed).stdin(OwnedFd::from(line));
         children.push(
             command.stdout(into_output.try_clone()?).stderr(into_output.try_clone()?).spawn()?,

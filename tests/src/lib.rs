@@ -21,3 +21,8 @@ pub use harness::{BY_ADDRESS, Case, Need, main};
 pub use memory::Block;
 pub use run::{MemoryKind, Run};
 pub use work::Work;
+
+/// A loopback address that no other test has, and so neither its UDP port.
+pub fn private_loopback() -> std::net::IpAddr {
+    [127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(2..255)].into()
+}

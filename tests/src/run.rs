@@ -85,6 +85,11 @@ impl Run {
         departure.shows_on(&self.device)
     }
 
+    /// Whether the soft NIC has sent packets in this process.
+    pub fn sends_packets(&self) -> bool {
+        self.device.counters().get("packets_sent").is_some_and(|count| *count > 0)
+    }
+
     /// Whether the device is the soft NIC, which promises more than verbs do.
     pub fn is_soft(&self) -> bool {
         self.device.info().kind == DeviceKind::Soft

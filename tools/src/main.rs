@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod device_flags;
 mod devices;
 mod units;
 

@@ -3,7 +3,8 @@
 use crate::share::Share;
 use crate::{Completion, ProtectionDomain, QpAddress, raw};
 use ferroce_driver::{
-    Error, ErrorKind, GlobalRoute, NetworkHeader, Path, QpNumber, Result, SendRequest, Transport,
+    Error, ErrorKind, Gid, GlobalRoute, NetworkHeader, Path, QpNumber, Result, SendRequest,
+    Transport,
 };
 
 /// A UD queue pair to send to: an address handle, a number and a Q_Key. Clones share it.
@@ -35,6 +36,17 @@ impl Destination {
         }
         address.check_reachable("address datagrams", pd.device())?;
         Self::new(pd, &address.path_from(pd.device()), address.number, address.qkey)
+    }
+
+    pub(crate) fn of_group(pd: &ProtectionDomain, group: Gid, lid: u16, qkey: u32) -> Result<Self> {
+        let (device, chosen) = (pd.device(), pd.device().gid());
+        let alike = device.port().gids.iter().filter(|entry| entry.gid_type == chosen.gid_type);
+        let mut sources = [chosen].into_iter().chain(alike);
+        let source = sources.find(|entry| entry.gid.to_ip().is_ipv4() == group.to_ip().is_ipv4());
+        let mut path = Path::new(device.port().number);
+        (path.dlid, path.global) =
+            (lid, Some(GlobalRoute::new(group, source.unwrap_or(chosen).index)));
+        Self::new(pd, &raw::Settings::new(device).classify(path), QpNumber::MAX, qkey)
     }
 
     pub(crate) fn of_sender(

@@ -43,8 +43,6 @@ pub use completion::{Completion, CompletionChannel, CompletionQueue, Completions
 pub use connection::{Connectable, Connection, ConnectionRequest, Listener};
 pub use destination::Destination;
 pub use device::{Device, DeviceBuilder, Link, devices, unusable_devices};
-#[doc(hidden)]
-pub use ferroce_driver::parse_number;
 pub use ferroce_driver::{
     Access, Capabilities, Capacity, Counters, DeviceInfo, DeviceKind, Error, ErrorKind, Event,
     GRH_BYTES, Gid, GidEntry, GidType, GlobalRoute, Limits, LinkLayer, Mtu, Notify, Operation,
@@ -60,3 +58,7 @@ pub use queue_pair::{QueuePair, QueuePairBuilder, ReceiveBatch, SendBatch};
 pub use refused::Refused;
 pub use request::Request;
 pub use shared_receive_queue::SharedReceiveQueue;
+#[doc(hidden)]
+pub use {
+    device::parse_chance, device::parse_period, device::parse_time, ferroce_driver::parse_number,
+};

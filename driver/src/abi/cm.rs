@@ -1,6 +1,6 @@
 //! `<rdma/rdma_cma.h>`.
 
-use super::{ibv_comp_channel, ibv_context, ibv_cq, ibv_gid, ibv_pd, ibv_qp, ibv_srq};
+use super::{ibv_ah_attr, ibv_comp_channel, ibv_context, ibv_cq, ibv_gid, ibv_pd, ibv_qp, ibv_srq};
 use libc::{c_int, c_void, sockaddr_storage};
 
 pub const RDMA_CM_EVENT_ADDR_RESOLVED: u32 = 0;
@@ -17,6 +17,7 @@ pub const RDMA_CM_EVENT_DISCONNECTED: u32 = 10;
 pub const RDMA_CM_EVENT_DEVICE_REMOVAL: u32 = 11;
 
 pub const RDMA_PS_TCP: u32 = 0x0106;
+pub const RDMA_PS_UDP: u32 = 0x0111;
 
 pub const RDMA_OPTION_ID: c_int = 0;
 pub const RDMA_OPTION_ID_TOS: c_int = 0;
@@ -46,7 +47,12 @@ structures! {
         qp_num: u32,
     }
 
-    // `param` and `_datagram` together are a union, of which connections use the start.
+    rdma_ud_param {
+        private_data: *const c_void, private_data_len: u8, ah_attr: ibv_ah_attr, qp_num: u32,
+        qkey: u32,
+    }
+
+    // `param` and `_datagram` together are a union of the two above.
     rdma_cm_event {
         id: *mut rdma_cm_id, listen_id: *mut rdma_cm_id, event: u32, status: c_int,
         param: rdma_conn_param, _datagram: [u64; 4],

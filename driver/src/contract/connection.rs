@@ -7,8 +7,11 @@
 //! | gets `Accepted`; `steps`, then `confirm` | gets `Established` |
 //!
 //! The manager only negotiates. Its user takes the queue pair through the steps.
+//!
+//! For UD it only tells the side that dials where to send: there is no `confirm`, and the one step
+//! holds the path, the number and the Q_Key.
 
-use crate::{Error, ErrorKind, QpAttributes, QpNumber, Result};
+use crate::{Error, ErrorKind, QpAttributes, QpNumber, Result, Transport};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 
@@ -18,6 +21,19 @@ pub const REQUEST_BYTES: usize = 56;
 pub const ACCEPT_BYTES: usize = 196;
 /// The private data of a rejection.
 pub const REJECT_BYTES: usize = 148;
+
+/// The Q_Key that librdmacm gives every UD queue pair, and tells every peer.
+pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
+
+/// The private data of a request on `transport`.
+pub fn request_bytes(transport: Transport) -> usize {
+    if transport == Transport::Ud { 180 } else { REQUEST_BYTES }
+}
+
+/// The private data of an acceptance on `transport`.
+pub fn accept_bytes(transport: Transport) -> usize {
+    if transport == Transport::Ud { 136 } else { ACCEPT_BYTES }
+}
 
 /// The operation in the errors of a listener.
 pub const LISTEN: &str = "listen";
@@ -52,6 +68,8 @@ pub struct Call {
     pub from: IpAddr,
     /// The listener.
     pub to: SocketAddr,
+    /// RC or UD. Each has ports of its own.
+    pub transport: Transport,
     /// The traffic class, from which the manager derives the service level.
     pub traffic_class: Option<u8>,
 }
@@ -110,6 +128,20 @@ pub fn rejected(peer: SocketAddr, private_data: &[u8]) -> Error {
     let says = text.ok().filter(|text| !text.is_empty()).map(|text| format!(": {text:?}"));
     let cause = format!("{peer} rejected the request{}", says.unwrap_or_default());
     Error::new(ErrorKind::Rejected, CONNECT, cause).with_rejection(padded)
+}
+
+/// The connection manager at `peer` has sent a rejection, with InfiniBand's code for the `reason`.
+pub fn refused(peer: SocketAddr, reason: u16, private_data: &[u8]) -> Error {
+    match reason {
+        4 => abandoned(peer),
+        8 => no_listener(peer),
+        28 => rejected(peer, private_data),
+        _ => {
+            let cause = format_args!("the connection manager at {peer} gave reason {reason}");
+            Error::new(ErrorKind::ConnectionRefused, CONNECT, cause)
+                .with_remedy("check that both ends agree on the MTU, partition and GID type")
+        }
+    }
 }
 
 /// The other side has left in the middle of the handshake.

@@ -9,8 +9,8 @@ mod connection;
 pub use connection::*;
 
 use crate::{
-    Access, Binding, Capacity, Counters, DeviceInfo, Error, Event, Handle, LocalKey, Notify, Path,
-    QpAttributes, QpNumber, QpState, QueueId, ReceiveRequest, RemoteKey, Result, SendFlags,
+    Access, Binding, Capacity, Counters, DeviceInfo, Error, Event, Gid, Handle, LocalKey, Notify,
+    Path, QpAttributes, QpNumber, QpState, QueueId, ReceiveRequest, RemoteKey, Result, SendFlags,
     SendRequest, Transport, WindowType, WorkCompletion,
 };
 use std::net::SocketAddr;
@@ -110,7 +110,7 @@ pub trait Device: AsFd + Send + Sync + Sized {
     fn queue_pair(&self, parts: QpParts<'_, Self>) -> Result<Self::QueuePair>;
 
     /// Listens at one of the device's addresses, or at the unspecified one.
-    fn listen(&self, address: SocketAddr) -> Result<Self::Listener>;
+    fn listen(&self, address: SocketAddr, transport: Transport) -> Result<Self::Listener>;
 
     /// Starts a connection.
     fn dial(&self, call: &Call, offer: &Offer) -> Result<Self::Connection>;
@@ -244,6 +244,9 @@ pub trait QueuePair: Send + Sync {
     fn query(&self) -> Result<QpAttributes>;
     /// What it has done, if the device counts by queue pair.
     fn counters(&self) -> Option<Counters>;
+
+    /// Has a UD queue pair get the datagrams of a multicast group, or no longer.
+    fn set_multicast(&self, group: Gid, lid: u16, is_member: bool) -> Result<()>;
 
     /// Posts a chain of requests.
     ///

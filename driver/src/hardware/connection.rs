@@ -14,10 +14,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 /// How long the kernel may take to find the peer's address, and then the path to it.
 const RESOLVE_MILLISECONDS: i32 = 10_000;
 
-/// The reasons in InfiniBand's rejections.
-const TIMED_OUT: i32 = 4;
-const UNKNOWN_SERVICE: i32 = 8;
-const CONSUMER: i32 = 28;
+/// The statuses in the answer of a UD listener.
+const UNKNOWN_SERVICE: i32 = 1;
+const REJECTED: i32 = 2;
 
 pub(super) fn removed(operation: &'static str) -> Error {
     Error::new(ErrorKind::NotFound, operation, "the device has been removed")
@@ -31,6 +30,8 @@ enum Stage {
     Rejected,
     /// The queue pairs have been told of each other.
     Joined,
+    /// A UD listener has answered: this end, or the other with where to send.
+    Answered(Option<QpAttributes>),
 }
 
 /// One end of a connection.
@@ -63,7 +64,7 @@ impl Connection {
 
     pub(super) fn dial(device: &str, call: &Call, offer: &Offer) -> Result<Self> {
         let stage = Stage::Resolving(offer.clone(), device.to_owned(), call.port);
-        let this = Self { id: Id::new(CONNECT)?, peer: call.to, stage };
+        let this = Self { id: Id::new(CONNECT, call.transport)?, peer: call.to, stage };
         if let Some(class) = call.traffic_class {
             this.id
                 .set_option(RDMA_OPTION_ID_TOS, class)
@@ -131,20 +132,12 @@ impl Connection {
     fn rejection(&self, CmEvent { status, offer, .. }: &CmEvent) -> Error {
         match *status {
             _ if matches!(self.stage, Stage::Joined) => contract::abandoned(self.peer),
-            CONSUMER => contract::rejected(self.peer, &offer.private_data),
-            UNKNOWN_SERVICE => contract::no_listener(self.peer),
-            TIMED_OUT => contract::abandoned(self.peer),
             // A program's rejection, and TCP's, differ only in that the first may have data.
             ..0 if *status == -libc::ECONNREFUSED && offer.private_data.is_empty() => {
                 contract::no_listener(self.peer)
             }
             ..0 => contract::rejected(self.peer, &offer.private_data),
-            reason => {
-                let cause =
-                    format_args!("the connection manager at {} gave reason {reason}", self.peer);
-                Error::new(ErrorKind::ConnectionRefused, CONNECT, cause)
-                    .with_remedy("check that both ends agree on the MTU, partition and GID type")
-            }
+            reason => contract::refused(self.peer, reason as u16, &offer.private_data),
         }
     }
 
@@ -187,7 +180,7 @@ impl contract::Connection for Connection {
                 RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED
                     if matches!(self.stage, Stage::Dialled) =>
                 {
-                    self.stage = Stage::Joined;
+                    self.stage = event.target.map_or(Stage::Joined, |to| Stage::Answered(Some(to)));
                     News::Accepted(event.offer.private_data)
                 }
                 RDMA_CM_EVENT_ESTABLISHED => News::Established,
@@ -204,6 +197,12 @@ impl contract::Connection for Connection {
                         "check the subnet manager, and that both ends share a partition",
                     ));
                 }
+                RDMA_CM_EVENT_UNREACHABLE if event.status == UNKNOWN_SERVICE => {
+                    return Err(contract::no_listener(self.peer));
+                }
+                RDMA_CM_EVENT_UNREACHABLE if event.status == REJECTED => {
+                    return Err(contract::rejected(self.peer, &event.offer.private_data));
+                }
                 RDMA_CM_EVENT_UNREACHABLE => {
                     let cause = format_args!("{} does not answer RDMA requests", self.peer.ip());
                     return Err(Error::new(ErrorKind::Unreachable, CONNECT, cause).with_remedy(
@@ -218,6 +217,9 @@ impl contract::Connection for Connection {
     }
 
     fn steps(&self) -> Result<Vec<QpAttributes>> {
+        if let Stage::Answered(target) = self.stage {
+            return Ok(target.into_iter().collect());
+        }
         if self.is_iwarp() {
             // The driver takes it to RTS by itself, and has done so for the side that dialled.
             let before = matches!(self.stage, Stage::Requested).then_some(QpState::ReadyToReceive);
@@ -235,7 +237,7 @@ impl contract::Connection for Connection {
         // SAFETY: the identifier is alive, and the offer outlives the call.
         outcome(unsafe { (self.id.cm.rdma_accept)(self.id.get(), &parameters(offer)) })
             .map_err(|error| self.failed("rdma_accept", error))?;
-        self.stage = Stage::Joined;
+        self.stage = if self.id.is_for_datagrams() { Stage::Answered(None) } else { Stage::Joined };
         Ok(())
     }
 

@@ -9,7 +9,8 @@ use super::{
 use crate::abi::*;
 use crate::contract::{self, Call, Offer, QpParts};
 use crate::{
-    Access, DeviceInfo, Event, Handle, Path, QpNumber, QueueId, Result, WindowType, await_readable,
+    Access, DeviceInfo, Event, Handle, Path, QpNumber, QueueId, Result, Transport, WindowType,
+    await_readable,
 };
 use std::io;
 use std::net::SocketAddr;
@@ -215,8 +216,8 @@ impl contract::Device for Device {
         QueuePair::new(parts)
     }
 
-    fn listen(&self, address: SocketAddr) -> Result<Listener> {
-        Listener::new(address)
+    fn listen(&self, address: SocketAddr, transport: Transport) -> Result<Listener> {
+        Listener::new(address, transport)
     }
 
     fn dial(&self, call: &Call, offer: &Offer) -> Result<Connection> {

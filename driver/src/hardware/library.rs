@@ -76,6 +76,8 @@ library! {
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
+    ibv_attach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;
+    ibv_detach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
 }
 

@@ -6,7 +6,7 @@ use super::library::outcome;
 use super::manager::Id;
 use crate::abi::*;
 use crate::contract::{self, LISTEN, Offer};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Transport};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -48,8 +48,8 @@ fn listen(id: Id, address: SocketAddr) -> Result<Id> {
 }
 
 impl Listener {
-    pub(super) fn new(address: SocketAddr) -> Result<Self> {
-        let id = listen(Id::new(LISTEN)?, address)?;
+    pub(super) fn new(address: SocketAddr, transport: Transport) -> Result<Self> {
+        let id = listen(Id::new(LISTEN, transport)?, address)?;
         let any_ipv4 = (Ipv4Addr::UNSPECIFIED, id.addresses().0.port()).into();
         let is_dual = address.is_ipv6() && address.ip().is_unspecified();
         let _for_ipv4 = is_dual.then(|| listen(id.sibling(LISTEN)?, any_ipv4)).transpose()?;

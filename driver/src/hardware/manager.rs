@@ -8,7 +8,7 @@ use super::failures::failed;
 use super::library::{Cm, Owned, never_block, outcome};
 use crate::abi::*;
 use crate::contract::Offer;
-use crate::{QpNumber, Result};
+use crate::{QpAttributes, QpNumber, Result, Transport};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -58,6 +58,8 @@ pub(super) struct CmEvent {
     pub(super) kind: u32,
     pub(super) status: i32,
     pub(super) offer: Offer,
+    /// Where a UD listener has said to send.
+    pub(super) target: Option<QpAttributes>,
     /// The new identifier of a request. Its events still go to the listener's channel.
     pub(super) request: Option<Id>,
 }
@@ -70,26 +72,31 @@ pub(super) struct Id {
 }
 
 impl Id {
-    pub(super) fn new(operation: &'static str) -> Result<Self> {
-        Self::on(EventChannel::new(operation)?, operation)
+    pub(super) fn new(operation: &'static str, transport: Transport) -> Result<Self> {
+        let space = if transport == Transport::Ud { RDMA_PS_UDP } else { RDMA_PS_TCP };
+        Self::on(EventChannel::new(operation)?, space, operation)
     }
 
     /// Another, whose events come with this one's.
     pub(super) fn sibling(&self, operation: &'static str) -> Result<Self> {
-        Self::on(self.channel.clone(), operation)
+        Self::on(self.channel.clone(), self.space(), operation)
     }
 
-    fn on(channel: Arc<EventChannel>, operation: &'static str) -> Result<Self> {
+    fn space(&self) -> u32 {
+        // SAFETY: the identifier is alive.
+        unsafe { (*self.get()).ps }
+    }
+
+    pub(super) fn is_for_datagrams(&self) -> bool {
+        self.space() == RDMA_PS_UDP
+    }
+
+    fn on(channel: Arc<EventChannel>, space: u32, operation: &'static str) -> Result<Self> {
         let (cm, mut raw) = (channel.cm, ptr::null_mut());
         // SAFETY: the channel is alive, and the identifier holds it.
         let raw = unsafe {
-            outcome((cm.rdma_create_id)(
-                channel.raw.as_ptr(),
-                &mut raw,
-                ptr::null_mut(),
-                RDMA_PS_TCP,
-            ))
-            .and_then(|()| Owned::new(raw, cm.rdma_destroy_id, ()))
+            outcome((cm.rdma_create_id)(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), space))
+                .and_then(|()| Owned::new(raw, cm.rdma_destroy_id, ()))
         };
         Ok(Self {
             cm,
@@ -131,6 +138,12 @@ impl Id {
             let data = NonNull::new(param.private_data.cast_mut()).map(|data| {
                 slice::from_raw_parts(data.as_ptr().cast(), param.private_data_len.into()).to_vec()
             });
+            let target =
+                (self.is_for_datagrams() && kind == RDMA_CM_EVENT_ESTABLISHED).then(|| {
+                    let found = (&raw const (*raw).param).cast::<rdma_ud_param>().read();
+                    let way = QpAttributes::default().path((&found.ah_attr).into());
+                    way.dest_qpn(QpNumber(found.qp_num)).qkey(found.qkey)
+                });
             (cm.rdma_ack_cm_event)(raw);
             let offer = Offer {
                 number: QpNumber(param.qp_num),
@@ -147,7 +160,7 @@ impl Id {
                 raw.map(|raw| Self { cm, raw, channel: self.channel.clone() })
             };
             let request = (kind == RDMA_CM_EVENT_CONNECT_REQUEST).then(adopt).transpose()?;
-            Ok(Some(CmEvent { kind, status, offer, request }))
+            Ok(Some(CmEvent { kind, status, offer, target, request }))
         }
     }
 

@@ -8,9 +8,9 @@ use super::{Device, ProtectionDomain};
 use crate::abi::*;
 use crate::contract::{self, PostError, QpParts};
 use crate::{
-    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Handle, QpAttributes,
+    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Gid, Handle, QpAttributes,
     QpNumber, QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest, Transport,
-    check_limit, check_transition,
+    check_limit, check_multicast, check_transition,
 };
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32, fence};
@@ -35,6 +35,17 @@ pub struct QueuePair {
     attributes: Mutex<QpAttributes>,
     /// The state that was last set, for posts.
     state: AtomicU32,
+    /// The multicast groups that it must leave before it can be destroyed.
+    groups: Mutex<Vec<(Gid, u16)>>,
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let groups = self.groups.get_mut().unwrap().clone();
+        for (group, lid) in groups {
+            _ = contract::QueuePair::set_multicast(self, group, lid, false);
+        }
+    }
 }
 
 /// The function that a post calls: the provider's, or one that turns it away. Most adapters take
@@ -169,6 +180,7 @@ impl QueuePair {
             staging: needs_staging.then(|| Staging::new(&parts.pd, &capacity)).transpose()?,
             attributes: Mutex::new(QpAttributes::to(QpState::Reset)),
             state: AtomicU32::new(QpState::Reset as u32),
+            groups: Mutex::default(),
             raw,
             capacity,
             parts,
@@ -358,6 +370,23 @@ impl contract::QueuePair for QueuePair {
             now.state.filter(|state| !self.parts.pd.context.is_iwarp || state.takes_sends());
         attributes.merge(&now);
         Ok(attributes)
+    }
+
+    fn set_multicast(&self, group: Gid, lid: u16, is_member: bool) -> Result<()> {
+        let operation = check_multicast(self.parts.transport, group, is_member)?;
+        let (verbs, mut groups) = (self.parts.pd.context.verbs, self.groups.lock().unwrap());
+        let (name, call) = match (is_member, groups.contains(&(group, lid))) {
+            (true, false) => ("ibv_attach_mcast", verbs.ibv_attach_mcast),
+            (false, true) => ("ibv_detach_mcast", verbs.ibv_detach_mcast),
+            (true, true) => return Ok(()),
+            (false, false) => return Err(Error::not_a_member(operation, group.to_ip())),
+        };
+        // SAFETY: the queue pair is alive.
+        outcome(unsafe { call(self.raw.get(), &ibv_gid { raw: group.0 }, lid) })
+            .map_err(|error| failed(operation, name, error))?;
+        groups.retain(|other| *other != (group, lid));
+        groups.extend(is_member.then_some((group, lid)));
+        Ok(())
     }
 
     fn counters(&self) -> Option<Counters> {

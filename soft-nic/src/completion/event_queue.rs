@@ -31,6 +31,10 @@ impl<T> EventQueue<T> {
         result
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.events.lock().unwrap().len()
+    }
+
     pub(crate) fn push(&self, event: T) {
         self.change(|events| events.push_back(event));
     }

@@ -19,6 +19,7 @@ use crate::shared::layout::CqRecord;
 use crate::shared::segment::View;
 use crate::shared::sleep::Urgency;
 use crate::spin_lock::{Guard, SpinLock};
+use crate::wire::watch;
 use ferroce_driver::{
     Error, ErrorKind, Event, Notify, QueueId, Result, WorkCompletion, check_limit,
 };
@@ -51,6 +52,8 @@ pub(crate) struct Cq {
     pub(crate) channel: Option<Arc<EventQueue<QueueId>>>,
     /// How many of the queue pairs that receive here are UD.
     pub(crate) datagram_qps: AtomicU32,
+    /// Whether one of its queue pairs has been connected by packets.
+    pub(crate) has_packets: AtomicBool,
     inner: SpinLock<Inner>,
     /// The queue pairs whose sends complete here and had to wait. This lock is a leaf.
     stalled: SpinLock<VecDeque<Arc<Qp>>>,
@@ -91,6 +94,7 @@ impl Cq {
                 events,
                 channel,
                 datagram_qps: AtomicU32::new(0),
+                has_packets: AtomicBool::new(false),
                 inner: SpinLock::default(),
                 stalled: SpinLock::default(),
                 has_entries: AtomicBool::new(false),
@@ -221,8 +225,12 @@ impl Cq {
     /// The work outside the lock that may add entries.
     #[inline(always)]
     fn drive(&self, by: Driver) -> Option<Duration> {
-        if self.datagram_qps.load(Relaxed) != 0 && self.nic.control.datagrams.is_ringing() {
+        let has_datagrams = self.datagram_qps.load(Relaxed) != 0;
+        if has_datagrams && self.nic.control.datagrams.is_ringing() {
             datagram::sort(&self.nic);
+        }
+        if self.has_packets.load(Relaxed) || (has_datagrams && self.nic.wire.is_open()) {
+            watch::drive(&self.nic, by);
         }
         if self.has_stalled.load(Relaxed) { self.resume(by) } else { None }
     }
@@ -267,6 +275,7 @@ impl Cq {
             || self.nic.generation.is_inherited()
             || self.datagram_qps.load(Relaxed) != 0
             || self.has_stalled.load(Relaxed)
+            || self.has_packets.load(Relaxed)
             || self.record.doorbell.is_ringing()
         {
             return None;

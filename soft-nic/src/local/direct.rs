@@ -1,12 +1,12 @@
 //! Requests that the requester carries out alone. A request that is not done here has left no
 //! trace that doing it again would not overwrite.
 
-use super::execute::atomic;
 use super::link::{Link, NOTHING};
-use super::message::{self, CHUNK_BYTES, Chunk, Flags, INLINE_BYTES, needed_access};
+use super::message::{self, CHUNK_BYTES, Chunk, Flags, INLINE_BYTES};
 use crate::limits::SGES;
 use crate::os::{CopyError, Direction};
 use crate::queue_pair::Qp;
+use crate::queue_pair::execute::{atomic, needed_access};
 use crate::shared::key_table::{LOCAL_READ, Place};
 use crate::shared::stretch::Alike;
 use crate::spans::{Local, Run, Spans, tail_length};

@@ -17,10 +17,12 @@
 //! top byte of the header counts those after the first.
 
 use crate::completion::Outcome;
+use crate::piece::Piece;
+use crate::queue_pair::execute::outcome;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::Slot;
 use crate::spans::Run;
-use ferroce_driver::{Access, CompletionFlags, Opcode, Operation, SendFlags, SendRequest};
+use ferroce_driver::{Opcode, Operation, SendFlags, SendRequest};
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The most that travels in the slot itself.
@@ -87,29 +89,6 @@ pub(super) fn inline_payload(slot: &Slot) -> *mut u8 {
     slot.words[1..].as_ptr().cast_mut().cast()
 }
 
-/// The right that a one-sided operation needs.
-#[inline]
-pub(super) fn needed_access(opcode: Opcode) -> Access {
-    match opcode {
-        Opcode::READ => Access::REMOTE_READ,
-        _ if opcode.is_atomic() => Access::REMOTE_ATOMIC,
-        _ => Access::REMOTE_WRITE,
-    }
-}
-
-/// What a receive reports of a message.
-#[inline]
-pub(super) fn outcome(opcode: Opcode, length: u32, extra: u32, solicited: bool) -> Outcome {
-    let (operation, flags) = match opcode {
-        Opcode::WRITE_WITH_IMMEDIATE => (Operation::RECEIVE_WRITE, CompletionFlags::IMMEDIATE),
-        Opcode::SEND_WITH_IMMEDIATE => (Operation::RECEIVE, CompletionFlags::IMMEDIATE),
-        Opcode::SEND_WITH_INVALIDATE => (Operation::RECEIVE, CompletionFlags::INVALIDATED),
-        _ => (Operation::RECEIVE, CompletionFlags::empty()),
-    };
-    let extra = if flags.is_empty() { 0 } else { extra };
-    Outcome { extra, flags: flags.bits() as u8, solicited, ..Outcome::new(operation, length) }
-}
-
 /// The payload and the outcome of the slot's message number `index`, if its requester has checked
 /// it and the slot is all that there is of it.
 #[inline(always)]
@@ -132,6 +111,7 @@ pub(super) fn read_whole(header: u32, slot: &Slot, index: u32) -> Option<(Run, O
 }
 
 /// A message whose lengths have been checked against the inbox and against each other.
+#[derive(Clone, Copy)]
 pub(super) struct Message<'a> {
     slot: &'a Slot,
     pub(super) opcode: Opcode,
@@ -174,20 +154,26 @@ impl<'a> Message<'a> {
     }
 
     #[inline]
-    pub(super) fn is_last(&self) -> bool {
-        self.chunk.offset + self.chunk.length == self.length
-    }
-
-    #[inline]
     pub(super) fn outcome(&self) -> Outcome {
         outcome(self.opcode, self.length, self.extra, self.flags.contains(Flags::SOLICITED))
     }
 
-    pub(super) fn remote(&self) -> (u64, u32) {
-        (self.slot.words[3].load(Relaxed), self.slot.pair(2).1)
-    }
-
-    pub(super) fn operands(&self) -> [u64; 2] {
-        [4, 5].map(|word| self.slot.words[word].load(Relaxed))
+    /// What it asks for, and its data. Only a relayed one has a remote side.
+    #[inline]
+    pub(super) fn piece(&self) -> (Piece, Run) {
+        let (Self { opcode, length, extra, chunk, flags, .. }, words) = (*self, &self.slot.words);
+        let piece = Piece {
+            opcode,
+            offset: chunk.offset,
+            length,
+            is_last: chunk.offset + chunk.length == length,
+            address: words[3].load(Relaxed),
+            key: self.slot.pair(2).1,
+            operands: [4, 5].map(|word| words[word].load(Relaxed)),
+            extra,
+            solicited: flags.contains(Flags::SOLICITED),
+            suspect: flags.contains(Flags::SUSPECT),
+        };
+        (piece, Run { start: self.data, length: chunk.length as usize })
     }
 }

@@ -8,29 +8,9 @@
 
 pub(crate) mod datagram;
 mod direct;
-mod execute;
 mod link;
 mod message;
 mod relay;
 pub(crate) mod requester;
 pub(crate) mod responder;
 pub(crate) mod visitors;
-
-use ferroce_driver::{DeviceInfo, Error, ErrorKind, Gid, Path, Result};
-
-/// Checks that `path` leads to this host, and returns the GID that it starts from.
-pub(crate) fn check_route(
-    info: &DeviceInfo,
-    operation: &'static str,
-    path: &Path,
-) -> Result<Option<Gid>> {
-    let source = info.check_path(operation, path)?;
-    if let Some(destination) = path.global.map(|route| route.dgid.to_ip())
-        && !destination.is_loopback()
-    {
-        let cause = format_args!("dgid is {destination}, and {} reaches only this host", info.name);
-        return Err(Error::new(ErrorKind::Unreachable, operation, cause)
-            .with_remedy("use the same kind of device on both ends; see `ferroce devices`"));
-    }
-    Ok(source.map(|entry| entry.gid))
-}

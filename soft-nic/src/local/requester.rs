@@ -1,16 +1,13 @@
 //! The sending end of the local path: picks the way for each request.
 
-use super::datagram;
 use super::direct::{Obstacle, Target};
 use super::link::Link;
 use crate::completion::Driver;
 use crate::fault::Fault;
-use crate::nic::peer::Peer;
 use crate::queue_pair::Qp;
 use crate::queue_pair::step::{Step, Wait};
 use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{Psn, QpAttributes, QpNumber, RemoteKey, SendRequest, Transport};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -27,8 +24,6 @@ pub(crate) struct Requester {
     max_fetches: u8,
     /// Whether the target's agent has been woken for what is in flight.
     nudged: bool,
-    /// Where the last datagram went.
-    last_peer: Option<Arc<Peer>>,
 }
 
 /// A link with nothing in flight, for requests that go directly or not at all. Each method gives
@@ -124,7 +119,7 @@ impl Requester {
     /// Starts a request, or goes on with the one that was sent in part.
     ///
     /// # Safety
-    /// `spans` must be the request's checked local side, and its address handle alive.
+    /// `spans` must be the request's checked local side.
     #[inline(always)]
     pub(crate) unsafe fn start(&mut self, qp: &Qp, request: &SendRequest, spans: &Spans) -> Step {
         // SAFETY: passed on from the caller.
@@ -150,12 +145,6 @@ impl Requester {
         obstacle: Option<Obstacle>,
     ) -> Step {
         let length = spans.len() as u32;
-        if qp.transport == Transport::Ud {
-            // SAFETY: passed on from the caller.
-            let step = unsafe { datagram::send(qp, &mut self.last_peer, request, spans) };
-            self.psn = self.psn.wrapping_add(matches!(step, Step::Done(_)).into());
-            return step;
-        }
         let Some(link) = &mut self.link else {
             return match Link::open(qp, self.dest_qpn, self.next_psn()) {
                 Ok(link) => {

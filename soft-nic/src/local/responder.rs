@@ -1,21 +1,23 @@
 //! The receiving end of a connection: serves the inbox, replies, and winds down after an error.
 //! It lives under the lock of the completion queue that its receives complete on.
 
-use super::execute::{self, Refusal};
 use super::message::{self, Flags, INLINE_BYTES, Message, PLAIN};
 use super::relay::{RELAYED_BYTES, WINDOW};
 use super::visitors::{Presence, Visitor};
 use crate::cache;
 use crate::completion::{Driver, Entries, Outcome};
 use crate::fault::{Cause, Fault};
+use crate::piece::Refusal;
 use crate::queue_pair::Qp;
+use crate::queue_pair::execute::{self, refuse};
 use crate::queue_pair::receiver::Receiver;
 use crate::shared::heap::Block;
 use crate::shared::key_table::Writable;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::{Cursor, DATA_BYTES};
 use crate::spans::{self, Local};
-use ferroce_driver::{Event, Opcode, Operation, Psn, QpState, Status, Transport, WorkCompletion};
+use crate::wire::endpoint::Answerer;
+use ferroce_driver::{Event, Operation, Psn, QpState, Transport, WorkCompletion};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -48,8 +50,10 @@ impl Served {
 }
 
 pub(crate) struct Responder {
-    pub(super) receiver: Receiver,
+    receiver: Receiver,
     inbox: Option<Inbox>,
+    /// It takes the inbox's place in a connection by packets.
+    answerer: Option<Box<Answerer>>,
     /// The region that `skim` filled last.
     region: Writable,
     /// The next receive, if a poll that found nothing has looked it up. Else its length is zero.
@@ -147,7 +151,7 @@ impl Inbox {
                 self.cursor.advance(message.data_range());
             }
             if !relayed {
-                if let Err(refusal) = execute::deliver(receiver, entries, &message) {
+                if let Err(refusal) = deliver(receiver, entries, &message) {
                     self.broken = refuse(receiver, entries, refusal, Some(opcode));
                 }
                 continue;
@@ -161,8 +165,10 @@ impl Inbox {
                 self.discarding = false;
                 replies.failure.store(0, Relaxed);
             }
+            let (piece, data) = message.piece();
             if !self.discarding
-                && let Err(refusal) = execute::relayed(receiver, entries, &message)
+                // SAFETY: a message's data lies within its request and within the inbox.
+                && let Err(refusal) = unsafe { execute::carry_out(receiver, entries, &piece, data) }
             {
                 self.discarding = true;
                 self.broken = refuse(receiver, entries, refusal, Some(opcode));
@@ -216,36 +222,23 @@ impl Inbox {
     }
 }
 
-/// Acts on a refused message at its target. Says whether that has put it in the error state.
-#[cold]
-fn refuse(
+/// A message that the requester has checked: its payload, if any, lands, and its receive ends.
+#[inline]
+fn deliver(
     receiver: &mut Receiver,
     entries: &mut Entries,
-    refusal: Refusal,
-    opcode: Option<Opcode>,
-) -> bool {
-    let qp = receiver.qp.clone();
-    let holds_receive =
-        matches!(opcode, Some(Opcode::WRITE_WITH_IMMEDIATE | Opcode::SEND_WITH_INVALIDATE));
-    let report = match refusal {
-        Refusal::NoReceive if qp.transport == Transport::Rc => return false,
-        Refusal::Receive(fault) => Ok(fault),
-        Refusal::Invalid(Cause::Malformed) => Err(Event::QpFatal(qp.number)),
-        _ if qp.transport != Transport::Rc => {
-            qp.record.receives.dropped.add(1);
-            return false;
-        }
-        Refusal::Access(cause) if holds_receive => Ok(Fault::new(Status::LOCAL_ACCESS, cause)),
-        Refusal::Access(_) => Err(Event::QpAccessError(qp.number)),
-        _ => Err(Event::QpRequestError(qp.number)),
-    };
-    qp.change_state(|state| state != QpState::Reset, QpState::Error);
-    // An error that a receive can report gets no event.
-    match report {
-        Ok(fault) => receiver.end(entries, Err(fault)),
-        Err(event) => qp.events.push(event),
+    message: &Message<'_>,
+) -> Result<(), Refusal> {
+    if !receiver.claim() {
+        return Err(Refusal::Invalid(Cause::Malformed));
     }
-    true
+    if !message.flags.contains(Flags::PLACED) {
+        let (piece, data) = message.piece();
+        // SAFETY: a message's data lies within its request and within the inbox.
+        unsafe { execute::fill(receiver, &piece, data)? };
+    }
+    receiver.end(entries, Ok(message.outcome()));
+    Ok(())
 }
 
 impl Responder {
@@ -253,6 +246,7 @@ impl Responder {
         Self {
             receiver: Receiver::new(qp),
             inbox: None,
+            answerer: None,
             region: Writable::default(),
             ready: Ready::default(),
         }
@@ -267,8 +261,23 @@ impl Responder {
         self.inbox = Some(inbox);
     }
 
+    pub(crate) fn take_packets(&mut self, answerer: Box<Answerer>) {
+        self.answerer = Some(answerer);
+    }
+
+    #[inline]
+    pub(crate) fn answerer(&mut self) -> Option<(&mut Answerer, &mut Receiver)> {
+        Some((self.answerer.as_mut()?, &mut self.receiver))
+    }
+
+    pub(crate) fn receiver(&mut self) -> &mut Receiver {
+        &mut self.receiver
+    }
+
     pub(crate) fn next_psn(&self) -> Option<Psn> {
-        self.inbox.as_ref().map(|inbox| Psn(inbox.mailbox.head.sender.psn.load(Relaxed)))
+        let of_inbox =
+            self.inbox.as_ref().map(|inbox| Psn(inbox.mailbox.head.sender.psn.load(Relaxed)));
+        self.answerer.as_ref().map(|answerer| answerer.responder.next_psn()).or(of_inbox)
     }
 
     #[inline]
@@ -433,6 +442,7 @@ impl Responder {
     /// For the reset state.
     pub(crate) fn clear(&mut self, entries: &mut Entries) {
         self.forget();
+        self.answerer = None;
         self.close(entries);
         self.receiver.clear(entries);
     }

@@ -1,13 +1,15 @@
 //! The thread that covers for a program while it neither posts nor polls.
 //!
-//! It answers peers that attach, serves inboxes, and drives requests that had to wait. While
+//! It answers peers that attach, serves inboxes and sockets, and drives requests that had to wait. While
 //! there is traffic it dozes, waking at every tick, so that producers need no system call to be
 //! sure of it. Then it sleeps until it is called.
 
 use super::Nic;
 use crate::local::datagram;
 use crate::os::{self, DeathWatch};
+use crate::queue_pair::way;
 use crate::shared::sleep::Depth;
+use crate::wire::watch::Watch;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -29,6 +31,7 @@ fn run(nic: &Arc<Nic>) {
     let _watch = DeathWatch::start(&nic.control.life);
     let control = &*nic.control;
     let mut attending = Vec::with_capacity(64);
+    let mut watch = Watch::new();
     let mut last_call: Option<Instant> = None;
 
     while !nic.stopping.load(SeqCst) {
@@ -40,18 +43,19 @@ fn run(nic: &Arc<Nic>) {
         if control.datagrams.is_ringing() {
             datagram::sort(nic);
         }
+        let mut pause = watch.turn(nic, TICK).min(way::reconsider(nic));
         control.calls.take(|cq| attending.push(cq));
         attending.sort_unstable();
         attending.dedup();
 
-        let mut pause = nic.peers.retry_accept();
+        pause = pause.min(nic.peers.retry_accept());
         attending.retain(|&index| {
             let again = nic.cqs.get(index).and_then(|cq| cq.cover(TICK));
             pause = pause.min(again.unwrap_or(Duration::MAX));
             again.is_some()
         });
 
-        let dozing = last_call.is_some_and(|call| call.elapsed() < DOZE);
+        let dozing = watch.must_doze() || last_call.is_some_and(|call| call.elapsed() < DOZE);
         let depth = if dozing { Depth::Doze } else { Depth::Sleep };
         if dozing {
             pause = pause.min(TICK);
@@ -59,6 +63,6 @@ fn run(nic: &Arc<Nic>) {
         if pause.is_zero() || !control.alarm.lie_down(depth, has_calls) {
             pause = Duration::ZERO;
         }
-        nic.peers.wait(nic, pause);
+        watch.has_notes = nic.peers.wait(nic, watch.descriptors(), pause);
     }
 }

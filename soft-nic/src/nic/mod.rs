@@ -15,6 +15,7 @@ use crate::shared::heap::Heap;
 use crate::shared::layout::Control;
 use crate::shared::segment::{Segment, View};
 use crate::spin_lock::SpinLock;
+use crate::wire::Wire;
 use ferroce_driver::{DeviceInfo, Error, ErrorKind, Result};
 use keys::Keys;
 use peer::{Identity, Peer};
@@ -43,6 +44,9 @@ pub(crate) struct Nic {
     pub(crate) retired: Retired,
     /// Held while datagrams are taken from peers' outboxes.
     pub(crate) sorting_datagrams: SpinLock<()>,
+    pub(crate) wire: Wire,
+    /// The queue pairs that have yet to learn whether their peers want packets.
+    pub(crate) undecided: Mutex<Vec<Weak<Qp>>>,
     serials: AtomicU32,
     stopping: AtomicBool,
     _guard: GuardPage,
@@ -60,12 +64,15 @@ impl Nic {
         let keys = Keys::new(&segment.control, salt).map_err(system("mmap"))?;
         let bell = Bell::new().map_err(system("eventfd"))?;
         segment.control.peers[usize::from(slot)].id.store(id, Relaxed);
+        let this = Arc::new(Peer::this(identity, segment.clone(), bell, keys.table.clone()));
         Ok(Self {
             generation: Generation::current(),
             info: describe(),
             control: segment.control.clone(),
             heap: Heap::new(segment.clone()),
-            this: Arc::new(Peer::this(identity, segment, bell, keys.table.clone())),
+            wire: Wire::new(this.clone()),
+            undecided: Mutex::default(),
+            this,
             peers: Peers::new(listener).map_err(system("epoll"))?,
             keys,
             // A QP number comes round again as late as it can: an old peer may still use it.
@@ -161,9 +168,11 @@ impl Drop for Running {
             // The thread exists only in the parent.
             return std::mem::forget(agent);
         }
+        self.nic.wire.linger();
         self.nic.heap.close();
         self.nic.stopping.store(true, SeqCst);
         self.nic.this.bell.ring();
         _ = agent.join();
+        self.nic.wire.close();
     }
 }

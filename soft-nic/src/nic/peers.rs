@@ -15,7 +15,7 @@ use crate::shared::segment::Segment;
 use slab::Slab;
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -142,9 +142,14 @@ impl Peers {
         }
     }
 
-    /// The agent's sleep, after which it serves the sockets.
-    pub(super) fn wait(&self, nic: &Arc<Nic>, timeout: Duration) {
-        self.sockets.wait(&nic.this.bell, timeout, |token| {
+    /// The agent's sleep, after which it serves the sockets. See [`SocketSet::wait`].
+    pub(super) fn wait(
+        &self,
+        nic: &Arc<Nic>,
+        others: [Vec<BorrowedFd<'_>>; 2],
+        timeout: Duration,
+    ) -> bool {
+        self.sockets.wait(&nic.this.bell, others, timeout, |token| {
             // A peer that is about to be forgotten may have left datagrams.
             datagram::sort(nic);
             let mut state = self.state.lock().unwrap();
@@ -154,7 +159,7 @@ impl Peers {
             }
             drop(state);
             nic.retired.sweep();
-        });
+        })
     }
 
     /// Tries again for the peers that could not be accepted, and says how long that can rest.

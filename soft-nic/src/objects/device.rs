@@ -5,12 +5,12 @@ use super::{
 };
 use crate::completion::EventQueue;
 use crate::fault::Cause;
-use crate::local::check_route;
-use crate::local::datagram::Route;
 use crate::nic::{Running, out_of_resources};
+use crate::opening::{Opening, Settings};
+use crate::queue_pair::datagrams::Route;
 use ferroce_driver::contract::{self, Call, Offer, QpParts};
 use ferroce_driver::{
-    Access, DeviceInfo, Error, Event, Handle, NetworkHeader, Path, Result, WindowType,
+    Access, DeviceInfo, Error, Event, Handle, Path, Result, Transport, WindowType,
 };
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -21,6 +21,7 @@ use std::time::Duration;
 /// One opening of `soft0`, with asynchronous events of its own.
 #[derive(Clone)]
 pub struct Device {
+    pub(super) opening: Arc<Opening>,
     pub(super) nic: Arc<Running>,
     pub(super) events: Arc<EventQueue<Event>>,
 }
@@ -32,14 +33,27 @@ pub struct ProtectionDomain {
 }
 
 /// The way to a port, for datagrams.
-pub struct AddressHandle(Arc<Route>);
+pub struct AddressHandle {
+    route: Arc<Route>,
+    _device: Device,
+}
 
 impl Device {
     /// Opens the device. The first opening in a process starts its agent thread.
-    pub fn open() -> Result<Self> {
+    pub fn open(settings: &Settings) -> Result<Self> {
         let nic = Running::get()?;
         let events = EventQueue::new().map_err(|e| out_of_resources("open soft0", "eventfd", e))?;
-        Ok(Self { nic, events: Arc::new(events) })
+        Ok(Self { opening: Opening::new(&nic, settings)?.into(), nic, events: Arc::new(events) })
+    }
+
+    /// What this process has counted of packets, by name.
+    pub fn counts(&self) -> Vec<(&'static str, u64)> {
+        self.nic.wire.counts()
+    }
+
+    /// Lets none of its packets through, or all again. Says whether it was opened to have packets.
+    pub fn set_partitioned(&self, is_cut: bool) -> bool {
+        self.opening.tap.as_ref().inspect(|tap| tap.set_partitioned(is_cut)).is_some()
     }
 
     /// Refuses a part that another opening of the device made.
@@ -78,7 +92,7 @@ impl contract::Device for Device {
     type Connection = Connection;
 
     fn info(&self) -> &DeviceInfo {
-        &self.nic.info
+        &self.opening.info
     }
 
     fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
@@ -120,11 +134,9 @@ impl contract::Device for Device {
     }
 
     fn address_handle(&self, pd: &ProtectionDomain, path: &Path) -> Result<AddressHandle> {
-        const OPERATION: &str = "create an address handle";
-        let pd = self.domain(OPERATION, pd)?;
-        let source = check_route(&self.nic.info, OPERATION, path)?;
-        let header = source.zip(path.global).map(|(source, route)| NetworkHeader { source, route });
-        Ok(AddressHandle(Arc::new(Route { pd, service_level: path.service_level, header })))
+        let pd = self.domain("create an address handle", pd)?;
+        let route = Route::new(&self.nic, &self.opening, pd, path)?.into();
+        Ok(AddressHandle { route, _device: self.clone() })
     }
 
     fn channel(&self) -> Result<Channel> {
@@ -148,8 +160,8 @@ impl contract::Device for Device {
         QueuePair::new(self, parts)
     }
 
-    fn listen(&self, address: SocketAddr) -> Result<Listener> {
-        Listener::new(self, address)
+    fn listen(&self, address: SocketAddr, transport: Transport) -> Result<Listener> {
+        Listener::new(self, address, transport)
     }
 
     fn dial(&self, call: &Call, offer: &Offer) -> Result<Connection> {
@@ -160,6 +172,6 @@ impl contract::Device for Device {
 impl contract::AddressHandle for AddressHandle {
     #[inline]
     fn handle(&self) -> Handle {
-        self.0.handle()
+        self.route.handle()
     }
 }

@@ -8,7 +8,7 @@ use crate::queue_pair::{BIND_TYPE_1, Parts, Qp};
 use crate::shared::receive_ring::Shape;
 use ferroce_driver::contract::{self, PostError, QpParts};
 use ferroce_driver::{
-    Binding, Capacity, Counters, Error, Handle, Notify, QpAttributes, QpNumber, QueueId,
+    Binding, Capacity, Counters, Error, Gid, Handle, Notify, QpAttributes, QpNumber, QueueId,
     ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest, WorkCompletion,
 };
 use std::os::fd::{AsFd, BorrowedFd};
@@ -158,6 +158,7 @@ impl QueuePair {
             device.check_part(OPERATION, "shared receive queue", &srq.0.device)?;
         }
         let parts = Parts {
+            opening: device.opening.clone(),
             pd: device.domain(OPERATION, pd)?,
             send_cq: send_cq.cq.clone(),
             receive_cq: receive_cq.cq.clone(),
@@ -197,6 +198,10 @@ impl contract::QueuePair for QueuePair {
 
     fn query(&self) -> Result<QpAttributes> {
         self.qp.query()
+    }
+
+    fn set_multicast(&self, group: Gid, _: u16, is_member: bool) -> Result<()> {
+        self.qp.set_multicast(group, is_member)
     }
 
     fn counters(&self) -> Option<Counters> {

@@ -4,6 +4,7 @@ mod fork;
 mod memory;
 mod process;
 mod socket;
+mod udp;
 mod wake;
 
 pub(crate) use fork::Generation;
@@ -12,7 +13,8 @@ pub(crate) use process::{
     Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,
 };
 pub(crate) use socket::{Socket, SocketSet};
-pub(crate) use wake::{Bell, futex_wait, futex_wake};
+pub(crate) use udp::{DATAGRAM_BYTES, Datagrams, HOP_LIMIT, Interface, Marks, SEGMENTS, UdpSocket};
+pub(crate) use wake::{Bell, await_any, futex_wait, futex_wake};
 
 /// Unpredictable bits, for keys and names.
 pub(crate) fn random() -> std::io::Result<u64> {

@@ -34,8 +34,13 @@ impl Socket {
         Self { fd, generation }
     }
 
-    fn open() -> io::Result<Self> {
-        let fd = socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?;
+    pub(crate) fn open() -> io::Result<Self> {
+        Self::of(AddressFamily::Unix, SockType::SeqPacket)
+    }
+
+    /// Any kind of socket, which a forked child does not keep.
+    pub(super) fn of(family: AddressFamily, kind: SockType) -> io::Result<Self> {
+        let fd = socket::socket(family, kind, FLAGS, None)?;
         Ok(Self::own(std::os::fd::IntoRawFd::into_raw_fd(fd)))
     }
 
@@ -126,7 +131,7 @@ impl SocketSet {
     }
 
     /// Makes the set's own descriptor readable for as long as `socket` is.
-    pub(crate) fn watch(&self, socket: &Socket) -> io::Result<()> {
+    pub(crate) fn watch(&self, socket: &impl AsFd) -> io::Result<()> {
         Ok(self.0.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?)
     }
 
@@ -139,15 +144,28 @@ impl SocketSet {
         Ok(self.0.add(socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token))?)
     }
 
-    /// Sleeps until `bell` rings or a socket changes, and calls `ready` with the token of each
-    /// socket that did. It may return early.
-    pub(crate) fn wait(&self, bell: &Bell, timeout: Duration, mut ready: impl FnMut(u64)) {
+    /// Sleeps until `bell` rings, a socket changes or one of `others` is readable, and calls `ready`
+    /// with the token of each socket that did. Says whether one of the first `others` is readable.
+    /// It may return early.
+    pub(crate) fn wait(
+        &self,
+        bell: &Bell,
+        others: [Vec<BorrowedFd<'_>>; 2],
+        timeout: Duration,
+        mut ready: impl FnMut(u64),
+    ) -> bool {
         // `epoll_wait` alone could not time less than a millisecond.
-        let mut fds = [bell.as_fd(), self.0.0.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        if matches!(ppoll(&mut fds, Some(timespec(timeout)), None), Ok(0) | Err(Errno::EINTR)) {
-            return;
+        let watch = |fd| PollFd::new(fd, PollFlags::POLLIN);
+        let (mut own, mut all) = ([bell.as_fd(), self.0.0.as_fd()].map(watch), Vec::new());
+        if others.iter().any(|list| !list.is_empty()) {
+            all.extend(own.iter().cloned().chain(others.iter().flatten().copied().map(watch)));
         }
-        let [rung, changed] = fds.map(|fd| fd.any().unwrap_or(true));
+        let fds = if all.is_empty() { &mut own[..] } else { &mut all[..] };
+        if matches!(ppoll(fds, Some(timespec(timeout)), None), Ok(0) | Err(Errno::EINTR)) {
+            return false;
+        }
+        let is_ready = |fd: &PollFd<'_>| fd.any().unwrap_or(true);
+        let [rung, changed] = [&fds[0], &fds[1]].map(is_ready);
         if rung {
             bell.silence();
         }
@@ -156,6 +174,7 @@ impl SocketSet {
             let count = self.0.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
             events[..count].iter().for_each(|event| ready(event.data()));
         }
+        fds[2..][..others[0].len()].iter().any(is_ready)
     }
 }
 

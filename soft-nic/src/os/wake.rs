@@ -1,5 +1,6 @@
 //! Sleeping and waking, across processes.
 
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::time::TimeSpec;
 use std::io;
@@ -25,6 +26,13 @@ pub(crate) fn futex_wait(word: &AtomicU32, value: u32, timeout: Duration) {
 pub(crate) fn futex_wake(word: &AtomicU32) {
     // SAFETY: the pointer is valid during the call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
+
+/// Sleeps until one of `descriptors` is readable. It may return early.
+pub(crate) fn await_any(descriptors: &[BorrowedFd<'_>], timeout: Duration) {
+    let mut fds: Vec<_> =
+        descriptors.iter().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
+    _ = ppoll(&mut fds, Some(timespec(timeout)), None);
 }
 
 /// A descriptor that is readable from when it is rung until it is silenced.

@@ -1,6 +1,6 @@
 //! Copies of the requests that could not finish while they were being posted.
 
-use crate::local::datagram::Route;
+use super::datagrams::Route;
 use ferroce_driver::{Capacity, LocalKey, SendFlags, SendRequest, Sge};
 use std::collections::VecDeque;
 use std::sync::Arc;

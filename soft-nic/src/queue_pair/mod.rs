@@ -2,14 +2,18 @@
 
 mod backlog;
 mod checks;
+pub(crate) mod datagrams;
+pub(crate) mod execute;
 mod modify;
 mod patience;
 mod quick;
 pub(crate) mod receiver;
 mod receives;
+mod send_packets;
 mod send_queue;
 pub(crate) mod shared_receives;
 pub(crate) mod step;
+pub(crate) mod way;
 mod windows;
 
 pub(crate) use windows::BIND_TYPE_1;
@@ -19,6 +23,7 @@ use crate::completion::{Cq, Driver, EventQueue};
 use crate::limits::{index_of, qp_number};
 use crate::local::responder::Responder;
 use crate::nic::Nic;
+use crate::opening::Opening;
 use crate::shared::key_table::Scope;
 use crate::shared::layout::{CqRecord, QpRecord};
 use crate::shared::segment::View;
@@ -39,6 +44,7 @@ use std::time::Duration;
 
 pub(crate) struct Qp {
     pub(crate) nic: Arc<Nic>,
+    pub(crate) opening: Arc<Opening>,
     pub(crate) number: QpNumber,
     pub(crate) transport: Transport,
     pub(crate) capacity: Capacity,
@@ -52,6 +58,8 @@ pub(crate) struct Qp {
     /// The peer's cache line that the next request will probably write. Taking it from the peer is
     /// the slowest part of a small request, so that starts before anything is checked.
     pub(crate) next_store: AtomicPtr<u8>,
+    /// Whether it is connected by packets.
+    has_packets: AtomicBool,
     /// Its responder's place in `receive_cq`.
     member: usize,
     sender: SpinLock<SendQueue>,
@@ -66,6 +74,7 @@ pub(crate) struct Qp {
 
 /// What a queue pair is made from.
 pub(crate) struct Parts {
+    pub(crate) opening: Arc<Opening>,
     pub(crate) pd: u32,
     pub(crate) send_cq: Arc<Cq>,
     pub(crate) receive_cq: Arc<Cq>,
@@ -78,7 +87,8 @@ pub(crate) struct Parts {
 impl Qp {
     pub(crate) fn new(nic: &Arc<Nic>, parts: Parts) -> Result<Arc<Self>> {
         const OPERATION: &str = "create a queue pair";
-        let Parts { pd, send_cq, receive_cq, srq, events, transport, mut capacity } = parts;
+        let Parts { opening, pd, send_cq, receive_cq, srq, events, transport, mut capacity } =
+            parts;
         if srq.is_some() {
             (capacity.receive_depth, capacity.receive_sges) = (0, 0);
         }
@@ -96,6 +106,8 @@ impl Qp {
                 let place = inner.inboxes.responders.vacant_entry();
                 let qp = Arc::new(Self {
                     nic: nic.clone(),
+                    opening,
+                    has_packets: AtomicBool::new(false),
                     number,
                     transport,
                     capacity,
@@ -134,6 +146,7 @@ impl Qp {
         face.send_cq.store(self.send_cq.index, Relaxed);
         face.receive_cq.store(self.receive_cq.index, Relaxed);
         face.member.store(self.member as u32, Relaxed);
+        face.wants_packets.store(self.opening.wants_packets().into(), Relaxed);
         face.watched.store(0, Relaxed);
         face.board.store(self.receives.board_offset(), Relaxed);
         face.receive_depth.store(self.capacity.receive_depth, Relaxed);
@@ -156,6 +169,9 @@ impl Qp {
         // A peer that is stuck in our memory keeps what it touches of the library's retired.
         self.shut_out_peer();
         self.clear();
+        if self.transport == Transport::Ud {
+            self.nic.wire.leave(self, None);
+        }
         self.receive_cq
             .with(|inner| inner.inboxes.remove(self.member, self.capacity.receive_depth));
         self.send_cq.remove_sender(self);

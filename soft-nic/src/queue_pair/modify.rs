@@ -1,25 +1,19 @@
 //! State changes that the program asks for.
 
 use super::Qp;
+use super::way::Way;
 use crate::completion::Driver;
-use crate::limits::slot_of;
+use crate::local::datagram;
 use crate::local::responder::Inbox;
 use crate::local::visitors::{self, Visitor};
-use crate::local::{self, datagram};
 use crate::nic::out_of_resources;
-use crate::nic::peers::Reach;
-use crate::spin_lock::Backoff;
-use ferroce_driver::{
-    Access, QpAttributes, QpNumber, QpState, Result, Transport, check_transition,
-};
+use crate::shared::sleep::Urgency;
+use crate::wire::endpoint;
+use ferroce_driver::{Access, QpAttributes, QpState, Result, Transport, check_transition};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
 const OPERATION: &str = "modify the queue pair";
-
-/// How long connecting waits for a new peer process to answer. Requests wait for a slower one.
-const ATTACH_PATIENCE: Duration = Duration::from_millis(250);
 
 impl Qp {
     pub(crate) fn modify(self: &Arc<Self>, changes: &QpAttributes) -> Result<()> {
@@ -27,9 +21,9 @@ impl Qp {
         let mut attributes = self.attributes.lock().unwrap();
         let from = self.state();
         let to = check_transition(self.transport, from, changes)?;
-        self.nic.info.check_attributes(attributes.port.unwrap_or(1), changes)?;
+        self.opening.info.check_attributes(attributes.port.unwrap_or(1), changes)?;
         if let Some(path) = &changes.path {
-            local::check_route(&self.nic.info, OPERATION, path)?;
+            self.opening.check_path(OPERATION, path)?;
         }
         if self.transport == Transport::Ud {
             // Datagrams that have arrived meet the state and the Q_Key of that time.
@@ -46,6 +40,7 @@ impl Qp {
             }
             QpState::Error => {
                 self.fail();
+                self.take_leave();
                 self.sender.lock().resume(self, Driver::Program);
                 self.shut_out_peer();
                 self.receive_cq.settle();
@@ -65,7 +60,12 @@ impl Qp {
     ) -> Result<()> {
         self.send_cq.check_usable(OPERATION)?;
         self.receive_cq.check_usable(OPERATION)?;
-        if let (Some(peer), Some(psn)) = (changes.dest_qpn, changes.rq_psn) {
+        if self.transport == Transport::Ud && to == QpState::ReadyToReceive {
+            self.open_doors(OPERATION)?;
+        }
+        let way = self.choose_way(OPERATION, changes, true)?;
+        let local_peer = changes.dest_qpn.filter(|_| !matches!(way, Way::Packets(_)));
+        if let (Some(peer), Some(psn)) = (local_peer, changes.rq_psn) {
             let inbox = Inbox::new(self, psn)
                 .map_err(|error| out_of_resources(OPERATION, "allocating shared memory", error))?;
             self.dest_qpn.store(peer.0 + 1, SeqCst);
@@ -75,15 +75,28 @@ impl Qp {
         attributes.merge(changes);
         self.show(attributes);
         self.sender.lock().configure(attributes, changes);
+        match way {
+            Way::Packets(route) => self.take_packets(route, attributes),
+            Way::Undecided => {
+                self.nic.undecided.lock().unwrap().push(Arc::downgrade(self));
+                self.nic.this.call_agent(self.send_cq.index, Urgency::Now);
+            }
+            Way::Local if self.has_packets.load(SeqCst) => self.with_responder(|responder, _| {
+                responder
+                    .answerer()
+                    .into_iter()
+                    .for_each(|(one, _)| one.responder.configure(changes));
+            }),
+            Way::Local => {}
+        }
 
         // If it has failed meanwhile, that counts as having happened after this step.
         if self.change_state(|state| state == from, to) {
-            if let Some(peer) = changes.dest_qpn {
+            if local_peer.is_some() {
                 self.record.face.gate.store(self.nic.serial(), SeqCst);
                 if self.state() == QpState::Error {
                     self.close_gate();
                 }
-                self.attach(peer);
             }
             self.sender.lock().resume(self, Driver::Program);
         }
@@ -102,13 +115,9 @@ impl Qp {
         face.min_rnr_timer.store(attributes.min_rnr_timer.unwrap_or(0).into(), Relaxed);
     }
 
-    /// Maps the peer's process now, so that it is not needed when the first request comes.
-    fn attach(&self, peer: QpNumber) {
-        let (mut backoff, start) = (Backoff::default(), std::time::Instant::now());
-        while let Reach::Pending { since, .. } = self.nic.peers.reach(&self.nic, slot_of(peer))
-            && since.min(start).elapsed() < ATTACH_PATIENCE
-        {
-            backoff.pause();
+    fn take_leave(self: &Arc<Self>) {
+        if self.has_packets.load(SeqCst) {
+            endpoint::take_leave(self);
         }
     }
 
@@ -121,6 +130,8 @@ impl Qp {
     /// Enters the reset state, discarding requests and their completions.
     pub(super) fn clear(self: &Arc<Self>) {
         self.change_state(|_| true, QpState::Reset);
+        self.take_leave();
+        self.has_packets.store(false, SeqCst);
         let mut sender = self.sender.lock();
         sender.clear();
         self.with_responder(|responder, entries| responder.clear(entries));
@@ -139,7 +150,7 @@ impl Qp {
         self.nic.check_owner("query the queue pair")?;
         let mut attributes = *self.attributes.lock().unwrap();
         attributes.state = Some(self.state());
-        attributes.sq_psn = attributes.sq_psn.map(|_| self.sender.lock().next_psn());
+        attributes.sq_psn = attributes.sq_psn.map(|_| self.sender.lock().next_psn(self.transport));
         attributes.rq_psn =
             self.with_responder(|responder, _| responder.next_psn()).or(attributes.rq_psn);
         Ok(attributes)

@@ -3,12 +3,13 @@
 
 use super::backlog::Backlog;
 use super::checks::{admit, carries_data, find_local, too_early};
+use super::datagrams::{self, Route};
 use super::patience::Patience;
+use super::send_packets::Packets;
 use super::step::{Step, Wait};
 use super::{BIND_TYPE_1, Qp, quick, windows};
 use crate::completion::{Driver, Entry, Origin, Outcome};
 use crate::fault::{Cause, Fault};
-use crate::local::datagram::Route;
 use crate::local::requester::Requester;
 use crate::shared::sleep::Urgency;
 use crate::spans::Spans;
@@ -25,13 +26,16 @@ use std::time::Duration;
 pub(super) struct SendQueue {
     posted: u32,
     ended: u32,
-    backlog: Backlog,
+    pub(super) backlog: Backlog,
     /// How many requests at the front of the backlog wait for replies.
     in_flight: usize,
     /// Completions that go to the completion queue together.
     done: ArrayVec<Entry, 32>,
-    patience: Patience,
+    pub(super) patience: Patience,
+    // Of these three, it uses one at a time.
     requester: Requester,
+    pub(super) packets: Option<Box<Packets>>,
+    datagrams: datagrams::Sender,
     report_drained: bool,
 }
 
@@ -45,6 +49,8 @@ impl SendQueue {
             done: ArrayVec::new(),
             patience: Patience::default(),
             requester: Requester::default(),
+            packets: None,
+            datagrams: datagrams::Sender::default(),
             report_drained: false,
         }
     }
@@ -52,21 +58,30 @@ impl SendQueue {
     pub(super) fn configure(&mut self, attributes: &QpAttributes, changes: &QpAttributes) {
         self.patience.configure(attributes);
         self.requester.configure(changes);
+        self.datagrams.psn = changes.sq_psn.map_or(self.datagrams.psn, |psn| psn.0);
+        if let Some(packets) = &mut self.packets {
+            packets.requester.configure(attributes);
+            changes.sq_psn.into_iter().for_each(|psn| packets.requester.restart(psn));
+        }
         if changes.state.is_some_and(|state| state != QpState::SendQueueDrained) {
             self.report_drained = false;
         }
         self.report_drained |= changes.notify_drained == Some(true);
     }
 
-    pub(super) fn next_psn(&self) -> Psn {
-        self.requester.next_psn()
+    pub(super) fn next_psn(&self, transport: Transport) -> Psn {
+        match &self.packets {
+            Some(packets) => packets.requester.next_psn(),
+            None if transport == Transport::Ud => self.datagrams.next_psn(),
+            None => self.requester.next_psn(),
+        }
     }
 
     pub(super) fn clear(&mut self) {
         self.abandon();
         while self.backlog.pop().is_some() {}
         self.ended = self.posted;
-        self.requester = Requester::default();
+        (self.requester, self.packets, self.datagrams) = Default::default();
     }
 
     /// Forgets what is in flight. The backlog keeps the requests.
@@ -135,7 +150,8 @@ impl SendQueue {
         if !state.takes_sends() {
             return Err(too_early(state));
         }
-        let mut at_once = state == QpState::ReadyToSend && self.backlog.len() == 0;
+        let mut at_once =
+            state == QpState::ReadyToSend && self.backlog.len() == 0 && self.packets.is_none();
         let (mut next, mut posted, mut result) = (Some(first), 0, Ok(()));
         while let Some(request) = next {
             // SAFETY: the caller keeps the chain and all that it points to in place, and `admit`
@@ -200,6 +216,7 @@ impl SendQueue {
         // lock is held: deregistration passes through it.
         unsafe {
             match find_local(qp, request, &mut spans) {
+                Ok(()) if qp.transport == Transport::Ud => self.datagrams.send(qp, request, &spans),
                 Ok(()) => self.requester.start(qp, request, &spans),
                 Err(fault) => Step::Fail(fault),
             }
@@ -207,7 +224,7 @@ impl SendQueue {
     }
 
     #[cold]
-    fn start_without_data(&mut self, qp: &Arc<Qp>, request: &SendRequest) -> Step {
+    pub(super) fn start_without_data(&mut self, qp: &Arc<Qp>, request: &SendRequest) -> Step {
         let cause = match request.opcode {
             _ if self.in_flight > 0 => return Step::Wait(Wait::Replies),
             Opcode::BIND_WINDOW | Opcode::LOCAL_INVALIDATE | BIND_TYPE_1 => {
@@ -261,7 +278,7 @@ impl SendQueue {
         });
     }
 
-    fn end_front(&mut self, qp: &Qp, result: Result<u32, Fault>) {
+    pub(super) fn end_front(&mut self, qp: &Qp, result: Result<u32, Fault>) {
         if let Some(request) = self.backlog.pop() {
             self.end(qp, &request, result);
         }
@@ -272,6 +289,7 @@ impl SendQueue {
     #[inline]
     fn hand_over(&mut self, qp: &Qp) {
         self.requester.leave();
+        self.datagrams.leave(&qp.nic);
         if !self.done.is_empty() {
             qp.send_cq.with(|inner| self.done.iter().for_each(|entry| inner.entries.push(*entry)));
             self.done.clear();
@@ -281,31 +299,50 @@ impl SendQueue {
     /// Takes the backlog as far as it goes. If it is stalled, says how long it can rest.
     #[inline(never)]
     pub(super) fn resume(&mut self, qp: &Arc<Qp>, by: Driver) -> Option<Duration> {
-        let stalled = loop {
+        let rest = match self.packets.take() {
+            Some(mut packets) => {
+                let rest = self.resume_packets(qp, &mut packets, by);
+                self.packets = Some(packets);
+                rest
+            }
+            None => self.resume_locally(qp, by).then(|| match by {
+                Driver::Program => Duration::ZERO,
+                _ => self.patience.rest(),
+            }),
+        };
+        self.hand_over(qp);
+        if rest.is_some() {
+            qp.send_cq.stall(qp, by);
+        } else if qp.state() == QpState::SendQueueDrained
+            && std::mem::take(&mut self.report_drained)
+        {
+            qp.events.push(Event::SendQueueDrained(qp.number));
+        }
+        rest
+    }
+
+    /// Says whether it is stalled.
+    fn resume_locally(&mut self, qp: &Arc<Qp>, by: Driver) -> bool {
+        loop {
             let state = qp.state();
             if matches!(state, QpState::Error | QpState::SendQueueError) {
-                self.abandon();
-                while self.backlog.len() > 0 {
-                    self.end_front(qp, Err(Fault::FLUSHED));
-                }
+                self.flush(qp);
             }
             let working = self.requester.is_working();
             if !working && (state != QpState::ReadyToSend || self.backlog.len() == 0) {
-                if state == QpState::SendQueueDrained && std::mem::take(&mut self.report_drained) {
-                    self.hand_over(qp);
-                    qp.events.push(Event::SendQueueDrained(qp.number));
-                }
-                break false;
+                return false;
             }
             if self.patience.holds_back() || !self.take_a_step(qp, state, by) {
-                break true;
+                return true;
             }
-        };
-        self.hand_over(qp);
-        if stalled {
-            qp.send_cq.stall(qp, by);
         }
-        stalled.then(|| if by == Driver::Program { Duration::ZERO } else { self.patience.rest() })
+    }
+
+    pub(super) fn flush(&mut self, qp: &Qp) {
+        self.abandon();
+        while self.backlog.len() > 0 {
+            self.end_front(qp, Err(Fault::FLUSHED));
+        }
     }
 
     /// Reads a reply, or starts a request. Says whether there may be more to do at once.
@@ -348,7 +385,7 @@ impl SendQueue {
         }
     }
 
-    fn follow_front(&mut self, qp: &Arc<Qp>, step: Step, by: Driver) -> bool {
+    pub(super) fn follow_front(&mut self, qp: &Arc<Qp>, step: Step, by: Driver) -> bool {
         match step {
             Step::Done(length) => self.end_front(qp, Ok(length)),
             Step::InFlight => self.in_flight += 1,
@@ -369,7 +406,7 @@ impl SendQueue {
     }
 
     #[cold]
-    fn fail_front(&mut self, qp: &Arc<Qp>, fault: Fault) {
+    pub(super) fn fail_front(&mut self, qp: &Arc<Qp>, fault: Fault) {
         tracing::debug!(qp = %qp.number, status = ?fault.status(), cause = ?fault.cause, "failed");
         self.abandon();
         self.end_front(qp, Err(fault));

@@ -9,7 +9,9 @@ use super::key_table::KeyEntry;
 use super::sleep::{Alarm, Waiter};
 use super::stretch::Stretch;
 use crate::limits::{COMPLETION_QUEUES, KEYS, QUEUE_PAIRS, SLOTS, index_of};
+use crate::roce::tally::Count;
 use ferroce_driver::QpNumber;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -17,6 +19,15 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 pub(crate) const VERSION: u64 = 1;
 
 const _: () = assert!(QUEUE_PAIRS <= Doorbell::CAPACITY && COMPLETION_QUEUES <= Doorbell::CAPACITY);
+
+/// The addresses that every opening of the device has.
+pub(crate) const LOOPBACKS: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+/// A bit for each of those, and zero for any other.
+pub(crate) fn port_bit(address: IpAddr) -> u32 {
+    LOOPBACKS.iter().position(|other| *other == address).map_or(0, |index| 1 << index)
+}
 
 #[repr(C)]
 pub(crate) struct Control {
@@ -27,6 +38,11 @@ pub(crate) struct Control {
     pub(crate) calls: Doorbell,
     /// The slots of the processes that have datagrams for this one.
     pub(crate) datagrams: Doorbell,
+    /// The [`port_bit`]s of the ports that peers want it to open, and of those that it has.
+    pub(crate) ports_wanted: AtomicU32,
+    pub(crate) ports_open: AtomicU32,
+    /// What it has counted of packets.
+    pub(crate) packets: [AtomicU64; Count::NAMES.len()],
     pub(crate) peers: [PeerRecord; SLOTS],
     qps: [QpRecord; QUEUE_PAIRS],
     cqs: [CqRecord; COMPLETION_QUEUES],
@@ -88,6 +104,8 @@ pub(crate) struct Face {
     pub(crate) inbox_slots: AtomicU32,
     pub(crate) receive_depth: AtomicU32,
     pub(crate) receive_sges: AtomicU32,
+    /// Whether it takes packets only, even from this host.
+    pub(crate) wants_packets: AtomicU32,
 }
 
 /// What the queue pair is doing in its peer's memory.

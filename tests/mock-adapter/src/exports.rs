@@ -192,6 +192,6 @@ macro_rules! the_rest {
 the_rest! {
     ibv_free_device_list ibv_close_device ibv_dealloc_pd ibv_dereg_mr ibv_destroy_comp_channel
     ibv_destroy_cq ibv_destroy_qp;
-    ibv_get_async_event ibv_ack_async_event ibv_create_ah ibv_destroy_ah ibv_resize_cq
+    ibv_get_async_event ibv_ack_async_event ibv_attach_mcast ibv_detach_mcast ibv_create_ah ibv_destroy_ah ibv_resize_cq
     ibv_get_cq_event ibv_ack_cq_events ibv_create_srq ibv_modify_srq ibv_destroy_srq
 }

@@ -141,6 +141,10 @@ fn s04_a_remote_range_must_be_within_its_region(run: &Run) {
             if length == End::BYTES && !run.is_a && !run.can(Capabilities::REMOTE_COMPLETION) {
                 end.memory.may_hold_anything(1..End::BYTES);
             }
+            // The soft NIC's packets ask for a long read in parts.
+            if length == End::BYTES && run.is_a && opcode == Opcode::READ && run.sends_packets() {
+                end.memory.may_hold_anything(0..End::BYTES);
+            }
         }
     }
 }

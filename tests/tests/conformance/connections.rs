@@ -5,21 +5,21 @@ use ferroce::{
     Capabilities, Connection, ConnectionRequest, Error, ErrorKind, Listener, QpState, Status,
     Transport,
 };
-use ferroce_tests::Need::{Can, Not};
+use ferroce_tests::Need::{Can, Not, OneHost};
 use ferroce_tests::{BY_ADDRESS, Departure, End, PATIENCE, Run, cases};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 cases! {
     private_data_and_addresses_reach_both_sides;
-    localhost_reaches_a_listener_at_any_address;
-    each_ip_version_of_the_port_connects;
+    localhost_reaches_a_listener_at_any_address: OneHost;
+    each_ip_version_of_the_port_connects: OneHost;
     the_side_that_accepts_may_send_first;
     the_read_depth_is_the_smaller_of_the_two: Can(BY_ADDRESS);
     a_rejection_carries_its_data_and_the_next_try_works;
     a_dropped_request_is_rejected;
     a_port_with_no_listener_refuses;
-    a_port_has_one_listener_and_is_free_again_afterwards;
+    a_port_has_one_listener_and_is_free_again_afterwards: OneHost;
     a_request_that_nobody_takes_times_out;
     a_listener_serves_many_connections_which_outlive_it;
     a_disconnect_flushes_both_sides;
@@ -177,8 +177,10 @@ fn listen_at_a_low_port(run: &Run) -> Listener {
 
 fn a_port_with_no_listener_refuses(run: &Run) {
     let mut end = run.unconnected(|qp| qp);
+    let bind =
+        |_| Listener::bind(&run.device, (run.device.addr()?, fastrand::u16(2000..30_000))).ok();
+    let address = run.b(|| (0..100).find_map(bind).unwrap().local_addr());
     run.a(|| {
-        let address = listen_at_a_low_port(run).local_addr();
         let error = Connection::connect(&mut end.qp, address, &[], PATIENCE).unwrap_err();
         says(error, ErrorKind::ConnectionRefused, &format!("nothing listens at {address}"));
     });

@@ -33,19 +33,26 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) fn run(options: &Options, job: Job) -> Result<()> {
     let device = options.open_device()?;
     match job {
-        Job::Serve => serve(options, &device, Control::new(accept(options)?)?),
+        Job::Serve => {
+            let stream = accept(options)?;
+            serve(options, &facing(options, device, &stream)?, Control::new(stream)?)
+        }
         Job::ServeParent => {
             let control = Control::new(io::stdin().as_fd().try_clone_to_owned()?)?;
             // The parent has been told of any error, and reports it.
             serve(options, &device, control).or(Ok(()))
         }
         Job::Measure(work) => match &work.host {
-            Some(host) => lead(options, &device, &work, dial(host, options.port)?),
+            Some(host) => {
+                let stream = dial(host, options.port)?;
+                lead(options, &facing(options, device, &stream)?, &work, stream)
+            }
             None => {
                 let (ours, theirs) = UnixStream::pair()?;
                 let mut second = Command::new(std::env::current_exe()?)
                     .args(std::env::args_os().skip(1))
                     .arg("--second")
+                    .env_remove("FERROCE_PCAP")
                     .stdin(OwnedFd::from(theirs))
                     .spawn()
                     .context("cannot start the second process")?;
@@ -60,9 +67,22 @@ pub(crate) fn run(options: &Options, job: Job) -> Result<()> {
     }
 }
 
+/// The soft NIC stays on loopback unless it has an address. For another host it gets the one that
+/// the side channel has.
+fn facing(options: &Options, device: Device, stream: &TcpStream) -> Result<Device> {
+    let [ours, theirs] =
+        [stream.local_addr()?, stream.peer_addr()?].map(|end| end.ip().to_canonical());
+    let is_on_loopback =
+        device.link().is_some() && device.addr().is_some_and(|addr| addr.is_loopback());
+    if !is_on_loopback || ours == theirs || theirs.is_loopback() {
+        return Ok(device);
+    }
+    Ok(options.device.builder().device(&device.info().name).addr(ours).open()?)
+}
+
 fn accept(options: &Options) -> Result<TcpStream> {
     let address =
-        SocketAddr::new(options.addr.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), options.port);
+        SocketAddr::new(options.device.addr.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), options.port);
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address} (--addr and --port change that)"))?;
     eprintln!("waiting for a client on {}", listener.local_addr()?);

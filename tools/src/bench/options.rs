@@ -1,10 +1,10 @@
 //! The flags of `ferroce bench`, and the plans that they stand for.
 
 use super::plan::{Connection, Length, MemoryKind, Plan, Test, Verb};
+use crate::device_flags::DeviceFlags;
 use crate::units;
 use clap::{Args, value_parser};
-use ferroce::{Device, DeviceBuilder, GidType, Link, Mtu, parse_number};
-use std::net::IpAddr;
+use ferroce::{Device, Mtu};
 use std::time::Duration;
 
 /// The table that is printed when no test is named.
@@ -36,27 +36,6 @@ pub(crate) struct Options {
     #[arg(long, hide = true)]
     second: bool,
 
-    /// The device, and perhaps its port, as in mlx5_0:1 [default: FERROCE_DEVICE, or the best one]
-    #[arg(short, long)]
-    device: Option<String>,
-    /// The soft NIC's link
-    #[arg(long)]
-    link: Option<Link>,
-    /// The local IP address
-    #[arg(long, value_name = "IP")]
-    pub(super) addr: Option<IpAddr>,
-    /// The type of GID: roce-v2 or roce-v1 [default: v2 where there is one]
-    #[arg(long, value_name = "TYPE")]
-    gid_type: Option<GidType>,
-    /// The partition's key, such as 0x8001
-    #[arg(long, value_parser = parse_number::<u16>)]
-    pkey: Option<u16>,
-    /// The service level, 0 to 15
-    #[arg(short = 'S', long, alias = "sl", value_name = "LEVEL", value_parser = parse_number::<u8>)]
-    service_level: Option<u8>,
-    /// The traffic class, 0 to 255
-    #[arg(long, alias = "tclass", value_name = "CLASS", value_parser = parse_number::<u8>)]
-    traffic_class: Option<u8>,
     /// Connect through a listener, as iWARP always does
     #[arg(short = 'R', long, alias = "rdma_cm")]
     rdma_cm: bool,
@@ -106,6 +85,9 @@ pub(crate) struct Options {
     /// Sleep on the completion queue instead of polling it
     #[arg(short, long)]
     events: bool,
+
+    #[command(flatten)]
+    pub(super) device: DeviceFlags,
 }
 
 fn parse_size(text: &str) -> Result<u32, String> {
@@ -255,19 +237,9 @@ impl Options {
     }
 
     pub(super) fn open_device(&self) -> ferroce::Result<Device> {
-        fn set<T>(
-            to: DeviceBuilder,
-            how: fn(DeviceBuilder, T) -> DeviceBuilder,
-            flag: Option<T>,
-        ) -> DeviceBuilder {
-            flag.into_iter().fold(to, how)
-        }
-        let builder = set(Device::builder(), DeviceBuilder::device, self.device.as_deref());
-        let builder = set(builder, DeviceBuilder::link, self.link);
-        let builder = set(builder, DeviceBuilder::addr, self.addr);
-        let builder = set(builder, DeviceBuilder::gid_type, self.gid_type);
-        let builder = set(builder, DeviceBuilder::pkey, self.pkey);
-        let builder = set(builder, DeviceBuilder::service_level, self.service_level);
-        set(builder, DeviceBuilder::traffic_class, self.traffic_class).open()
+        // The first process captures both directions.
+        let mut flags = self.device.clone();
+        flags.pcap.take_if(|_| self.second);
+        flags.builder().open()
     }
 }

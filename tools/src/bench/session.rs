@@ -11,7 +11,7 @@ use super::rig::{Findings, Rig};
 use super::stream;
 use super::watchdog::Watchdog;
 use anyhow::{Context, Result};
-use ferroce::Device;
+use ferroce::{Device, Link};
 use indicatif::ProgressBar;
 use std::time::Duration;
 
@@ -43,6 +43,8 @@ pub(super) fn measure(
     control: &mut Control,
     progress: &ProgressBar,
 ) -> Result<(Report, Option<String>)> {
+    let packets = || device.counters().get("packets_sent").copied();
+    let packets_before = packets();
     control.send(&Order::Prepare(plan))?;
     let mut rig = Rig::new(device, plan, Side::Client, control)?;
     let lead = |rig: &mut Rig, control: &mut Control, samples: &mut Samples, count| {
@@ -95,10 +97,11 @@ pub(super) fn measure(
     };
     let messages_per_second = arrived as f64 / elapsed.as_secs_f64();
     let flaw = ours.flaw.or(theirs.flaw.map(|flaw| flaw.escape_debug().to_string()));
+    let link = device.link().map(|link| if packets() == packets_before { link } else { Link::Udp });
     let report = Report {
         test: plan.test.to_string(),
         device: device.info().name.clone(),
-        link: device.link().map(|link| link.to_string()),
+        link: link.map(|link| link.to_string()),
         bytes: plan.bytes,
         iterations,
         verified: flaw.is_none(),
@@ -107,7 +110,7 @@ pub(super) fn measure(
         latency_ns: plan.test.latency.then(|| Latency::of(&plan, &samples)),
         lost: posted - arrived,
         memory: plan.memory,
-        path: rig.path(),
+        path: rig.path().filter(|_| link == Some(Link::Local)),
         connection: plan.connection,
         qps: plan.qps,
         post_list: plan.post_list,

@@ -2,9 +2,9 @@
 
 use crate::Device;
 use ferroce_driver::contract::{CONNECT, Call};
-use ferroce_driver::{Error, ErrorKind, Gid, Result};
+use ferroce_driver::{Error, ErrorKind, Gid, Result, Transport};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 /// What a name stands for, with the device's own IP version first. There is at least one.
 pub(super) fn sorted(
@@ -28,7 +28,7 @@ pub(super) fn sorted(
 pub(super) fn this_host(operation: &'static str, device: &Device, like: IpAddr) -> Result<IpAddr> {
     let port = device.port();
     let loopback =
-        port.addresses.iter().find(|ip| ip.is_loopback() && ip.is_ipv4() == like.is_ipv4());
+        port.addresses.iter().find(|ip| is_localhost(**ip) && ip.is_ipv4() == like.is_ipv4());
     loopback.copied().or(device.addr()).ok_or_else(|| no_address(operation, device))
 }
 
@@ -53,12 +53,20 @@ pub(super) fn check_own(operation: &'static str, device: &Device, ip: IpAddr) ->
         .with_remedy(format_args!("use 0.0.0.0, :: or one of {own:?}")))
 }
 
-pub(super) fn call(device: &Device, mut to: SocketAddr, traffic_class: Option<u8>) -> Result<Call> {
-    if to.ip().is_loopback() || to.ip().is_unspecified() {
+pub(super) fn call(
+    device: &Device,
+    mut to: SocketAddr,
+    transport: Transport,
+    traffic_class: Option<u8>,
+) -> Result<Call> {
+    // To the soft NIC, an address such as 127.0.0.2 is a host of its own.
+    let is_own_host = to.ip().is_loopback() && (device.link().is_none() || is_localhost(to.ip()));
+    if is_own_host || to.ip().is_unspecified() {
         to.set_ip(this_host(CONNECT, device, to.ip())?);
     }
     let own = device.addr().ok_or_else(|| no_address(CONNECT, device))?;
-    let any = if device.is_addr_fixed() { &[own][..] } else { &device.port().addresses };
+    let is_fixed = device.is_addr_fixed() && !is_localhost(to.ip());
+    let any = if is_fixed { &[own][..] } else { &device.port().addresses };
     let bits = |ip: IpAddr| u128::from_be_bytes(Gid::from(ip).0);
     let alike = any.iter().filter(|ip| ip.is_ipv4() == to.is_ipv4());
     // The one that shares the most leading bits is on the peer's subnet, if any is.
@@ -70,5 +78,15 @@ pub(super) fn call(device: &Device, mut to: SocketAddr, traffic_class: Option<u8
             "connect to the peer's address of the same version, or change FERROCE_ADDR",
         )
     })?;
-    Ok(Call { port: device.port().number, from, to, traffic_class })
+    Ok(Call { port: device.port().number, from, to, transport, traffic_class })
+}
+
+pub(super) fn is_localhost(ip: IpAddr) -> bool {
+    ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST
+}
+
+/// Whether a listener's other addresses are worth trying after `error`.
+pub(super) fn another_may_do(error: &Error) -> bool {
+    use ErrorKind::{AddressMismatch, ConnectionRefused, Unreachable};
+    matches!(error.kind(), AddressMismatch | ConnectionRefused | Unreachable)
 }

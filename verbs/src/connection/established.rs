@@ -2,7 +2,7 @@
 
 use super::Connectable;
 use super::handshake::Dialling;
-use crate::backend::{self, dispatch};
+use crate::backend::{self, Backend, dispatch};
 use crate::raw;
 use crate::share::Share;
 use ferroce_driver::contract::{CONNECT, Connection as _, News, QueuePair as _};
@@ -123,8 +123,10 @@ impl Connection {
         // The lock is held throughout: whoever finds it closed finds the queue pair let go.
         let mut open = self.0.open.lock().unwrap();
         if let Some((link, qp)) = open.take() {
-            drop(link);
+            // The soft NIC must first acknowledge what has come; iWARP must first close its socket.
+            let link = Some(link).filter(|link| matches!(link, Backend::Soft(_)));
             _ = dispatch!(&*qp, qp => qp.modify(&QpAttributes::to(QpState::Error)));
+            drop(link);
             _ = self.0.closed.write(1);
         }
     }

@@ -58,7 +58,7 @@ fn offer(qp: &mut raw::QueuePair, private_data: &[u8], room: usize) -> Result<Of
     if qp.transport() != Transport::Rc {
         let cause = format_args!("the queue pair is {}, and a listener serves RC", qp.transport());
         return Err(Error::new(ErrorKind::InvalidInput, CONNECT, cause)
-            .with_remedy("swap QpAddresses instead"));
+            .with_remedy("swap QpAddresses instead or, for UD, use Listener::bind_datagrams"));
     }
     qp.prepare(CONNECT)?;
     let (mut private_data, depth) = (private_data.to_vec(), qp.address().read_depth);
@@ -102,7 +102,9 @@ impl Dialling {
             let dial = |call| {
                 Ok(create!(qp.device().backend(), |device| device.dial(&call, &self.offer)?))
             };
-            match endpoints::call(qp.device(), to, qp.settings.traffic_class).and_then(dial) {
+            match endpoints::call(qp.device(), to, Transport::Rc, qp.settings.traffic_class)
+                .and_then(dial)
+            {
                 Ok(link) => return Ok(Handshake::new(qp, link, None)),
                 Err(error) => self.note(error)?,
             }
@@ -113,8 +115,7 @@ impl Dialling {
 
     /// Takes the failure of an attempt, and hands it back unless another address may do better.
     pub(crate) fn note(&mut self, error: Error) -> Result<()> {
-        use ErrorKind::{AddressMismatch, ConnectionRefused, Unreachable};
-        if !matches!(error.kind(), AddressMismatch | ConnectionRefused | Unreachable) {
+        if !endpoints::another_may_do(&error) {
             return Err(error);
         }
         self.failure.get_or_insert(error);

@@ -2,13 +2,15 @@
 
 use super::handshake::Handshake;
 use super::{Connectable, Connection, endpoints};
-use crate::Device;
 use crate::backend::{self, Backend, create, dispatch};
+use crate::{Device, QpAddress};
 use ferroce_driver::contract::{
-    CONNECT, Connection as _, Device as _, LISTEN, Listener as _, Offer, REJECT_BYTES,
-    REQUEST_BYTES,
+    CONNECT, Connection as _, DATAGRAM_QKEY, Device as _, LISTEN, Listener as _, Offer,
+    REJECT_BYTES, REQUEST_BYTES, accept_bytes,
 };
-use ferroce_driver::{Error, ErrorKind, Result, await_readable, check_limit};
+use ferroce_driver::{
+    Capabilities, Error, ErrorKind, Result, Transport, await_readable, check_limit,
+};
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,22 +21,34 @@ pub struct Listener {
     backend: backend::Listener,
     /// It was asked for a loopback address, and has the device's own in its place.
     this_host_only: bool,
+    transport: Transport,
 }
 
 impl Listener {
     /// Listens at `addr`: one of the device's addresses, `0.0.0.0`, `::` or `localhost`, and a
     /// port. Port 0 takes any that is free. Except on iWARP, the ports are not TCP's.
     pub fn bind(device: &Device, addr: impl ToSocketAddrs) -> Result<Self> {
+        Self::new(device, addr, Transport::Rc)
+    }
+
+    /// Listens for peers that ask [where to send datagrams](crate::Destination::resolve). These
+    /// ports are apart from those of [`bind`](Self::bind), as UDP's are from TCP's.
+    pub fn bind_datagrams(device: &Device, addr: impl ToSocketAddrs) -> Result<Self> {
+        device.info().require(LISTEN, Capabilities::UD)?;
+        Self::new(device, addr, Transport::Ud)
+    }
+
+    fn new(device: &Device, addr: impl ToSocketAddrs, transport: Transport) -> Result<Self> {
         let all = endpoints::sorted(LISTEN, device, addr.to_socket_addrs())?;
         let is_own = |address: &&SocketAddr| device.port().addresses.contains(&address.ip());
         let mut address = *all.iter().find(is_own).unwrap_or(&all[0]);
         let this_host_only = address.ip().is_loopback();
-        if this_host_only {
+        if this_host_only && !is_own(&&address) {
             address.set_ip(endpoints::this_host(LISTEN, device, address.ip())?);
         }
         endpoints::check_own(LISTEN, device, address.ip())?;
-        let backend = create!(device.backend(), |device| device.listen(address)?);
-        Ok(Self { backend, this_host_only })
+        let backend = create!(device.backend(), |device| device.listen(address, transport)?);
+        Ok(Self { backend, this_host_only, transport })
     }
 
     /// Where it listens.
@@ -53,7 +67,7 @@ impl Listener {
             };
             let Some((link, mut offer)) = taken else { return Ok(None) };
             offer.private_data.resize(offer.private_data.len().max(REQUEST_BYTES), 0);
-            let request = ConnectionRequest { link, offer };
+            let request = ConnectionRequest { link, offer, transport: self.transport };
             let (ours, theirs) = (request.local_addr().ip(), request.peer_addr().ip());
             if !self.this_host_only || theirs == ours || theirs.is_loopback() {
                 return Ok(Some(request));
@@ -90,6 +104,7 @@ impl fmt::Debug for Listener {
 pub struct ConnectionRequest {
     link: backend::Connection,
     offer: Offer,
+    transport: Transport,
 }
 
 impl ConnectionRequest {
@@ -127,13 +142,47 @@ impl ConnectionRequest {
         qp: &'a mut impl Connectable,
         private_data: &[u8],
     ) -> Result<Handshake<'a>> {
+        self.check(Transport::Rc, "call `answer`")?;
         Handshake::accept(qp.raw().0, self.link, self.offer, private_data)
     }
 
-    /// Turns it down. `private_data` is up to 148 bytes, which the peer finds in
+    fn check(&self, transport: Transport, remedy: &str) -> Result<()> {
+        let cause = format_args!("the request is for {}, not {transport}", self.transport);
+        let refusal = || Error::new(ErrorKind::InvalidInput, CONNECT, cause).with_remedy(remedy);
+        (self.transport == transport).then_some(()).ok_or_else(refusal)
+    }
+
+    /// For a [datagram listener](Listener::bind_datagrams): tells the peer to send to the UD queue
+    /// pair at `address`, which must have the default Q_Key. `private_data` is up to 136 bytes.
+    pub fn answer(mut self, address: &QpAddress, private_data: &[u8]) -> Result<()> {
+        self.check(Transport::Ud, "call `accept`")?;
+        check_limit(
+            CONNECT,
+            "the length of private_data",
+            private_data.len(),
+            accept_bytes(Transport::Ud),
+        )?;
+        if (address.transport, address.qkey) != (Transport::Ud, DATAGRAM_QKEY) {
+            let cause = format_args!(
+                "the queue pair is {} with the Q_Key {:#x}",
+                address.transport, address.qkey
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, CONNECT, cause)
+                .with_remedy(format_args!("build it as UD with {DATAGRAM_QKEY:#x}, the default")));
+        }
+        let offer = Offer {
+            number: address.number,
+            private_data: private_data.to_vec(),
+            ..Offer::default()
+        };
+        dispatch!(&mut self.link, link => link.accept(&offer))
+    }
+
+    /// Turns it down. `private_data` is up to 148 bytes, or 136 for datagrams, which the peer finds in
     /// [its error](Error::rejection).
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
-        check_limit(CONNECT, "the length of private_data", private_data.len(), REJECT_BYTES)?;
+        let room = REJECT_BYTES.min(accept_bytes(self.transport));
+        check_limit(CONNECT, "the length of private_data", private_data.len(), room)?;
         dispatch!(&mut self.link, link => link.reject(private_data))
     }
 }

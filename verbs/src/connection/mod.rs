@@ -5,6 +5,7 @@ mod established;
 mod greeting;
 mod handshake;
 mod listener;
+mod lookup;
 mod watcher;
 
 pub use established::Connection;

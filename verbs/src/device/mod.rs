@@ -1,9 +1,11 @@
 //! Finding and opening a device.
 
 mod choice;
+mod faults;
 mod settings;
 
 pub(crate) use choice::FULL_MEMBER;
+pub use faults::{parse_chance, parse_period, parse_time};
 pub use settings::{DeviceBuilder, Link};
 
 use crate::backend::{self, Backend, dispatch};
@@ -14,6 +16,7 @@ use ferroce_driver::contract::Device as _;
 use ferroce_driver::hardware::{self, Adapter, Survey};
 use ferroce_driver::{DeviceInfo, Error, ErrorKind, Event, GidEntry, OPEN, PortInfo, Result};
 use ferroce_soft_nic as soft;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -53,7 +56,18 @@ impl Device {
         let only_soft = name.map_or(settings.link.is_some(), |_| is_wanted(soft::NAME));
         let Survey { mut adapters, mut unusable, names } =
             if only_soft { Survey::default() } else { hardware::survey(is_wanted) };
-        let soft_info = is_wanted(soft::NAME).then(soft::describe);
+        if let (Some(setting), Some(name), false) = (settings.faults.first(), name, only_soft) {
+            let cause = format_args!("{setting} is for {}, and the device is {name}", soft::NAME);
+            return Err(Error::new(ErrorKind::Unsupported, OPEN, cause)
+                .with_remedy("leave one of them out"));
+        }
+        let (addr, packets) = (settings.addr, settings.link == Some(Link::Udp));
+        let for_soft = soft::Settings { addr, packets, ..settings.faults.settings()? };
+        let (soft_info, foreign_addr) = match is_wanted(soft::NAME).then(|| soft::describe_at(addr))
+        {
+            Some(Err(error)) => (Some(soft::describe()), Some(error)),
+            other => (other.transpose()?, None),
+        };
         let candidates: Vec<_> = adapters.iter().map(Adapter::info).chain(&soft_info).collect();
         if let (Some(name), true) = (name, candidates.is_empty()) {
             return Err(unusable.pop().map(|(_, error)| error).unwrap_or_else(|| {
@@ -62,10 +76,12 @@ impl Device {
                     .with_remedy(format_args!("use one of: {known}"))
             }));
         }
-        let choice = choose(&candidates, port.flatten(), &settings)?;
+        let choice = choose(&candidates, port.flatten(), &settings);
+        let choice = choice
+            .map_err(|error| foreign_addr.filter(|_| adapters.is_empty()).unwrap_or(error))?;
         let backend = match choice.device < adapters.len() {
             true => Backend::Hardware(adapters.swap_remove(choice.device).open()),
-            false => Backend::Soft(soft::Device::open()?),
+            false => Backend::Soft(soft::Device::open(&for_soft)?),
         };
 
         let mut reason = match (&backend, settings.addr) {
@@ -76,6 +92,9 @@ impl Device {
             _ if names.is_empty() => "this host has no RDMA adapter".to_owned(),
             _ => "no adapter can be used".to_owned(),
         };
+        if settings.faults.has_chances() {
+            reason += &format!(". The seed of its faults is {}", for_soft.faults.seed);
+        }
         let others =
             unusable.iter().map(|(name, error)| format!(". {name}: {}", error.explanation()));
         reason.extend(others);
@@ -130,6 +149,31 @@ impl Device {
     pub fn link(&self) -> Option<Link> {
         matches!(self.backend(), Backend::Soft(_))
             .then(|| self.0.settings.link.unwrap_or(Link::Local))
+    }
+
+    /// What the soft NIC has counted of this process's packets, by name: those that were sent, and
+    /// those that were dropped for each cause. Later versions may add names. An adapter gives none.
+    pub fn counters(&self) -> BTreeMap<&'static str, u64> {
+        match self.backend() {
+            Backend::Soft(device) => device.counts().into_iter().collect(),
+            Backend::Hardware(_) => BTreeMap::new(),
+        }
+    }
+
+    /// Lets none of its packets through, or all again.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) unless its link is [`Link::Udp`].
+    pub fn set_partitioned(&self, partitioned: bool) -> Result<()> {
+        match self.backend() {
+            Backend::Soft(device) if device.set_partitioned(partitioned) => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::Unsupported,
+                "partition the network",
+                "the link is not udp",
+            )
+            .with_remedy("open the device with `link(Link::Udp)` or FERROCE_LINK=udp")),
+        }
     }
 
     /// Creates a protection domain, within which memory and queue pairs can be used together.

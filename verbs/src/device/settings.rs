@@ -1,6 +1,7 @@
 //! What a program, or its user, asks of a device.
 
 use super::Device;
+use super::faults::{Wishes, parse_chance, parse_period, parse_time};
 use ferroce_driver::{Error, ErrorKind, GidType, OPEN, Result, check_limit, parse_number};
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -10,14 +11,17 @@ use std::{env, fmt};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Link {
-    /// Shared memory, between processes of one user on one host.
+    /// Shared memory to this user's processes on this host, and RoCE v2 over UDP to others.
     Local,
+    /// RoCE v2 over UDP, also within this host.
+    Udp,
 }
 
 impl fmt::Display for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Local => "local",
+            Self::Udp => "udp",
         })
     }
 }
@@ -28,11 +32,12 @@ impl FromStr for Link {
     fn from_str(text: &str) -> Result<Self> {
         let (kind, cause) = match text.trim().to_ascii_lowercase().as_str() {
             "local" => return Ok(Self::Local),
-            "udp" | "xdp" => (ErrorKind::Unsupported, "is not in this version"),
+            "udp" => return Ok(Self::Udp),
+            "xdp" => (ErrorKind::Unsupported, "is not in this version"),
             _ => (ErrorKind::InvalidInput, "is not a link"),
         };
         Err(Error::new(kind, "choose a link", format_args!("{text:?} {cause}"))
-            .with_remedy("use local"))
+            .with_remedy("use local or udp"))
     }
 }
 
@@ -48,6 +53,7 @@ pub struct DeviceBuilder {
     pub(super) pkey: Option<u16>,
     pub(super) service_level: Option<u8>,
     pub(super) traffic_class: Option<u8>,
+    pub(super) faults: Wishes,
 }
 
 impl DeviceBuilder {
@@ -59,7 +65,8 @@ impl DeviceBuilder {
     }
 
     /// The local IP address, which picks the port and the GID that have it. `0.0.0.0` picks any of
-    /// IPv4, and `::` any of IPv6.
+    /// IPv4, and `::` any of IPv6. The soft NIC can have any address of this host, and reaches other
+    /// hosts only if it is given one.
     pub fn addr(mut self, addr: IpAddr) -> Self {
         self.addr = Some(addr);
         self
@@ -105,6 +112,17 @@ impl DeviceBuilder {
         fill(&mut self.pkey, "FERROCE_PKEY", parse_number)?;
         fill(&mut self.service_level, "FERROCE_SERVICE_LEVEL", parse_number)?;
         fill(&mut self.traffic_class, "FERROCE_TRAFFIC_CLASS", parse_number)?;
+        let faults = &mut self.faults;
+        fill(&mut faults.loss, "FERROCE_LOSS", parse_chance)?;
+        fill(&mut faults.duplicate, "FERROCE_DUPLICATE", parse_chance)?;
+        fill(&mut faults.reorder, "FERROCE_REORDER", parse_chance)?;
+        fill(&mut faults.corrupt, "FERROCE_CORRUPT", parse_chance)?;
+        fill(&mut faults.delay, "FERROCE_DELAY", parse_time)?;
+        fill(&mut faults.partition, "FERROCE_PARTITION", parse_period)?;
+        fill(&mut faults.seed, "FERROCE_SEED", parse_number)?;
+        let pcap = || env::var_os("FERROCE_PCAP").filter(|path| !path.is_empty()).map(Into::into);
+        faults.pcap = faults.pcap.take().or_else(pcap);
+        self.link = faults.first().map(|_| Link::Udp).or(self.link);
         check_limit(OPEN, "service_level", self.service_level.unwrap_or(0), 15)?;
         self.addr = self.addr.map(|addr| addr.to_canonical());
         Device::new(self)

@@ -16,7 +16,7 @@ use crate::{
     Request, raw,
 };
 use ferroce_driver::{
-    Access, Capacity, Counters, Error, ErrorKind, Opcode, QpAttributes, QpNumber, QpState,
+    Access, Capacity, Counters, Error, ErrorKind, Gid, Opcode, QpAttributes, QpNumber, QpState,
     ReceiveRequest, Result, SendRequest, Transport,
 };
 use filling::Signals;
@@ -159,6 +159,21 @@ impl QueuePair {
             })?;
         }
         Ok(window.note(memory.clone(), access))
+    }
+
+    /// Has a UD queue pair get the datagrams of a multicast group, its own too, and returns where to
+    /// send them. On RoCE, `group` is an IP address and `lid` is 0; on InfiniBand both come from the
+    /// subnet manager. The members must have one Q_Key.
+    pub fn join_multicast(&mut self, group: impl Into<Gid>, lid: u16) -> Result<Destination> {
+        let group = group.into();
+        self.raw.join_multicast(group, lid)?;
+        let destination = Destination::of_group(&self.pd, group, lid, self.address().qkey);
+        destination.inspect_err(|_| _ = self.raw.leave_multicast(group, lid))
+    }
+
+    /// Undoes [`join_multicast`](Self::join_multicast), as dropping it does.
+    pub fn leave_multicast(&mut self, group: impl Into<Gid>, lid: u16) -> Result<()> {
+        self.raw.leave_multicast(group, lid)
     }
 
     /// Its state and attributes.

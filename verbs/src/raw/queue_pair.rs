@@ -4,12 +4,14 @@ use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
 use crate::backend::{self, create, dispatch};
 use crate::share::Share;
 use crate::{Connection, Device, ProtectionDomain, QpAddress, QueuePairBuilder};
-use ferroce_driver::contract::{Device as _, PostError, QpParts, QueuePair as _, Window as _};
+use ferroce_driver::contract::{
+    DATAGRAM_QKEY, Device as _, PostError, QpParts, QueuePair as _, Window as _,
+};
 use ferroce_driver::timers::UNLIMITED_RNR_RETRIES;
 use ferroce_driver::{
-    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Mtu, Opcode, Path, Psn,
-    QpAttributes, QpNumber, QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
-    Transport, WindowType, check_limit,
+    Access, Binding, Capabilities, Capacity, Counters, Error, ErrorKind, Gid, Mtu, Opcode, Path,
+    Psn, QpAttributes, QpNumber, QpState, ReceiveRequest, RemoteKey, Result, SendFlags,
+    SendRequest, Transport, WindowType, check_limit,
 };
 use std::fmt;
 
@@ -46,7 +48,7 @@ impl Settings {
             retry_count: 7,
             rnr_retry: UNLIMITED_RNR_RETRIES,
             min_rnr_timer: 1,
-            qkey: 0x1111_1111,
+            qkey: DATAGRAM_QKEY,
             service_level,
             traffic_class,
         }
@@ -88,7 +90,7 @@ impl QueuePair {
         let (mtu, read_depth) =
             (settings.mtu.unwrap_or(port.mtu), settings.read_depth.unwrap_or(most_reads));
         // Checked now, so that connecting cannot fail half-way for them.
-        check_limit(CREATE, "mtu", mtu, port.mtu)?;
+        port.check_mtu(CREATE, "mtu", mtu)?;
         check_limit(CREATE, "read_depth", read_depth, most_reads)?;
         check_limit(CREATE, "timeout", settings.timeout, 31)?;
         check_limit(CREATE, "retry_count", settings.retry_count, 7)?;
@@ -248,6 +250,17 @@ impl QueuePair {
     /// What it has done, if the device counts by queue pair, as the soft NIC does.
     pub fn counters(&self) -> Option<Counters> {
         dispatch!(&*self.backend, qp => qp.counters())
+    }
+
+    /// Has a UD queue pair get the datagrams of a multicast group. On RoCE, `group` is an IP address
+    /// and `lid` is 0; on InfiniBand both come from the subnet manager.
+    pub fn join_multicast(&mut self, group: impl Into<Gid>, lid: u16) -> Result<()> {
+        dispatch!(&*self.backend, qp => qp.set_multicast(group.into(), lid, true))
+    }
+
+    /// Undoes [`join_multicast`](Self::join_multicast), as dropping it does.
+    pub fn leave_multicast(&mut self, group: impl Into<Gid>, lid: u16) -> Result<()> {
+        dispatch!(&*self.backend, qp => qp.set_multicast(group.into(), lid, false))
     }
 
     /// Posts requests, in order.

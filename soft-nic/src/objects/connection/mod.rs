@@ -1,0 +1,329 @@
+//! Listeners and connections. Between processes of one host they talk over a Unix socket, unless
+//! either wants packets; otherwise they speak InfiniBand's connection manager.
+//!
+//! A port is an abstract socket, whatever the address, so it is freed when its process ends.
+
+mod local;
+mod packets;
+
+use super::Device;
+use crate::completion::EventQueue;
+use crate::nic::out_of_resources;
+use crate::opening::{check_reach, is_here};
+use crate::os::{self, Socket, SocketSet};
+use crate::roce::cm::service;
+use crate::wire::manager::{Desk, Office, may_be_served};
+use ferroce_driver::contract::{self, CONNECT, Call, LISTEN, News, Offer};
+use ferroce_driver::{
+    Error, ErrorKind, GlobalRoute, Path, Psn, QpAttributes, QpState, Result, Transport,
+};
+use local::Caller;
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// Linux's own range of ports to hand out.
+const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
+/// Callers that have not yet sent their request. Beyond it, the oldest is dropped.
+const SILENT_CALLERS: usize = 256;
+
+fn port_name(transport: Transport, port: u16) -> String {
+    format!("port/{:x}", service(transport, port))
+}
+
+/// Takes `port` or, for 0, any that is free.
+fn take_port(transport: Transport, port: u16) -> io::Result<(Socket, u16)> {
+    let count = EPHEMERAL.len();
+    let free = EPHEMERAL.cycle().skip(os::random()? as usize % count).take(count);
+    let mut tries: Box<dyn Iterator<Item = u16>> =
+        if port == 0 { Box::new(free) } else { Box::new(port..=port) };
+    let taken = tries.find_map(|port| match Socket::bind(&port_name(transport, port)) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => None,
+        result => Some(result.map(|socket| (socket, port))),
+    });
+    taken.unwrap_or(Err(io::ErrorKind::AddrInUse.into()))
+}
+
+fn random_psn() -> Result<Psn> {
+    let random = os::random().map_err(|error| Error::system(CONNECT, "getrandom", error))?;
+    Ok(Psn(random as u32 & Psn::MAX.0))
+}
+
+/// Waits for requests.
+pub struct Listener {
+    socket: Socket,
+    callers: Mutex<VecDeque<Socket>>,
+    office: Arc<Office>,
+    /// All of the above.
+    sockets: SocketSet,
+    /// The addresses at which it takes packets.
+    desks: Mutex<HashMap<IpAddr, Desk>>,
+    address: SocketAddr,
+    transport: Transport,
+    device: Device,
+}
+
+impl Listener {
+    pub(super) fn new(
+        device: &Device,
+        mut address: SocketAddr,
+        transport: Transport,
+    ) -> Result<Self> {
+        device.nic.check_owner(LISTEN)?;
+        let (asked, opening) = (address, &device.opening);
+        let mut open = || -> io::Result<_> {
+            let ((socket, port), sockets) =
+                (take_port(transport, address.port())?, SocketSet::new()?);
+            // A caller that is refused here looks for a desk.
+            if !opening.wants_packets() {
+                socket.start_listening()?;
+                sockets.watch(&socket)?;
+            }
+            let office = Office {
+                requests: EventQueue::new()?,
+                mtu: opening.mtu(),
+                tap: opening.tap.clone(),
+            };
+            sockets.watch(&office.requests)?;
+            address.set_port(port);
+            let ((callers, desks), office) = (Default::default(), Arc::new(office));
+            Ok(Self {
+                socket,
+                callers,
+                office,
+                sockets,
+                desks,
+                address,
+                transport,
+                device: device.clone(),
+            })
+        };
+        let this = open().map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => contract::address_in_use(asked),
+            _ => out_of_resources(LISTEN, "opening a socket", error),
+        })?;
+        for (ip, is_optional) in opening.doors().filter(|(ip, _)| this.serves(*ip)) {
+            let is_optional = is_optional && ip != asked.ip();
+            this.take_packets_at(ip)
+                .or_else(|error| if is_optional { Ok(()) } else { Err(error) })?;
+        }
+        Ok(this)
+    }
+
+    fn serves(&self, ip: IpAddr) -> bool {
+        let ours = self.address.ip();
+        let is_any = ours.is_unspecified() && (ours.is_ipv6() || ip.is_ipv4());
+        ours == ip || (is_any && self.device.opening.addresses().contains(&ip))
+    }
+
+    fn take_packets_at(&self, ip: IpAddr) -> Result<()> {
+        let (nic, mut desks) = (&self.device.nic, self.desks.lock().unwrap());
+        if !desks.contains_key(&ip) {
+            let (port, service) =
+                (nic.wire.port(nic, LISTEN, ip)?, service(self.transport, self.address.port()));
+            let desk = nic.wire.listen(port, service, &self.office);
+            desks.insert(
+                ip,
+                desk.map_err(|error| out_of_resources(LISTEN, "opening a socket", error))?,
+            );
+        }
+        Ok(())
+    }
+
+    fn take_local(&self) -> Result<Option<(Connection, Offer)>> {
+        let mut callers = self.callers.lock().unwrap();
+        let mut unheard = callers.len();
+        loop {
+            let is_new = unheard == 0;
+            unheard = unheard.saturating_sub(1);
+            let old = if is_new { None } else { callers.pop_front() };
+            let socket = match old.map_or_else(|| self.socket.accept(), Ok) {
+                Ok(socket) if socket.peer().is_ok() => socket,
+                Ok(_) => continue,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(out_of_resources(LISTEN, "accept", error)),
+            };
+            match Caller::hear(&socket) {
+                Ok(None) if !is_new || self.sockets.watch(&socket).is_ok() => {
+                    callers.push_back(socket);
+                    if callers.len() > SILENT_CALLERS {
+                        callers.pop_front();
+                    }
+                }
+                Ok(Some(caller)) if !self.serves(caller.to()) => caller.turn_away(&socket),
+                Ok(Some(caller)) if caller.wants_packets() => self.take_packets_at(caller.to())?,
+                Ok(Some(caller)) => {
+                    self.sockets.forget(&socket);
+                    let (link, offer) =
+                        caller.admit(&self.device, socket, self.address.port(), self.transport)?;
+                    return Ok(Some((Connection(Box::new(link)), offer)));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if self.device.nic.generation.is_inherited() {
+            return;
+        }
+        let wire = &self.device.nic.wire;
+        self.desks.get_mut().unwrap().drain().for_each(|(_, desk)| wire.stop_listening(desk));
+        while let Some(id) = self.office.requests.pop(Duration::ZERO) {
+            wire.with_exchange((id, None), |exchange| {
+                exchange.close(std::time::Instant::now(), &[])
+            });
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sockets.as_fd()
+    }
+}
+
+impl contract::Listener for Listener {
+    type Connection = Connection;
+
+    fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    fn take(&self) -> Result<Option<(Connection, Offer)>> {
+        self.device.nic.check_owner(LISTEN)?;
+        while let Some(id) = self.office.requests.pop(Duration::ZERO) {
+            if let Some((link, offer)) = packets::Link::adopt(&self.device, id)? {
+                return Ok(Some((Connection(Box::new(link)), offer)));
+            }
+        }
+        if self.device.opening.wants_packets() { Ok(None) } else { self.take_local() }
+    }
+}
+
+/// One end of a connection.
+pub struct Connection(Box<dyn contract::Connection>);
+
+impl Connection {
+    pub(super) fn dial(device: &Device, call: &Call, offer: &Offer) -> Result<Self> {
+        device.nic.check_owner(CONNECT)?;
+        let (to, transport) = (call.to, call.transport);
+        check_reach(CONNECT, call.from, to.ip())?;
+        let (socket, port) =
+            take_port(transport, 0).map_err(|e| out_of_resources(CONNECT, "taking a port", e))?;
+        let from = SocketAddr::new(call.from, port);
+        let mut summons = None;
+        if is_here(to.ip()) {
+            let reach = |socket: &Socket| {
+                socket.dial(&port_name(transport, to.port())).and_then(|()| socket.peer())
+            };
+            let reached = match device.opening.wants_packets() {
+                true => Socket::open().and_then(|other| reach(summons.insert(other))),
+                false => reach(&socket),
+            };
+            match (reached.map_err(|error| error.kind()), &summons) {
+                (Ok(_), None) => {
+                    return Ok(Self(Box::new(local::Link::dial(
+                        device,
+                        socket,
+                        (from, to),
+                        transport,
+                        offer,
+                    )?)));
+                }
+                (Ok(_), Some(summons)) => Caller::summon(summons, to.ip()),
+                (Err(io::ErrorKind::WouldBlock), _) => {
+                    let cause = format_args!("the listener at {to} has too many requests waiting");
+                    return Err(Error::new(ErrorKind::ConnectionRefused, CONNECT, cause)
+                        .with_remedy("try again"));
+                }
+                // Another user's soft NIC may have another address of this host.
+                _ if to.ip() == from.ip()
+                    && !may_be_served(to.ip(), service(transport, to.port())) =>
+                {
+                    return Err(contract::no_listener(to));
+                }
+                _ => summons = None,
+            }
+        }
+        Ok(Self(Box::new(packets::Link::dial(device, (socket, from), call, offer, summons)?)))
+    }
+}
+
+/// What the two sides have agreed on.
+struct Terms {
+    addresses: (SocketAddr, SocketAddr),
+    transport: Transport,
+    theirs: Offer,
+    /// The first sequence number that this side sends, and the first that it gets.
+    psns: (Psn, Psn),
+    mtu: ferroce_driver::Mtu,
+    traffic_class: u8,
+    qkey: u32,
+}
+
+impl Terms {
+    fn steps(&self, device: &Device) -> Vec<QpAttributes> {
+        let (Self { theirs, addresses: (ours, peer), .. }, info) = (self, &device.opening.info);
+        let (port, limits) = (&info.ports[0], &info.limits);
+        let source = port.gids.iter().find(|entry| entry.gid.to_ip() == ours.ip());
+        let mut path = Path::new(port.number);
+        path.global = source.map(|source| GlobalRoute::new(peer.ip().into(), source.index));
+        path.global.iter_mut().for_each(|route| route.traffic_class = self.traffic_class);
+        let way = QpAttributes::default().path(path).dest_qpn(theirs.number);
+        if self.transport == Transport::Ud {
+            return vec![way.qkey(self.qkey)];
+        }
+        let receive = (way.state(QpState::ReadyToReceive).path_mtu(self.mtu).rq_psn(self.psns.1))
+            .max_dest_rd_atomic(theirs.max_rd_atomic.min(limits.max_dest_rd_atomic))
+            .min_rnr_timer(0);
+        let send = (QpAttributes::to(QpState::ReadyToSend).sq_psn(self.psns.0))
+            .max_rd_atomic(theirs.max_dest_rd_atomic.min(limits.max_rd_atomic))
+            .timeout(16)
+            .retry_count(theirs.retry_count)
+            .rnr_retry(theirs.rnr_retry);
+        vec![receive, send]
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl contract::Connection for Connection {
+    fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        self.0.addresses()
+    }
+
+    fn carrier(&self) -> (String, u8) {
+        self.0.carrier()
+    }
+
+    fn news(&mut self) -> Result<Option<News>> {
+        self.0.news()
+    }
+
+    fn steps(&self) -> Result<Vec<QpAttributes>> {
+        self.0.steps()
+    }
+
+    fn accept(&mut self, offer: &Offer) -> Result<()> {
+        self.0.accept(offer)
+    }
+
+    fn reject(&mut self, private_data: &[u8]) -> Result<()> {
+        self.0.reject(private_data)
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        self.0.confirm()
+    }
+}

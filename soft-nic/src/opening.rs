@@ -1,0 +1,157 @@
+//! What one opening of the device has asked for.
+
+use crate::limits::describe;
+use crate::nic::Nic;
+use crate::os::Interface;
+use crate::roce::faults::Faults;
+use crate::roce::packet::MOST_OVERHEAD;
+use crate::wire::capture::Capture;
+use crate::wire::port::Route;
+use crate::wire::tap::Tap;
+use ferroce_driver::{DeviceInfo, Error, ErrorKind, GlobalRoute, Mtu, OPEN, Path, Result};
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// How to open the soft NIC.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// An address of this host, at which other hosts can reach it. Loopback is always there.
+    pub addr: Option<IpAddr>,
+    /// Whether its traffic goes as packets even within this host. The faults and the capture need that.
+    pub packets: bool,
+    /// What happens to its packets.
+    pub faults: Faults,
+    /// The file that they are captured to.
+    pub pcap: Option<PathBuf>,
+}
+
+pub(crate) struct Opening {
+    pub(crate) info: DeviceInfo,
+    /// The address that it was given.
+    pub(crate) addr: Option<IpAddr>,
+    /// It has one exactly if it wants packets.
+    pub(crate) tap: Option<Arc<Tap>>,
+}
+
+/// Describes the soft NIC as it is with the address `addr`, whose GID then comes first.
+pub fn describe_at(addr: Option<IpAddr>) -> Result<DeviceInfo> {
+    let mut info = describe();
+    let port = &mut info.ports[0];
+    let Some(addr) = addr.filter(|addr| !addr.is_unspecified() && !port.addresses.contains(addr))
+    else {
+        return Ok(info);
+    };
+    let Some(interface) = Interface::with(addr) else {
+        let all: Vec<_> = Interface::all().iter().map(|one| one.address.to_string()).collect();
+        return Err(Error::new(
+            ErrorKind::NotFound,
+            OPEN,
+            format_args!("{addr} is not an address of this host"),
+        )
+        .with_remedy(format_args!("the addresses are: {}", all.join(", "))));
+    };
+    let bytes = interface
+        .mtu()
+        .map_err(|error| Error::system(OPEN, "reading the interface's MTU", error))?;
+    let overhead = if addr.is_ipv4() { 20 } else { 40 } + 8 + MOST_OVERHEAD;
+    let fitting = (1..=port.mtu.code())
+        .rev()
+        .filter_map(Mtu::from_code)
+        .find(|mtu| mtu.bytes() as usize + overhead <= bytes);
+    port.mtu = fitting.unwrap_or(Mtu::B256);
+    if !interface.is_up || fitting.is_none() {
+        port.state = ferroce_driver::PortState::Down;
+    }
+    let mut entry = port.gids[0].clone();
+    (entry.gid, entry.interface) = (addr.into(), Some(interface.name));
+    port.gids.insert(0, entry);
+    port.gids.iter_mut().zip(0..).for_each(|(entry, index)| entry.index = index);
+    port.addresses.insert(0, addr);
+    Ok(info)
+}
+
+/// Whether `address` is this host's own.
+pub(crate) fn is_here(address: IpAddr) -> bool {
+    address.is_loopback() || (!address.is_multicast() && Interface::with(address).is_some())
+}
+
+impl Opening {
+    pub(crate) fn new(nic: &Nic, settings: &Settings) -> Result<Self> {
+        let info = describe_at(settings.addr)?;
+        let capture = settings.pcap.as_deref().map(Capture::open).transpose()?;
+        let tap = settings.packets.then(|| Arc::new(Tap::new(&settings.faults, capture)));
+        tap.iter().for_each(|tap| nic.wire.add_tap(tap));
+        let addr =
+            settings.addr.filter(|_| info.ports[0].gids.len() > nic.info.ports[0].gids.len());
+        Ok(Self { info, addr, tap })
+    }
+
+    #[inline]
+    pub(crate) fn wants_packets(&self) -> bool {
+        self.tap.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn mtu(&self) -> Mtu {
+        self.info.ports[0].mtu
+    }
+
+    #[inline]
+    pub(crate) fn addresses(&self) -> &[IpAddr] {
+        &self.info.ports[0].addresses
+    }
+
+    /// Checks a path, and returns the address that it starts from, with its route.
+    pub(crate) fn check_path(
+        &self,
+        operation: &'static str,
+        path: &Path,
+    ) -> Result<(IpAddr, GlobalRoute)> {
+        let source = self.info.check_path(operation, path)?.map(|entry| entry.gid.to_ip());
+        let (from, route) = source.zip(path.global).expect("the port needs a global route");
+        let to = route.dgid.to_ip();
+        if to.is_unspecified() {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                operation,
+                format_args!("dgid is {to}"),
+            )
+            .with_remedy("give it the peer's GID"));
+        }
+        check_reach(operation, from, to).map(|()| (from, route))
+    }
+
+    /// The way from `from`, whose port is opened if need be. Call it under no lock of a queue's.
+    pub(crate) fn route(
+        &self,
+        nic: &Nic,
+        operation: &'static str,
+        from: IpAddr,
+        to: &GlobalRoute,
+    ) -> Result<Arc<Route>> {
+        let port = nic.wire.port(nic, operation, from)?;
+        if self.tap.as_ref().is_some_and(|tap| tap.captures()) {
+            port.report_marks();
+        }
+        Ok(Route::new(port, to, self.tap.clone()))
+    }
+
+    /// The addresses at which packets may come unannounced, and whether it can do without each:
+    /// a host may lack IPv6.
+    pub(crate) fn doors(&self) -> impl Iterator<Item = (IpAddr, bool)> {
+        let all = self.addresses().iter().enumerate().map(|(index, address)| (*address, index > 0));
+        all.filter(|(address, _)| self.wants_packets() || self.addr == Some(*address))
+    }
+}
+
+/// The soft NIC stays on loopback unless it is given an address.
+pub(crate) fn check_reach(operation: &'static str, from: IpAddr, to: IpAddr) -> Result<()> {
+    if !from.is_loopback() || to.is_multicast() || is_here(to) {
+        return Ok(());
+    }
+    let cause =
+        format_args!("{} is at {from}, which reaches only this host and not {to}", crate::NAME);
+    Err(Error::new(ErrorKind::Unreachable, operation, cause)
+        .with_remedy("set FERROCE_ADDR to this host's address on the peer's network"))
+}

@@ -1,0 +1,366 @@
+//! UDP sockets as RoCE v2 needs them, and the interfaces under them. No call blocks.
+//!
+//! A socket that is bound to one address, is not connected and forbids fragments numbers the IPv4
+//! packets of each call from 0. The ICRC depends on that.
+
+use super::socket::Socket;
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int};
+use nix::errno::Errno;
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
+use nix::sys::socket::{self, AddressFamily, SockType, SockaddrLike, SockaddrStorage, sockopt};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::{io, mem, ptr};
+
+/// The most that a datagram holds, also one of many segments.
+pub(crate) const DATAGRAM_BYTES: usize = 65_536 - 64;
+/// The most segments in one, on every kernel.
+pub(crate) const SEGMENTS: usize = 64;
+/// The hop limit of a packet that names none.
+pub(crate) const HOP_LIMIT: u8 = 64;
+/// What is asked for. The kernel gives at most twice `net.core.rmem_max`.
+const BUFFER_BYTES: c_int = 4 << 20;
+
+/// An address of this host.
+#[derive(Clone, Debug)]
+pub(crate) struct Interface {
+    pub(crate) address: IpAddr,
+    pub(crate) name: String,
+    pub(crate) is_up: bool,
+}
+
+impl Interface {
+    pub(crate) fn all() -> Vec<Self> {
+        let convert = |entry: nix::ifaddrs::InterfaceAddress| {
+            let address = entry.address?;
+            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+            Some(Self {
+                address: v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))?,
+                // A label such as `eth0:1` is not an interface of its own.
+                name: entry.interface_name.split(':').next()?.to_owned(),
+                is_up: entry.flags.contains(InterfaceFlags::IFF_UP),
+            })
+        };
+        nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(convert).collect()
+    }
+
+    pub(crate) fn with(address: IpAddr) -> Option<Self> {
+        // All of 127.0.0.0/8 is loopback's, though it lists one address.
+        let is_v4_loopback = address.is_ipv4() && address.is_loopback();
+        let listed = if is_v4_loopback { Ipv4Addr::LOCALHOST.into() } else { address };
+        Some(Self { address, ..Self::all().into_iter().find(|one| one.address == listed)? })
+    }
+
+    pub(crate) fn mtu(&self) -> io::Result<usize> {
+        let socket = Socket::of(AddressFamily::Inet, SockType::Datagram)?;
+        // SAFETY: `ifreq` is plain bytes, and the call fills in the member that is read.
+        unsafe {
+            let mut request: libc::ifreq = mem::zeroed();
+            let name = request.ifr_name.iter_mut().zip(self.name.bytes().take(libc::IFNAMSIZ - 1));
+            name.for_each(|(to, from)| *to = from as _);
+            Errno::result(libc::ioctl(
+                socket.as_fd().as_raw_fd(),
+                libc::SIOCGIFMTU as _,
+                &mut request,
+            ))?;
+            Ok(request.ifr_ifru.ifru_mtu as usize)
+        }
+    }
+}
+
+/// The fields of the IP header that a sender may choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Marks {
+    pub(crate) traffic_class: u8,
+    pub(crate) hop_limit: u8,
+}
+
+impl Default for Marks {
+    fn default() -> Self {
+        Self { traffic_class: 0, hop_limit: HOP_LIMIT }
+    }
+}
+
+pub(crate) struct UdpSocket {
+    socket: Socket,
+    is_ipv4: bool,
+    /// The number of its interface.
+    scope: u32,
+}
+
+/// Room for three control messages of an `int` each.
+type Control = [u64; 9];
+
+impl UdpSocket {
+    fn open(interface: &Interface) -> io::Result<Self> {
+        let is_ipv4 = interface.address.is_ipv4();
+        let family = if is_ipv4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        let (socket, scope) =
+            (Socket::of(family, SockType::Datagram)?, if_nametoindex(&*interface.name)?);
+        let this = Self { socket, is_ipv4, scope };
+        this.set_ip([libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER], libc::IP_PMTUDISC_DO)?;
+        this.set_ip([libc::IP_TTL, libc::IPV6_UNICAST_HOPS], HOP_LIMIT.into())?;
+        this.set_ip([libc::IP_MULTICAST_TTL, libc::IPV6_MULTICAST_HOPS], HOP_LIMIT.into())?;
+        this.set(SOL_SOCKET, libc::SO_RCVBUF, BUFFER_BYTES)?;
+        match interface.address {
+            IpAddr::V4(ip) => this.set(IPPROTO_IP, libc::IP_MULTICAST_IF, ip.octets())?,
+            IpAddr::V6(_) => {
+                this.set(IPPROTO_IPV6, libc::IPV6_MULTICAST_IF, scope)?;
+                // Other senders leave the checksum out: the ICRC stands in for it.
+                this.set(SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
+            }
+        }
+        Ok(this)
+    }
+
+    /// A socket on a port that this user's other processes may have too.
+    pub(crate) fn shared(interface: &Interface, port: u16) -> io::Result<Self> {
+        let this = Self::open(interface)?;
+        this.set(SOL_SOCKET, libc::SO_REUSEPORT, 1)?;
+        this.set(SOL_SOCKET, libc::SO_SNDBUF, BUFFER_BYTES)?;
+        this.set(SOL_UDP, libc::UDP_GRO, 1)?;
+        this.bind(interface.address, port)
+    }
+
+    /// A socket that hears of ICMP errors, and its port.
+    pub(crate) fn scout(interface: &Interface) -> io::Result<(Self, u16)> {
+        let this = Self::open(interface)?.bind(interface.address, 0)?;
+        this.set_ip([libc::IP_RECVERR, libc::IPV6_RECVERR], 1)?;
+        let name: SockaddrStorage = socket::getsockname(this.fd())?;
+        let port = name.as_sockaddr_in().map(|name| name.port());
+        Ok((this, port.or(name.as_sockaddr_in6().map(|name| name.port())).unwrap_or(0)))
+    }
+
+    /// A socket that gets a copy of what comes to `group` by `interface`.
+    pub(crate) fn member(interface: &Interface, group: IpAddr, port: u16) -> io::Result<Self> {
+        let this = Self::open(interface)?;
+        this.set(SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
+        this.set_ip([libc::IP_MULTICAST_ALL, libc::IPV6_MULTICAST_ALL], 0)?;
+        this.report_marks()?;
+        let scope = this.scope.to_ne_bytes();
+        match group {
+            IpAddr::V4(ip) => {
+                this.set(IPPROTO_IP, libc::IP_ADD_MEMBERSHIP, [ip.octets(), [0; 4], scope])
+            }
+            IpAddr::V6(ip) => {
+                let request: [u8; 20] =
+                    [&ip.octets()[..], &scope].concat().try_into().expect("16 and 4");
+                this.set(IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP, request)
+            }
+        }?;
+        this.bind(group, port)
+    }
+
+    fn fd(&self) -> c_int {
+        self.socket.as_fd().as_raw_fd()
+    }
+
+    fn bind(self, address: IpAddr, port: u16) -> io::Result<Self> {
+        Ok(socket::bind(self.fd(), &self.name(address, port)).map(|()| self)?)
+    }
+
+    /// The kernel's form of an address that is reached from here.
+    pub(crate) fn name(&self, address: IpAddr, port: u16) -> SockaddrStorage {
+        match address {
+            IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, self.scope).into(),
+            ip => SocketAddr::new(ip, port).into(),
+        }
+    }
+
+    fn set<T>(&self, level: c_int, name: c_int, value: T) -> io::Result<()> {
+        let (value, size) = (ptr::from_ref(&value).cast(), size_of::<T>() as u32);
+        // SAFETY: the value has that size.
+        Ok(Errno::result(unsafe { libc::setsockopt(self.fd(), level, name, value, size) })
+            .map(drop)?)
+    }
+
+    fn ip_option(&self, [for_ipv4, for_ipv6]: [c_int; 2]) -> (c_int, c_int) {
+        if self.is_ipv4 { (IPPROTO_IP, for_ipv4) } else { (IPPROTO_IPV6, for_ipv6) }
+    }
+
+    fn set_ip(&self, names: [c_int; 2], value: c_int) -> io::Result<()> {
+        let (level, name) = self.ip_option(names);
+        self.set(level, name, value)
+    }
+
+    /// Has `receive` tell each datagram's marks, which takes a little time.
+    pub(crate) fn report_marks(&self) -> io::Result<()> {
+        self.set_ip([libc::IP_RECVTOS, libc::IPV6_RECVTCLASS], 1)?;
+        self.set_ip([libc::IP_RECVTTL, libc::IPV6_RECVHOPLIMIT], 1)
+    }
+
+    /// The memory that may wait in it, by the kernel's own count.
+    pub(crate) fn buffer_bytes(&self) -> io::Result<usize> {
+        Ok(socket::getsockopt(&self.socket, sockopt::RcvBuf)?)
+    }
+
+    /// The last ICMP error, as an `errno`.
+    pub(crate) fn take_error(&self) -> Option<i32> {
+        socket::getsockopt(&self.socket, sockopt::SocketError).ok().filter(|code| *code != 0)
+    }
+
+    /// Has `program` pick, for each datagram, one of the sockets on the port by its index.
+    pub(crate) fn steer(&self, program: &mut [libc::sock_filter]) -> io::Result<()> {
+        let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+        self.set(SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+    }
+
+    /// Sends `bytes` as packets of `segment` bytes, of which the last may be shorter.
+    #[inline]
+    pub(crate) fn send(
+        &self,
+        to: &SockaddrStorage,
+        marks: Marks,
+        bytes: &[u8],
+        segment: usize,
+    ) -> io::Result<()> {
+        let (start, length) = (bytes.as_ptr().cast(), bytes.len());
+        if length <= segment && marks == Marks::default() {
+            // SAFETY: both buffers have those lengths.
+            let sent = unsafe { libc::sendto(self.fd(), start, length, 0, to.as_ptr(), to.len()) };
+            return Ok(Errno::result(sent).map(drop)?);
+        }
+        let mut control = Control::default();
+        let mut data = libc::iovec { iov_base: start.cast_mut(), iov_len: length };
+        // SAFETY: the header points to buffers of the lengths that it gives, and the control
+        // buffer has room for the three messages.
+        let sent = unsafe {
+            let mut header: libc::msghdr = mem::zeroed();
+            (header.msg_name, header.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
+            (header.msg_iov, header.msg_iovlen) = (&raw mut data, 1);
+            header.msg_control = control.as_mut_ptr().cast();
+            let mut add = |(level, kind), value: c_int, bytes| {
+                let message =
+                    header.msg_control.byte_add(header.msg_controllen as _).cast::<libc::cmsghdr>();
+                ((*message).cmsg_level, (*message).cmsg_type) = (level, kind);
+                (*message).cmsg_len = libc::CMSG_LEN(bytes) as _;
+                // Both of our targets are little-endian.
+                libc::CMSG_DATA(message).cast::<c_int>().write(value);
+                header.msg_controllen += libc::CMSG_SPACE(4) as usize;
+            };
+            if length > segment {
+                add((SOL_UDP, libc::UDP_SEGMENT), segment as c_int, 2);
+            }
+            if marks != Marks::default() {
+                add(
+                    self.ip_option([libc::IP_TOS, libc::IPV6_TCLASS]),
+                    marks.traffic_class.into(),
+                    4,
+                );
+                add(self.ip_option([libc::IP_TTL, libc::IPV6_HOPLIMIT]), marks.hop_limit.into(), 4);
+            }
+            libc::sendmsg(self.fd(), &header, 0)
+        };
+        Ok(Errno::result(sent).map(drop)?)
+    }
+
+    /// Takes the datagrams that wait, as many as `into` holds, and says how many.
+    #[inline]
+    pub(crate) fn receive(&self, into: &mut Datagrams) -> usize {
+        // SAFETY: each header points into its own place, which `into` owns.
+        let count = unsafe {
+            libc::recvmmsg(
+                self.fd(),
+                into.headers.as_mut_ptr(),
+                Datagrams::COUNT as _,
+                0,
+                ptr::null_mut(),
+            )
+        };
+        count.max(0) as usize
+    }
+}
+
+impl AsFd for UdpSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[repr(C, align(64))]
+struct Place {
+    bytes: [u8; 65_536],
+    name: libc::sockaddr_in6,
+    control: Control,
+    data: libc::iovec,
+}
+
+/// Room for what one call receives.
+pub(crate) struct Datagrams {
+    headers: [libc::mmsghdr; Self::COUNT],
+    places: Vec<Place>,
+}
+
+// SAFETY: its pointers are into memory that it owns.
+unsafe impl Send for Datagrams {}
+
+/// One or more packets from one sender.
+pub(crate) struct Datagram<'a> {
+    pub(crate) from: SocketAddr,
+    pub(crate) marks: Marks,
+    pub(crate) bytes: &'a mut [u8],
+    /// The length of every packet but the last. It is not zero.
+    pub(crate) segment: usize,
+}
+
+impl Datagrams {
+    pub(crate) const COUNT: usize = 8;
+
+    pub(crate) fn new() -> Self {
+        // SAFETY: all of these are plain bytes and pointers.
+        let mut this = unsafe {
+            let places = Box::<[Place]>::new_zeroed_slice(Self::COUNT).assume_init().into_vec();
+            Self { headers: mem::zeroed(), places }
+        };
+        (0..Self::COUNT).for_each(|index| this.prepare(index));
+        this
+    }
+
+    #[inline]
+    fn prepare(&mut self, index: usize) {
+        let (header, place) =
+            (&mut self.headers[index].msg_hdr, self.places.as_mut_ptr().wrapping_add(index));
+        // SAFETY: the line above has checked the index.
+        unsafe {
+            (*place).data = libc::iovec { iov_base: place.cast(), iov_len: 65_536 };
+            (header.msg_iov, header.msg_iovlen) = (&raw mut (*place).data, 1);
+            header.msg_name = (&raw mut (*place).name).cast();
+            header.msg_control = (&raw mut (*place).control).cast();
+        }
+        header.msg_namelen = size_of::<libc::sockaddr_in6>() as _;
+        header.msg_controllen = size_of::<Control>() as _;
+    }
+
+    /// Reads one of those that `receive` has counted. Each must be read, once, before the next call.
+    #[inline]
+    pub(crate) fn take(&mut self, index: usize) -> Datagram<'_> {
+        let (header, length) = (&self.headers[index].msg_hdr, self.headers[index].msg_len as usize);
+        let (mut marks, mut segment) = (Marks::default(), length);
+        // SAFETY: the kernel has written the messages, and a name of the family that it gives.
+        let from = unsafe {
+            let mut next = libc::CMSG_FIRSTHDR(header);
+            while let Some(message) = next.as_ref() {
+                let value = libc::CMSG_DATA(next);
+                match (message.cmsg_level, message.cmsg_type) {
+                    (SOL_UDP, libc::UDP_GRO) => segment = value.cast::<c_int>().read() as usize,
+                    (_, libc::IP_TOS | libc::IPV6_TCLASS) => marks.traffic_class = *value,
+                    (_, libc::IP_TTL | libc::IPV6_HOPLIMIT) => marks.hop_limit = *value,
+                    _ => {}
+                }
+                next = libc::CMSG_NXTHDR(header, next);
+            }
+            let name = &*header.msg_name.cast::<libc::sockaddr_in6>();
+            // IPv4 has its address where IPv6 has its flow.
+            let ip = match c_int::from(name.sin6_family) {
+                libc::AF_INET => IpAddr::from(name.sin6_flowinfo.to_ne_bytes()),
+                _ => IpAddr::from(name.sin6_addr.s6_addr),
+            };
+            SocketAddr::new(ip, u16::from_be(name.sin6_port))
+        };
+        self.prepare(index);
+        let place = self.places.as_mut_ptr().wrapping_add(index);
+        // SAFETY: the place starts with its bytes, of which the kernel has filled so many.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(place.cast(), length) };
+        Datagram { from, marks, bytes, segment: segment.max(1) }
+    }
+}

@@ -1,0 +1,231 @@
+//! Carries out a request at its target, whichever way it came. The order of the checks is that of
+//! a responder's.
+
+use super::receiver::Receiver;
+use crate::completion::{Entries, Outcome};
+use crate::fault::{Cause, Fault};
+use crate::os;
+use crate::piece::{Piece, Refusal};
+use crate::roce::tally::Count;
+use crate::spans::{Local, Run, Spans};
+use ferroce_driver::{
+    Access, CompletionFlags, Event, Opcode, Operation, QpState, Status, Transport,
+};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+/// The right that a one-sided operation needs.
+#[inline]
+pub(crate) fn needed_access(opcode: Opcode) -> Access {
+    match opcode {
+        Opcode::READ => Access::REMOTE_READ,
+        _ if opcode.is_atomic() => Access::REMOTE_ATOMIC,
+        _ => Access::REMOTE_WRITE,
+    }
+}
+
+/// What a receive reports of a message.
+#[inline]
+pub(crate) fn outcome(opcode: Opcode, length: u32, extra: u32, solicited: bool) -> Outcome {
+    let (operation, flags) = match opcode {
+        Opcode::WRITE_WITH_IMMEDIATE => (Operation::RECEIVE_WRITE, CompletionFlags::IMMEDIATE),
+        Opcode::SEND_WITH_IMMEDIATE => (Operation::RECEIVE, CompletionFlags::IMMEDIATE),
+        Opcode::SEND_WITH_INVALIDATE => (Operation::RECEIVE, CompletionFlags::INVALIDATED),
+        _ => (Operation::RECEIVE, CompletionFlags::empty()),
+    };
+    let extra = if flags.is_empty() { 0 } else { extra };
+    Outcome { extra, flags: flags.bits() as u8, solicited, ..Outcome::new(operation, length) }
+}
+
+/// Checks a piece and carries it out. `data` is its payload, or the place for its result.
+///
+/// # Safety
+/// `data` must be readable or, for a read or an atomic, writable; and lie within the request.
+#[inline]
+pub(crate) unsafe fn carry_out(
+    receiver: &mut Receiver,
+    entries: &mut Entries,
+    piece: &Piece,
+    data: Run,
+) -> Result<(), Refusal> {
+    let opcode = piece.opcode;
+    let uses_receive = opcode.is_send() || opcode == Opcode::WRITE_WITH_IMMEDIATE;
+    if !opcode.is_send() && !receiver.qp.access().contains(needed_access(opcode)) {
+        return Err(Refusal::Invalid(Cause::QpForbids));
+    }
+    if uses_receive && !receiver.claim() {
+        return Err(Refusal::NoReceive);
+    }
+    let (qp, keys) = (&receiver.qp, &receiver.qp.nic.keys);
+    if opcode == Opcode::SEND_WITH_INVALIDATE {
+        keys.invalidate_for(qp, piece.extra, false).map_err(Refusal::Access)?;
+    }
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match opcode {
+            _ if opcode.is_send() => fill(receiver, piece, data)?,
+            _ if opcode.is_write() || opcode.fetches() => one_sided(receiver, piece, data)?,
+            _ => return Err(Refusal::Invalid(Cause::UnknownOpcode)),
+        }
+    }
+    if uses_receive && piece.is_last {
+        if opcode == Opcode::SEND_WITH_INVALIDATE {
+            keys.invalidate_for(qp, piece.extra, true).map_err(Refusal::Access)?;
+        }
+        receiver.end(entries, Ok(outcome(opcode, piece.length, piece.extra, piece.solicited)));
+    }
+    Ok(())
+}
+
+/// Puts a piece of a send into the held receive.
+///
+/// # Safety
+/// As for `carry_out`.
+#[inline]
+pub(crate) unsafe fn fill(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(), Refusal> {
+    let mut spans = Spans::default();
+    receiver.find(piece.length as usize, &mut spans).map_err(Refusal::Receive)?;
+    if piece.suspect {
+        let mut mapped = true;
+        spans.visit(0, spans.len(), |start, length| mapped &= is_mapped((start, length), true));
+        if !mapped {
+            return Err(Refusal::Receive(Fault::new(Status::LOCAL_PROTECTION, Cause::Unmapped)));
+        }
+    }
+    // SAFETY: the data lies within the request, for all of which the receive was just checked.
+    unsafe { spans.scatter(piece.offset as usize, data.start, data.length) };
+    Ok(())
+}
+
+#[inline]
+unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(), Refusal> {
+    let (qp, &Piece { opcode, address, key, length, .. }) = (&receiver.qp, piece);
+    if opcode.is_atomic() && (length, data.length) != (8, 8) {
+        return Err(Refusal::Invalid(Cause::Malformed));
+    }
+    if opcode.is_atomic() && !address.is_multiple_of(8) {
+        return Err(Refusal::Invalid(Cause::Unaligned));
+    }
+    if data.length == 0 {
+        return Ok(());
+    }
+    let place =
+        qp.nic.keys.table.check(key, qp.scope, needed_access(opcode), address, length.into());
+    let start = place.map_err(Refusal::Access)?.address as *mut u8;
+    if piece.suspect && !is_mapped((start, length as usize), opcode != Opcode::READ) {
+        return Err(Refusal::Access(Cause::Unmapped));
+    }
+    let memory = start.wrapping_add(piece.offset as usize);
+    // SAFETY: the key allows it, and stays while the completion queue's lock is held. The caller
+    // vouches for the data.
+    unsafe {
+        if opcode == Opcode::READ {
+            ptr::copy_nonoverlapping(memory, data.start, data.length);
+        } else if opcode.is_write() {
+            data.write_to(memory);
+        } else if memory.cast::<u64>().is_aligned() {
+            data.start.cast::<u64>().write_unaligned(atomic(opcode, memory.cast(), piece.operands));
+        } else {
+            return Err(Refusal::Invalid(Cause::Unaligned));
+        }
+    }
+    Ok(())
+}
+
+/// The caller's memory is not pinned, so it can be unmapped while it is registered.
+#[cold]
+fn is_mapped((start, length): (*mut u8, usize), write: bool) -> bool {
+    NonNull::new(ptr::slice_from_raw_parts_mut(start, length))
+        .is_some_and(|memory| os::populate(memory, write).is_ok())
+}
+
+/// Carries out an atomic, and returns the word's old value.
+///
+/// # Safety
+/// `word` must be aligned and writable.
+#[inline]
+pub(crate) unsafe fn atomic(opcode: Opcode, word: *mut u64, [operand, swap]: [u64; 2]) -> u64 {
+    // SAFETY: passed on from the caller.
+    let word = unsafe { AtomicU64::from_ptr(word) };
+    match opcode {
+        Opcode::FETCH_AND_ADD => word.fetch_add(operand, SeqCst),
+        _ => word.compare_exchange(operand, swap, SeqCst, SeqCst).unwrap_or_else(|old| old),
+    }
+}
+
+/// Acts on a refused request at its target. Says whether that has put it in the error state.
+#[cold]
+pub(crate) fn refuse(
+    receiver: &mut Receiver,
+    entries: &mut Entries,
+    refusal: Refusal,
+    opcode: Option<Opcode>,
+) -> bool {
+    let qp = receiver.qp.clone();
+    let holds_receive =
+        matches!(opcode, Some(Opcode::WRITE_WITH_IMMEDIATE | Opcode::SEND_WITH_INVALIDATE));
+    let report = match refusal {
+        Refusal::NoReceive if qp.transport == Transport::Rc => return false,
+        Refusal::Receive(fault) => Ok(fault),
+        Refusal::Invalid(Cause::Malformed) => Err(Event::QpFatal(qp.number)),
+        _ if qp.transport != Transport::Rc => {
+            qp.record.receives.dropped.add(1);
+            return false;
+        }
+        Refusal::Access(cause) if holds_receive => Ok(Fault::new(Status::LOCAL_ACCESS, cause)),
+        Refusal::Access(_) => Err(Event::QpAccessError(qp.number)),
+        _ => Err(Event::QpRequestError(qp.number)),
+    };
+    // A NAK has no room for the cause, so this may be the only word of it.
+    tracing::warn!(qp = %qp.number, cause = refusal.reply().cause.text(), "refused a request");
+    qp.change_state(|state| state != QpState::Reset, QpState::Error);
+    // An error that a receive can report gets no event.
+    match report {
+        Ok(fault) => receiver.end(entries, Err(fault)),
+        Err(event) => qp.events.push(event),
+    }
+    true
+}
+
+pub(crate) struct Datagram<'a> {
+    pub(crate) qkey: u32,
+    /// The network header and the payload.
+    pub(crate) data: &'a Spans,
+    pub(crate) outcome: Outcome,
+}
+
+/// Delivers a datagram, or says why it is dropped.
+///
+/// # Safety
+/// Its data must be readable.
+pub(crate) unsafe fn deliver_datagram(
+    receiver: &mut Receiver,
+    entries: &mut Entries,
+    datagram: &Datagram<'_>,
+) -> Result<(), Count> {
+    let qp = &receiver.qp;
+    let is_ready = !matches!(qp.state(), QpState::Reset | QpState::Init | QpState::Error);
+    let obstacle = match () {
+        _ if qp.transport != Transport::Ud || !is_ready => Some(Count::NotReady),
+        _ if qp.qkey() != datagram.qkey => Some(Count::BadQkey),
+        _ => (!receiver.claim()).then_some(Count::NoReceive),
+    };
+    if let Some(obstacle) = obstacle {
+        receiver.qp.record.receives.dropped.add(1);
+        return Err(obstacle);
+    }
+    let (mut spans, mut offset, length) = (Spans::default(), 0, datagram.data.len());
+    if let Err(fault) = receiver.find(length, &mut spans) {
+        receiver.end(entries, Err(fault));
+        receiver.qp.fail();
+        return Err(Count::Refused);
+    }
+    datagram.data.visit(0, length, |from, run| {
+        // SAFETY: the receive was just checked for this length, and the caller vouches for the data.
+        unsafe { spans.scatter(offset, from, run) };
+        offset += run;
+    });
+    receiver.end(entries, Ok(datagram.outcome));
+    Ok(())
+}

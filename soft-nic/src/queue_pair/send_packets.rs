@@ -1,0 +1,226 @@
+//! Drives a send queue whose connection goes by packets. Every request waits in the backlog until
+//! it is answered, as it may have to be sent again.
+
+use super::Qp;
+use super::checks::{carries_data, find_local};
+use super::patience::SHORTEST_REST;
+use super::send_queue::SendQueue;
+use super::step::Step;
+use crate::completion::Driver;
+use crate::fault::Fault;
+use crate::roce::Sink;
+use crate::roce::packet::{Answer, Header};
+use crate::roce::requester::{Requester, Requests, Work};
+use crate::roce::tally::Count;
+use crate::spans::{Local, Spans};
+use crate::wire::Wire;
+use crate::wire::inbound::Packet;
+use crate::wire::outbound::Batch;
+use crate::wire::port::Route;
+use ferroce_driver::{QpAttributes, QpState};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(super) struct Packets {
+    pub(super) requester: Requester,
+    route: Arc<Route>,
+}
+
+/// The backlog, as the requester sees it.
+struct Waiting<'a> {
+    queue: &'a mut SendQueue,
+    qp: &'a Qp,
+}
+
+impl Waiting<'_> {
+    /// A key may have been withdrawn since the last packet, so each finds its memory anew.
+    #[inline(always)]
+    fn find(&self, index: usize, spans: &mut Spans) -> Result<(), Fault> {
+        let request = self.queue.backlog.get(index).expect("the requester has it");
+        // SAFETY: the backlog keeps the request's list in place.
+        unsafe { find_local(self.qp, request, spans) }
+    }
+}
+
+impl Requests for Waiting<'_> {
+    #[inline(always)]
+    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), Fault> {
+        let mut spans = Spans::default();
+        self.find(index, &mut spans)?;
+        // SAFETY: the spans stay registered while the send queue's lock is held.
+        unsafe { spans.gather(offset as usize, into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    #[inline]
+    fn scatter(&mut self, offset: u32, from: &[u8]) -> Result<(), Fault> {
+        let mut spans = Spans::default();
+        self.find(0, &mut spans)?;
+        // SAFETY: as in `gather`, and those of a read or an atomic were checked for writing.
+        unsafe { spans.scatter(offset as usize, from.as_ptr(), from.len()) };
+        Ok(())
+    }
+
+    #[inline]
+    fn end(&mut self, length: u32) {
+        self.queue.end_front(self.qp, Ok(length));
+    }
+}
+
+/// Borrows a batch when the first packet comes: most turns send none.
+struct Lazy<'a> {
+    wire: &'a Wire,
+    route: &'a Arc<Route>,
+    batch: Option<Box<Batch>>,
+}
+
+impl Sink for Lazy<'_> {
+    #[inline(always)]
+    fn send<E>(
+        &mut self,
+        header: &Header,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let batch = self.batch.get_or_insert_with(|| self.wire.lend_batch());
+        batch.to(self.wire, self.route).send(header, length, fill)
+    }
+
+    fn count(&mut self, what: Count) {
+        self.wire.add(what, 1);
+    }
+}
+
+impl Drop for Lazy<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(batch) = self.batch.take() {
+            self.wire.return_batch(batch);
+        }
+    }
+}
+
+/// What stands at the head of the requests that the requester has not been given.
+enum Next {
+    Nothing,
+    /// It is for the send queue itself, once those before it have ended.
+    Local(Option<Fault>),
+}
+
+impl SendQueue {
+    pub(super) fn take_packets(
+        &mut self,
+        mut requester: Requester,
+        route: Arc<Route>,
+        attributes: &QpAttributes,
+    ) {
+        requester.configure(attributes);
+        requester.restart(attributes.sq_psn.unwrap_or_default());
+        self.patience.refill();
+        self.packets = Some(Box::new(Packets { requester, route }));
+    }
+
+    /// Gives the requester the requests that are for it.
+    #[inline]
+    fn feed(&self, qp: &Qp, requester: &mut Requester) -> Next {
+        while let Some(request) = self.backlog.get(requester.len()) {
+            if !carries_data(qp.transport, request.opcode) {
+                return Next::Local(None);
+            }
+            let mut spans = Spans::default();
+            // SAFETY: the backlog keeps the request's list in place.
+            if let Err(fault) = unsafe { find_local(qp, request, &mut spans) } {
+                return Next::Local(Some(fault));
+            }
+            let ((address, key), length) = (request.remote(), spans.len() as u32);
+            let (opcode, flags, operands, extra) =
+                (request.opcode, request.flags, request.operands(), request.extra());
+            requester.push(Work { opcode, flags, length, address, key: key.0, operands, extra });
+        }
+        Next::Nothing
+    }
+
+    /// Takes the backlog as far as it goes. If it is stalled, says how long it can rest.
+    pub(super) fn resume_packets(
+        &mut self,
+        qp: &Arc<Qp>,
+        packets: &mut Packets,
+        by: Driver,
+    ) -> Option<Duration> {
+        let (Packets { requester, route }, now) = (packets, Instant::now());
+        let mut sink = Lazy { wire: &qp.nic.wire, route, batch: None };
+        loop {
+            let state = qp.state();
+            if matches!(state, QpState::Error | QpState::SendQueueError) {
+                requester.restart(requester.next_psn());
+                self.flush(qp);
+            }
+            let next = if state == QpState::ReadyToSend {
+                self.feed(qp, requester)
+            } else {
+                Next::Nothing
+            };
+            let hurry = state != QpState::ReadyToSend || matches!(next, Next::Local(_));
+            let sent = requester.transmit(now, hurry, &mut Waiting { queue: self, qp }, &mut sink);
+            let step = match (sent, next, requester.deadline()) {
+                (Err(fault), ..) => Step::Fail(fault),
+                (_, _, Some(deadline)) => {
+                    // UC has more to send at once.
+                    let rest = deadline.saturating_duration_since(now);
+                    return Some(if deadline <= now { rest } else { rest.max(SHORTEST_REST) });
+                }
+                (_, Next::Nothing, _) => return None,
+                _ if self.patience.holds_back() => return Some(self.patience.rest()),
+                (_, Next::Local(Some(fault)), _) => Step::Fail(fault),
+                _ => {
+                    let request = *self.backlog.get(0).expect("it is next");
+                    self.start_without_data(qp, &request)
+                }
+            };
+            if !self.follow_front(qp, step, by) {
+                return Some(self.patience.rest());
+            }
+        }
+    }
+
+    #[inline]
+    fn take_response(
+        &mut self,
+        qp: &Arc<Qp>,
+        packets: &mut Packets,
+        packet: &Packet<'_>,
+    ) -> Result<(), Count> {
+        let Packets { requester, route } = packets;
+        route.check_source(packet)?;
+        if !matches!(qp.state(), QpState::ReadyToSend | QpState::SendQueueDrained) {
+            return Err(Count::NotReady);
+        }
+        if let Answer::NoReceive(_) = packet.header.syndrome.answer() {
+            qp.record.sends.rnr_waits.add(1);
+        }
+        let (mut sink, response) =
+            (Lazy { wire: &qp.nic.wire, route, batch: None }, (&packet.header, packet.payload));
+        if let Err(fault) =
+            requester.handle(Instant::now(), response, &mut Waiting { queue: self, qp }, &mut sink)
+        {
+            self.fail_front(qp, fault);
+        }
+        Ok(())
+    }
+}
+
+impl Qp {
+    /// `resume_after_responses` must follow a batch of these.
+    #[inline]
+    pub(crate) fn take_response(self: &Arc<Self>, packet: &Packet<'_>) -> Result<(), Count> {
+        let mut sender = self.sender.lock();
+        let mut packets = sender.packets.take().ok_or(Count::NotReady)?;
+        let taken = sender.take_response(self, &mut packets, packet);
+        sender.packets = Some(packets);
+        taken
+    }
+
+    pub(crate) fn resume_after_responses(self: &Arc<Self>, by: Driver) {
+        self.sender.lock().resume(self, by);
+    }
+}

@@ -1,0 +1,137 @@
+//! A bad network, from a seed.
+
+use super::packet::VARIANT_BYTE;
+use super::tally::Count;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// A packet that is reordered waits for up to three others to pass it, but no longer than this.
+const REORDER_WAIT: Duration = Duration::from_millis(1);
+/// The most bytes that wait, as in a switch's buffer. More are lost.
+const HELD_BYTES: usize = 64 << 20;
+
+/// What happens to packets. The chances are from 0 to 1, for each packet.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Faults {
+    /// The chance that it is lost.
+    pub loss: f64,
+    /// The chance that it comes twice.
+    pub duplicate: f64,
+    /// The chance that later ones pass it.
+    pub reorder: f64,
+    /// The chance that one of its bits is flipped.
+    pub corrupt: f64,
+    /// How long each takes.
+    pub delay: Duration,
+    /// When nothing gets through, counted from the start.
+    pub partition: Range<Duration>,
+    /// The same seed gives the same fate to the same packet in the order.
+    pub seed: u64,
+}
+
+/// One direction of a bad network. `T` says where a packet is going.
+pub(crate) struct Injector<T> {
+    faults: Faults,
+    start: Instant,
+    random: fastrand::Rng,
+    pub(crate) is_cut: bool,
+    /// By when each is due, and then by the order of their coming.
+    delayed: BTreeMap<(Instant, u64), (T, Vec<u8>)>,
+    /// Each with how many must still pass it, and until when it waits for them.
+    passed_over: Vec<(u8, Instant, (T, Vec<u8>))>,
+    arrivals: u64,
+    held_bytes: usize,
+}
+
+impl<T: Clone> Injector<T> {
+    pub(crate) fn new(faults: Faults, start: Instant) -> Self {
+        Self {
+            random: fastrand::Rng::with_seed(faults.seed),
+            faults,
+            start,
+            is_cut: false,
+            delayed: BTreeMap::new(),
+            passed_over: Vec::new(),
+            arrivals: 0,
+            held_bytes: 0,
+        }
+    }
+
+    pub(crate) fn is_partitioned(&self, now: Instant) -> bool {
+        self.is_cut || self.faults.partition.contains(&now.saturating_duration_since(self.start))
+    }
+
+    fn happens(&mut self, chance: f64) -> bool {
+        chance > 0.0 && self.random.f64() < chance
+    }
+
+    /// Decides a packet's fate, and says whether it goes on at once, as it is now. Other packets,
+    /// and this one if it is late, come from `take_due`.
+    pub(crate) fn admit(
+        &mut self,
+        now: Instant,
+        to: &T,
+        packet: &mut [u8],
+        mut count: impl FnMut(Count),
+    ) -> bool {
+        let Faults { loss, duplicate, reorder, corrupt, delay, .. } = self.faults;
+        if self.is_partitioned(now) || self.happens(loss) || self.held_bytes > HELD_BYTES {
+            count(Count::InjectedLoss);
+            return false;
+        }
+        if self.happens(corrupt) {
+            count(Count::InjectedCorruption);
+            // Any bit that the ICRC covers.
+            let bit = (self.random.f64() * (8 * (packet.len() - 1)) as f64) as usize;
+            packet[bit / 8 + usize::from(bit / 8 >= VARIANT_BYTE)] ^= 1 << (bit % 8);
+        }
+        let due = now + delay;
+        let is_late = if self.happens(reorder) {
+            count(Count::InjectedReordering);
+            self.held_bytes += packet.len();
+            let passers = self.random.u8(1..=3);
+            self.passed_over.push((passers, due + REORDER_WAIT, (to.clone(), packet.to_vec())));
+            true
+        } else {
+            if !delay.is_zero() {
+                self.delay(due, (to.clone(), packet.to_vec()));
+            }
+            self.passed_over.iter_mut().for_each(|(passers, ..)| *passers -= 1);
+            while let Some(index) = self.passed_over.iter().position(|(passers, ..)| *passers == 0)
+            {
+                let (.., held) = self.passed_over.remove(index);
+                self.held_bytes -= held.1.len();
+                self.delay(due, held);
+            }
+            !delay.is_zero()
+        };
+        if self.happens(duplicate) {
+            count(Count::InjectedDuplicates);
+            self.delay(due, (to.clone(), packet.to_vec()));
+        }
+        !is_late
+    }
+
+    fn delay(&mut self, due: Instant, held: (T, Vec<u8>)) {
+        self.arrivals += 1;
+        self.held_bytes += held.1.len();
+        self.delayed.insert((due, self.arrivals), held);
+    }
+
+    /// When the next packet is due, if it holds any.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let delayed = self.delayed.first_key_value().map(|((due, _), _)| *due);
+        delayed.into_iter().chain(self.passed_over.first().map(|(_, until, _)| *until)).min()
+    }
+
+    pub(crate) fn take_due(&mut self, now: Instant) -> Option<(T, Vec<u8>)> {
+        let due = self.deadline().filter(|due| *due <= now)?;
+        let held = match self.delayed.first_entry().filter(|first| first.key().0 == due) {
+            Some(first) => first.remove(),
+            None => self.passed_over.remove(0).2,
+        };
+        self.held_bytes -= held.1.len();
+        Some(held)
+    }
+}

@@ -1,0 +1,151 @@
+//! The invariant CRC: a CRC-32, sent little-endian, over eight bytes of ones, the IP and UDP
+//! headers and the packet. Fields that routers may change count as ones.
+//!
+//! It covers IPv4's identification field, which a UDP socket does not show. A CRC is linear, so a
+//! receiver can work that field out from the ICRC itself. That uses up 16 of its 32 bits.
+
+use super::PORT;
+use super::packet::{BTH_BYTES, ICRC_BYTES, VARIANT_BYTE};
+use crc32fast::Hasher;
+use std::net::{IpAddr, Ipv4Addr};
+
+/// What the ICRC covers of the headers below a packet, but for its length and IPv4's ID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    pub(crate) from: IpAddr,
+    pub(crate) from_port: u16,
+    pub(crate) to: IpAddr,
+}
+
+/// It remembers the sum of the last headers, which the next packet usually shares.
+pub(crate) struct Icrc {
+    envelope: Envelope,
+    length: usize,
+    /// With an ID of zero.
+    sum: u32,
+    blank: Hasher,
+}
+
+impl Default for Icrc {
+    fn default() -> Self {
+        let nowhere = Ipv4Addr::UNSPECIFIED.into();
+        let envelope = Envelope { from: nowhere, from_port: 0, to: nowhere };
+        Self { envelope, length: 0, sum: 0, blank: Hasher::new() }
+    }
+}
+
+impl Icrc {
+    /// Fills in the last four bytes of `packet`.
+    #[inline]
+    pub(crate) fn seal(&mut self, envelope: &Envelope, id: u16, packet: &mut [u8]) {
+        let sum = self.compute(envelope, id, packet);
+        *packet.last_chunk_mut().expect("it has room for an ICRC") = sum.to_le_bytes();
+    }
+
+    /// The ID that `packet` was sent with, if it is intact. A right `guess` saves time.
+    #[inline]
+    pub(crate) fn check(
+        &mut self,
+        envelope: &Envelope,
+        guess: u16,
+        packet: &mut [u8],
+    ) -> Option<u16> {
+        let covered = packet.len().checked_sub(ICRC_BYTES).filter(|bytes| *bytes >= BTH_BYTES)?;
+        let difference =
+            u32::from_le_bytes(*packet.last_chunk()?) ^ self.compute(envelope, guess, packet);
+        match difference {
+            0 => Some(guess),
+            _ if envelope.from.is_ipv6() => None,
+            _ => {
+                let distance = FROM_ID + covered;
+                let back =
+                    multiply(BACK_BY_BYTES[distance % 256], *BACK_BY_256.get(distance / 256)?);
+                Some(u16::try_from(multiply(difference, back)).ok()?.swap_bytes() ^ guess)
+            }
+        }
+    }
+
+    #[inline]
+    fn compute(&mut self, envelope: &Envelope, id: u16, packet: &mut [u8]) -> u32 {
+        if self.length != packet.len() || self.envelope != *envelope {
+            self.start(envelope, packet.len());
+        }
+        let [high, low] = if envelope.from.is_ipv4() { id.to_be_bytes() } else { [0; 2] };
+        let of_id = ID_BYTES[0][usize::from(high)] ^ ID_BYTES[1][usize::from(low)];
+        let mut hasher = Hasher::new_with_initial(self.sum ^ of_id);
+        let variant = std::mem::replace(&mut packet[VARIANT_BYTE], 0xff);
+        hasher.update(&packet[..packet.len() - ICRC_BYTES]);
+        packet[VARIANT_BYTE] = variant;
+        hasher.finalize()
+    }
+
+    fn start(&mut self, envelope: &Envelope, length: usize) {
+        let (udp_length, mut bytes) = (length as u16 + 8, [0xff; 56]);
+        let udp = match (envelope.from, envelope.to) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                bytes[8] = 0x45;
+                bytes[10..12].copy_from_slice(&udp_length.wrapping_add(20).to_be_bytes());
+                // The ID, "do not fragment", the time to live and the protocol.
+                bytes[12..18].copy_from_slice(&[0, 0, 0x40, 0, 0xff, 17]);
+                bytes[20..24].copy_from_slice(&from.octets());
+                bytes[24..28].copy_from_slice(&to.octets());
+                28
+            }
+            (from, to) => {
+                bytes[8] = 0x6f;
+                bytes[12..14].copy_from_slice(&udp_length.to_be_bytes());
+                bytes[14] = 17;
+                bytes[16..32].copy_from_slice(&ferroce_driver::Gid::from(from).0);
+                bytes[32..48].copy_from_slice(&ferroce_driver::Gid::from(to).0);
+                48
+            }
+        };
+        let fields = [envelope.from_port, PORT, udp_length].map(u16::to_be_bytes);
+        bytes[udp..udp + 6].copy_from_slice(fields.as_flattened());
+        let mut hasher = self.blank.clone();
+        hasher.update(&bytes[..udp + 8]);
+        (self.envelope, self.length, self.sum) = (*envelope, length, hasher.finalize());
+    }
+}
+
+// Polynomials modulo the CRC's, with x^0 in the top bit. Feeding a zero bit multiplies by x.
+const POLYNOMIAL: u32 = 0xedb8_8320;
+const ONE: u32 = 1 << 31;
+/// The inverse of x.
+const ONE_BIT_BACK: u32 = (ONE ^ POLYNOMIAL) << 1 | 1;
+/// The bytes from the start of the ID to the end of the UDP header.
+const FROM_ID: usize = 24;
+
+const fn multiply(mut a: u32, b: u32) -> u32 {
+    let (mut product, mut bit) = (0, ONE);
+    while bit != 0 {
+        product ^= if b & bit != 0 { a } else { 0 };
+        a = a >> 1 ^ if a & 1 != 0 { POLYNOMIAL } else { 0 };
+        bit >>= 1;
+    }
+    product
+}
+
+const fn powers<const N: usize>(base: u32) -> [u32; N] {
+    let (mut table, mut index) = ([ONE; N], 1);
+    while index < N {
+        table[index] = multiply(table[index - 1], base);
+        index += 1;
+    }
+    table
+}
+
+static BACK_BY_BYTES: [u32; 257] = powers(powers::<9>(ONE_BIT_BACK)[8]);
+static BACK_BY_256: [u32; 64] = powers(BACK_BY_BYTES[256]);
+
+/// What each value of the ID's two bytes adds to the sum of the headers.
+static ID_BYTES: [[u32; 256]; 2] = {
+    let forward = powers::<{ FROM_ID + 1 }>(ONE >> 8)[FROM_ID];
+    let (mut table, mut byte) = ([[0; 256]; 2], 0);
+    while byte < 256 {
+        table[0][byte] = multiply(byte as u32, forward);
+        table[1][byte] = multiply((byte as u32) << 8, forward);
+        byte += 1;
+    }
+    table
+};

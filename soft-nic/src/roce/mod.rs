@@ -1,0 +1,67 @@
+//! RoCE v2, as pure state machines: no socket, thread, clock or `unsafe`. Time and packets come in
+//! as arguments, and memory is behind traits.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `opcode`, `packet`, `icrc` | The format of a packet |
+//! | `requester`, `completer` | Cuts requests into packets, and reads the answers |
+//! | `pace` | How much may be unanswered, and for how long |
+//! | `responder` | Carries requests out once and in order, and answers them |
+//! | `cm` | The connection manager |
+//! | `faults` | Loses, repeats, reorders, corrupts and delays packets, from a seed |
+//! | `tally` | What is counted |
+
+#![forbid(unsafe_code)]
+
+pub(crate) mod cm;
+mod completer;
+pub(crate) mod faults;
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(test, allow(unreachable_pub, reason = "only a fuzzer's build exports it"))]
+pub mod fuzz;
+pub(crate) mod icrc;
+pub(crate) mod opcode;
+mod pace;
+pub(crate) mod packet;
+pub(crate) mod requester;
+pub(crate) mod responder;
+pub(crate) mod tally;
+#[cfg(test)]
+mod tests;
+
+use packet::Header;
+use tally::Count;
+
+/// The UDP port that every packet goes to.
+pub(crate) const PORT: u16 = 4791;
+
+/// Where a state machine puts its packets.
+pub(crate) trait Sink {
+    /// Sends a packet with `length` bytes of payload, unless `fill` fails to provide them.
+    fn send<E>(
+        &mut self,
+        header: &Header,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E>;
+
+    fn count(&mut self, what: Count);
+
+    #[inline]
+    fn send_bare(&mut self, header: &Header) {
+        let Ok(()) = self.send::<std::convert::Infallible>(header, 0, |_| Ok(()));
+    }
+}
+
+/// How far the sequence number `psn` is ahead of `from`, both taken to 24 bits. Half of all
+/// numbers count as behind.
+#[inline]
+fn distance(from: u32, psn: u32) -> i32 {
+    (psn.wrapping_sub(from) << 8) as i32 >> 8
+}
+
+/// The packets of a message. An empty one has one too.
+#[inline]
+fn packets(length: u32, mtu_bits: u32) -> u32 {
+    (length.saturating_sub(1) >> mtu_bits) + 1
+}

@@ -1,0 +1,381 @@
+//! The sending half of a connection: cuts requests into packets, and sends them again if need be.
+//!
+//! Packets are numbered with 64 bits here, of which the wire has the low 24. A read takes a number
+//! for each packet of its answer.
+
+use super::opcode::Code;
+use super::pace::{RoundTrip, Window};
+use super::packet::Header;
+use super::tally::Count;
+use super::{Sink, packets};
+use crate::fault::{Cause, Fault};
+use ferroce_driver::timers::ack_timeout;
+use ferroce_driver::{Opcode, Psn, QpAttributes, QpNumber, SendFlags, Status, Transport};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// A long read is asked for in parts of so many packets, so that its answer keeps to the window.
+const READ_PACKETS: u64 = 30;
+/// The most packets in one turn. Only UC, which has no window, comes near it.
+const TURN: u32 = 1024;
+/// A peer in software may lose its processor for this long, so no timeout is shorter.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(32);
+const LONGEST_BETWEEN_PROBES: Duration = Duration::from_millis(250);
+
+/// A request whose local side has been checked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
+    pub(crate) opcode: Opcode,
+    pub(crate) flags: SendFlags,
+    pub(crate) length: u32,
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+    pub(crate) operands: [u64; 2],
+    pub(crate) extra: u32,
+}
+
+/// The requests behind a requester. The first is the oldest that has not ended.
+pub(crate) trait Requests {
+    /// Reads a request's memory.
+    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), Fault>;
+    /// Writes to the first one's.
+    fn scatter(&mut self, offset: u32, from: &[u8]) -> Result<(), Fault>;
+    /// The first one has succeeded.
+    fn end(&mut self, length: u32);
+}
+
+pub(super) struct Entry {
+    pub(super) work: Work,
+    pub(super) first: u64,
+    pub(super) end: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Settings {
+    dest_qp: QpNumber,
+    pub(super) mtu_bits: u32,
+    max_fetches: usize,
+    timeout: Option<Duration>,
+    retry_count: u8,
+    pub(super) rnr_retry: u8,
+}
+
+/// `answered <= next <= sent <= taken`.
+pub(crate) struct Requester {
+    transport: Transport,
+    pub(super) settings: Settings,
+    pub(super) entries: VecDeque<Entry>,
+    /// The first packet that is not answered.
+    pub(super) answered: u64,
+    /// The packet to send next, and the index of its entry.
+    pub(super) next: u64,
+    pub(super) cursor: usize,
+    /// The first packet that has never been sent.
+    pub(super) sent: u64,
+    /// The first packet that no entry has.
+    taken: u64,
+    /// An answer is due for the packets before this.
+    pub(super) asked: u64,
+    /// The end of each read and atomic in flight.
+    pub(super) fetches: VecDeque<u64>,
+    pub(super) window: Window,
+    pub(super) round_trip: RoundTrip,
+    pub(super) recovery: Recovery,
+    /// When a packet last went out, or an answer made progress.
+    pub(super) last_news: Instant,
+}
+
+/// What has been tried since the last progress.
+#[derive(Default)]
+pub(super) struct Recovery {
+    pub(super) timeout_at: Option<Instant>,
+    pub(super) timeouts: u8,
+    pub(super) probes: u32,
+    pub(super) rewound_at: Option<Instant>,
+    /// The peer had no receive. Nothing is sent until then, and after it only one packet.
+    pub(super) held_until: Option<Instant>,
+    pub(super) rnr_naks: u32,
+}
+
+impl Requester {
+    /// `depth` is the most requests, and `window` the most packets, that it will have unanswered.
+    pub(crate) fn new(transport: Transport, depth: u32, window: u32, now: Instant) -> Self {
+        Self {
+            transport,
+            settings: Settings::default(),
+            entries: VecDeque::with_capacity(depth as usize),
+            answered: 0,
+            next: 0,
+            cursor: 0,
+            sent: 0,
+            taken: 0,
+            asked: 0,
+            fetches: VecDeque::with_capacity(16),
+            window: Window::new(window),
+            round_trip: RoundTrip::default(),
+            recovery: Recovery::default(),
+            last_news: now,
+        }
+    }
+
+    pub(crate) fn configure(&mut self, attributes: &QpAttributes) {
+        self.settings = Settings {
+            dest_qp: attributes.dest_qpn.unwrap_or_default(),
+            mtu_bits: attributes.path_mtu.map_or(8, |mtu| mtu.bytes().ilog2()),
+            // Adapters read 0 as 1.
+            max_fetches: attributes.max_rd_atomic.unwrap_or(0).max(1).into(),
+            timeout: attributes.timeout.and_then(ack_timeout).map(|t| t.max(SHORTEST_TIMEOUT)),
+            retry_count: attributes.retry_count.unwrap_or(0),
+            rnr_retry: attributes.rnr_retry.unwrap_or(0),
+        };
+    }
+
+    /// Forgets its requests, and goes on from `psn`.
+    pub(crate) fn restart(&mut self, psn: Psn) {
+        self.entries.clear();
+        self.fetches.clear();
+        self.round_trip.spoil();
+        (self.cursor, self.recovery) = (0, Recovery::default());
+        [self.answered, self.next, self.sent, self.taken, self.asked] = [psn.0.into(); 5];
+    }
+
+    /// The number that the next request's first packet gets.
+    pub(crate) fn next_psn(&self) -> Psn {
+        Psn(self.taken as u32 & Psn::MAX.0)
+    }
+
+    /// The requests that it has been given, and has not ended.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, work: Work) {
+        let first = self.taken;
+        self.taken += u64::from(packets(work.length, self.settings.mtu_bits));
+        self.entries.push_back(Entry { work, first, end: self.taken });
+    }
+
+    /// Acts on its timers, and sends what it may. With `hurry`, it asks at once for the answers
+    /// that it would otherwise let gather. An error is the first request's, and ends the connection.
+    #[inline]
+    pub(crate) fn transmit(
+        &mut self,
+        now: Instant,
+        hurry: bool,
+        requests: &mut impl Requests,
+        sink: &mut impl Sink,
+    ) -> Result<(), Fault> {
+        if self.recovery.held_until.is_some_and(|until| now < until) {
+            return Ok(());
+        }
+        // A new packet does the work of a probe.
+        let has_news = self.next == self.sent && self.may_send();
+        if self.recovery.timeout_at.is_some_and(|at| now >= at) {
+            self.time_out(sink)?;
+        } else if !has_news && self.answered < self.next && now >= self.probe_at() {
+            self.probe(now, requests, sink);
+        }
+        for _ in 0..TURN {
+            if !self.may_send() {
+                break;
+            }
+            match self.send_next(now, requests, sink) {
+                Ok(()) => {}
+                Err(fault) if self.cursor == 0 => return Err(fault),
+                // It must not end before the requests in front of it.
+                Err(_) => break,
+            }
+        }
+        if (hurry || self.next < self.taken) && self.asked.max(self.answered) < self.next {
+            self.ask_again(now, requests, sink);
+        }
+        Ok(())
+    }
+
+    /// When `transmit` next has something to do, unless an answer comes first.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        match self.answered < self.next {
+            true => Some(self.probe_at().min(self.recovery.timeout_at.unwrap_or(self.probe_at()))),
+            false if self.entries.is_empty() => None,
+            false => Some(self.recovery.held_until.unwrap_or(self.last_news)),
+        }
+    }
+
+    #[inline]
+    fn probe_at(&self) -> Instant {
+        let longest = self.settings.timeout.map_or(Duration::MAX, |timeout| timeout / 8);
+        self.last_news + self.round_trip.patience(longest.min(LONGEST_BETWEEN_PROBES))
+    }
+
+    #[inline]
+    fn limit(&self) -> u64 {
+        if self.recovery.held_until.is_some() { 1 } else { self.window.packets().into() }
+    }
+
+    #[inline]
+    fn may_send(&self) -> bool {
+        let Some(entry) = self.entries.get(self.cursor) else { return false };
+        let in_flight = self.next - self.answered;
+        let is_fenced = entry.work.flags.contains(SendFlags::FENCE) && self.next == entry.first;
+        let most_fetches = match entry.work.opcode.fetches() {
+            _ if is_fenced => 1,
+            true => self.settings.max_fetches,
+            false => usize::MAX,
+        };
+        in_flight < self.limit() && self.fetches.len() < most_fetches
+    }
+
+    #[inline]
+    fn send_next(
+        &mut self,
+        now: Instant,
+        requests: &mut impl Requests,
+        sink: &mut impl Sink,
+    ) -> Result<(), Fault> {
+        let (sequence, entry) = (self.next, &self.entries[self.cursor]);
+        let (end, Work { opcode, flags, length, .. }) = (entry.end, entry.work);
+        let asks = self.transport == Transport::Rc
+            && (opcode.fetches()
+                || (sequence + 1 == end && flags.contains(SendFlags::SIGNALED))
+                || sequence + 1 - self.asked.max(self.answered) >= self.limit().div_ceil(2)
+                || sequence + 1 - self.answered >= self.limit());
+        self.next = self.send(self.cursor, sequence, asks, requests, sink)?;
+        self.cursor += usize::from(self.next == end);
+        self.last_news = now;
+        if opcode.fetches() {
+            self.fetches.push_back(self.next);
+        }
+        if asks {
+            self.note_asking(now);
+        }
+        if sequence < self.sent {
+            sink.count(Count::Retransmitted);
+        } else if asks {
+            self.round_trip.sent(sequence, now);
+        }
+        self.sent = self.sent.max(self.next);
+        if self.transport != Transport::Rc {
+            self.answered = self.next;
+            if self.next == end {
+                self.end_first(length, requests);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn end_first(&mut self, length: u32, requests: &mut impl Requests) {
+        self.entries.pop_front();
+        self.cursor = self.cursor.saturating_sub(1);
+        requests.end(length);
+    }
+
+    #[inline]
+    fn note_asking(&mut self, now: Instant) {
+        self.asked = self.next;
+        if self.recovery.timeout_at.is_none() {
+            self.start_timeout(now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn start_timeout(&mut self, now: Instant) {
+        self.recovery.timeout_at = self.settings.timeout.map(|timeout| now + timeout);
+    }
+
+    /// Sends the packet `sequence` of an entry, and returns the number of the one after it.
+    #[inline(always)]
+    fn send(
+        &self,
+        index: usize,
+        sequence: u64,
+        asks: bool,
+        requests: &mut impl Requests,
+        sink: &mut impl Sink,
+    ) -> Result<u64, Fault> {
+        let (Entry { work, first, end }, bits) = (&self.entries[index], self.settings.mtu_bits);
+        // A read that is asked for again must lie within the part that was asked for before.
+        let after = match work.opcode {
+            Opcode::READ => {
+                (first + (sequence - first + 1).next_multiple_of(READ_PACKETS)).min(*end)
+            }
+            _ => sequence + 1,
+        };
+        let offset = ((sequence - first) << bits) as u32;
+        let bytes = (work.length - offset).min(((after - sequence) << bits) as u32);
+        let code = Code::of_request(self.transport, work.opcode, sequence == *first, after == *end);
+        let [operand, swap] = work.operands;
+        let takes_receive = work.opcode.is_send() || work.opcode == Opcode::WRITE_WITH_IMMEDIATE;
+        let (swap_or_add, compare) =
+            if work.opcode == Opcode::COMPARE_AND_SWAP { (swap, operand) } else { (operand, 0) };
+        let header = Header {
+            solicited: after == *end && takes_receive && work.flags.contains(SendFlags::SOLICITED),
+            ack_request: asks,
+            address: work.address.wrapping_add(offset.into()),
+            key: work.key,
+            length: if work.opcode == Opcode::READ { bytes } else { work.length },
+            swap_or_add,
+            compare,
+            extra: Header::swap_extra(code, work.extra),
+            ..Header::new(code, self.settings.dest_qp, sequence as u32)
+        };
+        match work.opcode.fetches() {
+            true => sink.send_bare(&header),
+            false => {
+                sink.send(&header, bytes as usize, |into| requests.gather(index, offset, into))?
+            }
+        }
+        Ok(after)
+    }
+
+    /// Sends the newest packet again. The answer to that tells what is missing.
+    #[cold]
+    fn ask_again(&mut self, now: Instant, requests: &mut impl Requests, sink: &mut impl Sink) {
+        let newest = self.next - 1;
+        let index = self.entries.partition_point(|entry| entry.end <= newest);
+        sink.count(Count::Probes);
+        // If its memory is gone, that shows when its turn comes again.
+        _ = self.send(index, newest, true, requests, sink);
+        self.last_news = now;
+        self.note_asking(now);
+    }
+
+    /// Recovers from a lost tail, answer or NAK. It spends no retry.
+    #[cold]
+    fn probe(&mut self, now: Instant, requests: &mut impl Requests, sink: &mut impl Sink) {
+        self.recovery.rewound_at = None;
+        if self.asked > self.answered {
+            self.round_trip.probed();
+            self.recovery.probes += 1;
+        }
+        if self.recovery.probes <= 1 {
+            return self.ask_again(now, requests, sink);
+        }
+        // Other responders send one NAK for a gap, and then say nothing until it is filled.
+        sink.count(Count::Probes);
+        self.window.collapse();
+        self.rewind();
+    }
+
+    #[cold]
+    fn time_out(&mut self, sink: &mut impl Sink) -> Result<(), Fault> {
+        sink.count(Count::Timeouts);
+        if self.recovery.timeouts >= self.settings.retry_count {
+            return Err(Fault::new(Status::RETRY_EXCEEDED, Cause::NoAnswer));
+        }
+        self.recovery.timeouts += 1;
+        (self.recovery.timeout_at, self.recovery.rewound_at) = (None, None);
+        self.window.collapse();
+        self.rewind();
+        Ok(())
+    }
+
+    /// Goes back to the first packet that is not answered.
+    pub(super) fn rewind(&mut self) {
+        (self.next, self.asked, self.cursor) = (self.answered, self.answered, 0);
+        self.fetches.clear();
+        self.round_trip.spoil();
+    }
+}

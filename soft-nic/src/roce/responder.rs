@@ -1,0 +1,346 @@
+//! The receiving half of a connection: carries each request out once and in order, and answers.
+//!
+//! Answers go out in the order of their numbers: first the results that are queued, and then one
+//! acknowledgement for all that has come since the last.
+
+use super::opcode::{Code, Traits};
+use super::packet::{Header, Syndrome};
+use super::tally::Count;
+use super::{Sink, distance, packets};
+use crate::fault::Cause;
+use crate::limits::{FETCHES, MESSAGE_BYTES};
+use crate::piece::{Piece, Refusal};
+use arrayvec::ArrayVec;
+use ferroce_driver::{Opcode, Psn, QpAttributes, QpNumber, Transport};
+
+/// The most packets of results in one turn. Another make of requester may ask for 2 GiB at once.
+const TURN: u32 = 256;
+
+/// The memory and the receives behind a responder.
+pub(crate) trait Target {
+    /// Carries out a piece of a send or a write.
+    fn store(&mut self, piece: &Piece, from: &[u8]) -> Result<(), Refusal>;
+    /// Carries out a piece of a read, or an atomic.
+    fn fetch(&mut self, piece: &Piece, into: &mut [u8]) -> Result<(), Refusal>;
+    /// Reports a refusal, and says whether that has ended the connection.
+    fn refuse(&mut self, refusal: Refusal, opcode: Option<Opcode>) -> bool;
+}
+
+pub(crate) struct Responder {
+    transport: Transport,
+    dest_qp: QpNumber,
+    mtu_bits: u32,
+    min_rnr_timer: u8,
+    expected: u32,
+    /// The requests that it has carried out.
+    msn: u32,
+    /// The send or write that has begun, with the offset of its next piece.
+    message: Option<Piece>,
+    /// After a NAK: how far ahead the last packet was.
+    gap: Option<i32>,
+    owed: Option<Syndrome>,
+    results: ArrayVec<Pending, FETCHES>,
+    /// The last atomics, each with its number and its result.
+    saved: ArrayVec<(u32, u64), FETCHES>,
+    /// The NAK that ended the connection, with its number.
+    last_word: Option<(u32, Syndrome)>,
+    is_stopped: bool,
+    /// Whether it has carried out a packet since its last acknowledgement.
+    has_news: bool,
+}
+
+/// A read or an atomic whose result has not all been sent.
+struct Pending {
+    psn: u32,
+    piece: Piece,
+    /// An atomic's result.
+    original: u64,
+    is_replay: bool,
+}
+
+impl Responder {
+    pub(crate) fn new(transport: Transport, attributes: &QpAttributes) -> Self {
+        Self {
+            transport,
+            dest_qp: attributes.dest_qpn.unwrap_or_default(),
+            mtu_bits: attributes.path_mtu.map_or(8, |mtu| mtu.bytes().ilog2()),
+            min_rnr_timer: attributes.min_rnr_timer.unwrap_or(0),
+            expected: attributes.rq_psn.unwrap_or_default().0,
+            msn: 0,
+            message: None,
+            gap: None,
+            owed: None,
+            results: ArrayVec::new(),
+            saved: ArrayVec::new(),
+            last_word: None,
+            is_stopped: false,
+            has_news: false,
+        }
+    }
+
+    pub(crate) fn configure(&mut self, changes: &QpAttributes) {
+        self.min_rnr_timer = changes.min_rnr_timer.unwrap_or(self.min_rnr_timer);
+    }
+
+    pub(crate) fn next_psn(&self) -> Psn {
+        Psn(self.expected & Psn::MAX.0)
+    }
+
+    /// Whether `transmit` has something to send.
+    #[inline]
+    pub(crate) fn owes_answers(&self) -> bool {
+        self.owed.is_some() || !self.results.is_empty()
+    }
+
+    /// For the error state: it touches no memory any more, and only repeats its acknowledgements.
+    pub(crate) fn stop(&mut self) {
+        self.is_stopped = true;
+        self.results.clear();
+    }
+
+    /// Has `transmit` acknowledge even the packets that did not ask for it.
+    pub(crate) fn acknowledge_all(&mut self) {
+        if self.has_news && self.transport == Transport::Rc {
+            self.owed.get_or_insert(Syndrome::ACK);
+        }
+    }
+
+    /// Takes a request's packet. Call `transmit` after a batch of them.
+    #[inline]
+    pub(crate) fn handle(
+        &mut self,
+        (header, payload): (&Header, &[u8]),
+        target: &mut impl Target,
+        sink: &mut impl Sink,
+    ) {
+        if self.is_stopped {
+            let is_known = self.last_word.is_some() || distance(self.expected, header.psn) < 0;
+            if is_known && header.ack_request && self.transport == Transport::Rc {
+                self.owed = Some(Syndrome::ACK);
+            }
+            return sink.count(Count::NotReady);
+        }
+        if self.transport != Transport::Rc && header.code.traits().contains(Traits::FIRST) {
+            // A new message makes up for whatever was lost.
+            (self.expected, self.message) = (header.psn, None);
+        }
+        match distance(self.expected, header.psn) {
+            0 => {
+                if let Err(refusal) = self.carry_out(header, payload, target) {
+                    self.refuse(refusal, header.psn, header.code.verb(), target, sink);
+                }
+            }
+            _ if self.transport != Transport::Rc => {
+                self.message = None;
+                sink.count(Count::OutOfSequence);
+            }
+            ..0 => self.repeat(header, sink),
+            ahead => {
+                sink.count(Count::OutOfSequence);
+                // One NAK for each pass of the requester's. A number that does not rise starts one.
+                if self.gap.replace(ahead).is_none_or(|last| ahead <= last) {
+                    self.owed = self.owed.filter(|owed| *owed != Syndrome::ACK);
+                    self.owed.get_or_insert(Syndrome::OUT_OF_SEQUENCE);
+                }
+            }
+        }
+        if !self.results.is_empty() {
+            self.send_results(target, sink);
+        }
+    }
+
+    /// Takes the packet that is next in order.
+    #[inline]
+    fn carry_out(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        target: &mut impl Target,
+    ) -> Result<(), Refusal> {
+        let mut piece = self.check_order(header)?;
+        let mut taken = 1;
+        if piece.opcode.fetches() {
+            if self.results.is_full() {
+                return Err(Refusal::Invalid(Cause::TooManyFetches));
+            }
+            let mut original = [0; 8];
+            if piece.opcode.is_atomic() {
+                target.fetch(&piece, &mut original)?;
+                self.save(header.psn, u64::from_ne_bytes(original));
+            }
+            let (psn, original) = (header.psn, u64::from_ne_bytes(original));
+            self.results.push(Pending { psn, piece, original, is_replay: false });
+            (taken, self.owed) = (packets(piece.length, self.mtu_bits), None);
+        } else {
+            let end = self.check_length(&mut piece, payload.len())?;
+            target.store(&piece, payload)?;
+            self.message = (!piece.is_last).then_some(Piece { offset: end, ..piece });
+            self.has_news = true;
+            let owes = header.ack_request || self.owed.is_some();
+            self.owed = (owes && self.transport == Transport::Rc).then_some(Syndrome::ACK);
+        }
+        self.msn = self.msn.wrapping_add(piece.is_last.into());
+        (self.expected, self.gap) = (self.expected.wrapping_add(taken), None);
+        Ok(())
+    }
+
+    /// A first packet must follow a last one, and any other one of its own kind.
+    #[inline]
+    fn check_order(&self, header: &Header) -> Result<Piece, Refusal> {
+        let traits = header.code.traits();
+        let opcode = header.code.verb().ok_or(Refusal::Invalid(Cause::UnknownOpcode))?;
+        let start = match (self.message, traits.contains(Traits::FIRST)) {
+            (None, true) if header.length <= MESSAGE_BYTES => first_piece(header, opcode),
+            (None, true) => return Err(Refusal::Invalid(Cause::TooLong)),
+            (Some(begun), false) if begun.opcode.is_send() == opcode.is_send() => begun,
+            _ => return Err(Refusal::Invalid(Cause::OpcodeOrder)),
+        };
+        let (is_last, extra) =
+            (traits.contains(Traits::LAST), Header::swap_extra(header.code, header.extra));
+        Ok(Piece { opcode, is_last, extra, solicited: header.solicited, ..start })
+    }
+
+    /// Every packet but the last is full, and a write is as long as it said. Returns where it ends.
+    #[inline]
+    fn check_length(&self, piece: &mut Piece, bytes: usize) -> Result<u32, Refusal> {
+        let mtu = 1 << self.mtu_bits;
+        if bytes > mtu || (bytes < mtu && !piece.is_last) {
+            return Err(Refusal::Invalid(Cause::WrongMtu));
+        }
+        let end = piece.offset + bytes as u32;
+        match piece.opcode.is_send() {
+            true if end <= MESSAGE_BYTES => piece.length = end,
+            true => return Err(Refusal::Invalid(Cause::TooLong)),
+            false if end <= piece.length && (end == piece.length) == piece.is_last => {}
+            false => return Err(Refusal::Invalid(Cause::WrongLength)),
+        }
+        Ok(end)
+    }
+
+    fn save(&mut self, psn: u32, original: u64) {
+        // The same number comes round again after 2^24 packets.
+        self.saved.retain(|(saved, _)| *saved != psn);
+        if self.saved.is_full() {
+            self.saved.remove(0);
+        }
+        self.saved.push((psn, original));
+    }
+
+    /// Answers a packet that it has had before: a read from memory, and an atomic as it did then.
+    #[cold]
+    fn repeat(&mut self, header: &Header, sink: &mut impl Sink) {
+        sink.count(Count::Duplicate);
+        let Some(opcode) = header.code.verb().filter(|opcode| opcode.fetches()) else {
+            if header.ack_request {
+                self.owed.get_or_insert(Syndrome::ACK);
+            }
+            return;
+        };
+        let (psn, piece) = (header.psn, first_piece(header, opcode));
+        let original = match opcode {
+            Opcode::READ => (packets(piece.length, self.mtu_bits) as i32
+                <= distance(psn, self.expected))
+            .then_some(0),
+            _ => self.saved.iter().find(|(saved, _)| *saved == psn).map(|(_, original)| *original),
+        };
+        let Some(original) = original else { return };
+        // The requester has gone back, and will ask for the later ones again.
+        self.results.retain(|pending| distance(psn, pending.psn) < 0);
+        _ = self.results.try_push(Pending { psn, piece, original, is_replay: true });
+    }
+
+    #[cold]
+    fn refuse(
+        &mut self,
+        refusal: Refusal,
+        psn: u32,
+        opcode: Option<Opcode>,
+        target: &mut impl Target,
+        sink: &mut impl Sink,
+    ) {
+        sink.count(if refusal == Refusal::NoReceive { Count::NoReceive } else { Count::Refused });
+        let has_failed = target.refuse(refusal, opcode);
+        if self.transport != Transport::Rc {
+            self.message = None;
+        } else if has_failed {
+            self.stop();
+            self.last_word = Some((psn, Syndrome::failed(refusal.reply().status())));
+            self.owed = Some(Syndrome::ACK);
+        } else {
+            (self.owed, self.gap) = (Some(Syndrome::no_receive(self.min_rnr_timer)), Some(0));
+        }
+    }
+
+    /// Sends what it owes, or a turn's worth of that.
+    #[inline]
+    pub(crate) fn transmit(&mut self, target: &mut impl Target, sink: &mut impl Sink) {
+        if !self.results.is_empty() {
+            self.send_results(target, sink);
+        }
+        if let Some(owed) = self.owed.take_if(|_| self.results.is_empty()) {
+            self.has_news = false;
+            let psn = self.expected.wrapping_sub((owed == Syndrome::ACK).into());
+            let (psn, syndrome) = self.last_word.unwrap_or((psn, owed));
+            sink.send_bare(&self.answer(Code::ACKNOWLEDGE, psn, syndrome));
+        }
+    }
+
+    #[inline]
+    fn answer(&self, code: Code, psn: u32, syndrome: Syndrome) -> Header {
+        Header { syndrome, msn: self.msn, ..Header::new(code, self.dest_qp, psn) }
+    }
+
+    fn send_results(&mut self, target: &mut impl Target, sink: &mut impl Sink) {
+        for _ in 0..TURN {
+            let Some(&Pending { psn, piece, original, is_replay }) = self.results.first() else {
+                return;
+            };
+            let bytes = (piece.length - piece.offset).min(1 << self.mtu_bits);
+            let mut is_done = piece.offset + bytes == piece.length;
+            if piece.opcode.is_atomic() {
+                let header = self.answer(Code::ATOMIC_RESPONSE, psn, Syndrome::ACK);
+                sink.send_bare(&Header { original, ..header });
+            } else {
+                let code = Code::of_read_response(piece.offset == 0, is_done);
+                let header = self.answer(code, psn, Syndrome::ACK);
+                match sink.send(&header, bytes as usize, |into| target.fetch(&piece, into)) {
+                    Ok(()) => {}
+                    // This may be a stray copy of a read that ended before its key did.
+                    Err(refusal) if is_replay => {
+                        let syndrome = Syndrome::failed(refusal.reply().status());
+                        sink.send_bare(&self.answer(Code::ACKNOWLEDGE, psn, syndrome));
+                        is_done = true;
+                    }
+                    Err(refusal) => {
+                        return self.refuse(refusal, psn, Some(Opcode::READ), target, sink);
+                    }
+                }
+            }
+            let pending = &mut self.results[0];
+            (pending.psn, pending.piece.offset) = (psn.wrapping_add(1), piece.offset + bytes);
+            if is_done {
+                self.results.remove(0);
+            }
+        }
+    }
+}
+
+#[inline]
+fn first_piece(header: &Header, opcode: Opcode) -> Piece {
+    let operands = match opcode {
+        Opcode::COMPARE_AND_SWAP => [header.compare, header.swap_or_add],
+        _ => [header.swap_or_add, 0],
+    };
+    Piece {
+        opcode,
+        offset: 0,
+        length: if opcode.is_atomic() { 8 } else { header.length },
+        is_last: true,
+        address: header.address,
+        key: header.key,
+        operands,
+        extra: 0,
+        solicited: false,
+        suspect: false,
+    }
+}

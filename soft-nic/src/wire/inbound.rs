@@ -1,0 +1,373 @@
+//! Takes each packet that comes to its owner: a queue pair, the connection manager, or another
+//! process on the port. What it cannot take is counted by its cause.
+
+use super::manager::{self, Owner};
+use super::outbound::Batch;
+use super::port::Port;
+use super::tap::Tap;
+use super::{Source, endpoint};
+use crate::completion::Driver;
+use crate::limits::{index_of, slot_of};
+use crate::nic::Nic;
+use crate::os::{Datagrams, Marks};
+use crate::queue_pair::Qp;
+use crate::roce::cm::{self, message::Message};
+use crate::roce::icrc::{Envelope, Icrc};
+use crate::roce::opcode::Traits;
+use crate::roce::packet::{self, BTH_BYTES, Header, ICRC_BYTES, MULTICAST_QP, PKEY};
+use crate::roce::tally::Count;
+use ferroce_driver::{QpNumber, Transport};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+/// What the IP and UDP headers say of a packet.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    pub(crate) envelope: Envelope,
+    pub(super) marks: Marks,
+}
+
+impl Arrival {
+    pub(super) fn new(from: SocketAddr, to: IpAddr, marks: Marks) -> Self {
+        Self { envelope: Envelope { from: from.ip(), from_port: from.port(), to }, marks }
+    }
+}
+
+/// A packet that is whole, with its IPv4 ID.
+pub(crate) struct Packet<'a> {
+    pub(crate) header: Header,
+    pub(crate) payload: &'a [u8],
+    pub(crate) arrival: &'a Arrival,
+    pub(super) id: u16,
+}
+
+pub(super) struct Reception {
+    pub(super) sources: Vec<Source>,
+    /// It is taken out while its packets are dealt with.
+    datagrams: Option<Box<Datagrams>>,
+    icrc: Icrc,
+    /// Responders' answers. They leave before the lock is released.
+    answers: Batch,
+    /// The queue pair of the last packet, and whether it has had requests, and responses.
+    current: Option<Arc<Qp>>,
+    has_had: [bool; 2],
+    /// Those with more results than one turn sends.
+    busy: Vec<Arc<Qp>>,
+    /// What other processes have passed on.
+    strays: Vec<(Arc<Port>, Arrival, Vec<u8>)>,
+    by: Driver,
+}
+
+impl Default for Reception {
+    fn default() -> Self {
+        let (sources, icrc, answers, current, has_had, busy, strays) = Default::default();
+        let (datagrams, by) = (Some(Box::new(Datagrams::new())), Driver::Program);
+        Self { sources, datagrams, icrc, answers, current, has_had, busy, strays, by }
+    }
+}
+
+impl Reception {
+    /// Reads each socket once, and says how many datagrams that gave.
+    #[inline]
+    pub(super) fn pump(&mut self, nic: &Nic, by: Driver) -> usize {
+        let Some(mut datagrams) = self.datagrams.take() else { return 0 };
+        let (sources, mut found) = (std::mem::take(&mut self.sources), 0);
+        self.by = by;
+        for source in &sources {
+            let count = source.socket().receive(&mut datagrams);
+            (0..count).for_each(|index| self.take_datagram(nic, source, &mut datagrams, index));
+            found += count;
+        }
+        (self.datagrams, self.sources) = (Some(datagrams), sources);
+        if found + self.busy.len() + self.strays.len() > 0 {
+            self.finish(nic, by);
+        }
+        found
+    }
+
+    fn take_datagram(
+        &mut self,
+        nic: &Nic,
+        source: &Source,
+        datagrams: &mut Datagrams,
+        index: usize,
+    ) {
+        let datagram = datagrams.take(index);
+        let to = source.multicast.as_ref().map_or(source.port.address(), |member| member.group);
+        let arrival = Arrival::new(datagram.from, to, datagram.marks);
+        let (is_large, packets) =
+            (datagram.bytes.len() > 16 << 10, datagram.bytes.chunks_mut(datagram.segment));
+        nic.wire.add(Count::Received, packets.len().max(1));
+        if packets.len() == 0 {
+            nic.wire.add(Count::Malformed, 1);
+        }
+        for (id, packet) in (0..).zip(packets) {
+            let Some(membership) = &source.multicast else {
+                self.route(nic, &source.port, &arrival, (id, false), packet);
+                continue;
+            };
+            for qp in membership.qps.lock().unwrap().iter() {
+                self.turn_to(nic, Some(qp.clone()));
+                self.offer(nic, &arrival, id, &mut packet.to_vec());
+            }
+        }
+        if is_large {
+            // The sender's window should not wait for the rest.
+            self.settle(nic);
+            self.answers.flush(&nic.wire);
+        }
+    }
+
+    /// Finds out whom a packet is for. `id` is its likely IPv4 ID.
+    #[inline]
+    fn route(
+        &mut self,
+        nic: &Nic,
+        port: &Arc<Port>,
+        arrival: &Arrival,
+        (id, is_stray): (u16, bool),
+        packet: &mut [u8],
+    ) {
+        let Some(number) =
+            packet::dest_qp(packet).filter(|_| packet.len() >= BTH_BYTES + ICRC_BYTES)
+        else {
+            return nic.wire.add(Count::Malformed, 1);
+        };
+        if self.find(nic, number) {
+            return self.offer(nic, arrival, id, packet);
+        }
+        if number == cm::QP {
+            return self.route_to_manager(nic, port, arrival, is_stray, packet);
+        }
+        let is_taken = match number.0 {
+            0 if arrival.envelope.from == port.address() => {
+                let (mut group, now) = (port.group.lock().unwrap(), Instant::now());
+                let is_probe = group.take_probe(now, &port.set, packet);
+                nic.wire.schedule(group.keep_time(now, &port.udp));
+                is_probe
+            }
+            _ => !is_stray && forward(nic, port, slot_of(number), arrival, packet),
+        };
+        if !is_taken {
+            let is_intact = self.icrc.check(&arrival.envelope, id, packet).is_some();
+            nic.wire.add(if is_intact { Count::NoQueuePair } else { Count::BadIcrc }, 1);
+        }
+    }
+
+    /// Makes the queue pair `number` the current one, and says whether this process has it.
+    #[inline]
+    fn find(&mut self, nic: &Nic, number: QpNumber) -> bool {
+        if self.current.as_ref().is_none_or(|qp| qp.number != number) {
+            self.turn_to(nic, nic.qps.get(index_of(number)).filter(|qp| qp.number == number));
+        }
+        self.current.is_some()
+    }
+
+    fn turn_to(&mut self, nic: &Nic, qp: Option<Arc<Qp>>) {
+        self.settle(nic);
+        self.current = qp;
+    }
+
+    /// Takes a packet through the current queue pair's faults, and then to it.
+    #[inline]
+    fn offer(&mut self, nic: &Nic, arrival: &Arrival, id: u16, packet: &mut [u8]) {
+        let Some(qp) = &self.current else { return };
+        if packet.len() < BTH_BYTES {
+            return nic.wire.add(Count::Malformed, 1);
+        }
+        if qp
+            .opening
+            .tap
+            .as_ref()
+            .is_none_or(|tap| tap.lets_in(&nic.wire, &(*arrival, qp.number), packet))
+            && let Err(cause) = self.deliver(nic, arrival, id, packet)
+        {
+            nic.wire.add(cause, 1);
+        }
+    }
+
+    #[inline]
+    fn deliver(
+        &mut self,
+        nic: &Nic,
+        arrival: &Arrival,
+        id: u16,
+        packet: &mut [u8],
+    ) -> Result<(), Count> {
+        let qp = self.current.as_ref().ok_or(Count::NoQueuePair)?;
+        let packet = check(&mut self.icrc, qp.opening.tap.as_deref(), arrival, id, packet)?;
+        let (header, traits) = (&packet.header, packet.header.code.traits());
+        let number = if arrival.envelope.to.is_multicast() { MULTICAST_QP } else { qp.number };
+        if header.dest_qp != number {
+            return Err(Count::NoQueuePair);
+        }
+        match header.code.transport() {
+            None => Err(Count::Malformed),
+            Some(transport) if transport != qp.transport => Err(Count::NotReady),
+            Some(Transport::Ud) => endpoint::take_datagram(qp, &packet),
+            _ if traits.intersects(Traits::RESPONSE) => {
+                self.has_had[1] = true;
+                qp.take_response(&packet)
+            }
+            _ => {
+                let is_one_sided = !traits.intersects(Traits::SEND | Traits::IMMEDIATE);
+                if is_one_sided && self.by == Driver::Agent && !self.has_had[0] {
+                    nic.wire.signs.needed.store(true, Relaxed);
+                }
+                self.has_had[0] = true;
+                endpoint::take_request(qp, &packet, &mut self.answers)
+            }
+        }
+    }
+
+    /// Has the current queue pair send what its packets have made due.
+    #[inline]
+    fn settle(&mut self, nic: &Nic) {
+        let ([requests, responses], Some(qp)) = (std::mem::take(&mut self.has_had), &self.current)
+        else {
+            return;
+        };
+        if requests
+            && endpoint::answer(qp, &mut self.answers)
+            && !self.busy.iter().any(|other| Arc::ptr_eq(other, qp))
+        {
+            self.busy.push(qp.clone());
+            nic.wire.schedule(Some(Instant::now()));
+        }
+        if responses {
+            qp.resume_after_responses(self.by);
+        }
+    }
+
+    /// Deals with what is left over, and sends the answers.
+    pub(super) fn finish(&mut self, nic: &Nic, by: Driver) {
+        self.by = by;
+        while !self.strays.is_empty() {
+            for (port, arrival, mut packet) in std::mem::take(&mut self.strays) {
+                self.route(nic, &port, &arrival, (0, true), &mut packet);
+            }
+        }
+        self.turn_to(nic, None);
+        if !self.busy.is_empty() {
+            self.busy.retain(|qp| endpoint::answer(qp, &mut self.answers));
+            nic.wire.schedule(self.busy.first().map(|_| Instant::now()));
+        }
+        self.answers.flush(&nic.wire);
+    }
+
+    /// Hears the other processes on `port`. `finish` must follow.
+    pub(super) fn serve_group(&mut self, nic: &Nic, port: &Arc<Port>) {
+        let (mut group, now) = (port.group.lock().unwrap(), Instant::now());
+        let strays = group.serve(now, port.sockets()).into_iter();
+        self.strays.extend(strays.map(|(arrival, packet)| (port.clone(), arrival, packet)));
+        nic.wire.schedule(group.keep_time(now, &port.udp));
+    }
+
+    /// Delivers the packets that `tap` has held back until now. `finish` must follow.
+    pub(super) fn release(&mut self, nic: &Nic, tap: &Tap, now: Instant) {
+        while let Some(((arrival, number), mut packet)) = tap.take_due(&nic.wire, now) {
+            let mut ports = self.sources.iter().map(|source| &source.port);
+            let delivered = match ports.find(|port| port.address() == arrival.envelope.to).cloned()
+            {
+                Some(port) if number == cm::QP => {
+                    self.deliver_to_manager(nic, &port, Some(tap), &arrival, &mut packet)
+                }
+                _ => {
+                    self.find(nic, number);
+                    self.deliver(nic, &arrival, 0, &mut packet)
+                }
+            };
+            delivered.unwrap_or_else(|cause| nic.wire.add(cause, 1));
+        }
+    }
+
+    #[cold]
+    fn route_to_manager(
+        &mut self,
+        nic: &Nic,
+        port: &Arc<Port>,
+        arrival: &Arrival,
+        is_stray: bool,
+        packet: &mut [u8],
+    ) {
+        let message = Header::parse(packet).and_then(|(_, payload)| Message::parse(payload));
+        let owner =
+            message.map(|message| nic.wire.manager.lock().unwrap().owner(arrival, &message));
+        let pass_on = |slot| !is_stray && forward(nic, port, slot, arrival, packet);
+        let tap = match owner {
+            Some(Owner::Here(tap)) => tap,
+            Some(Owner::Slot(slot)) if pass_on(slot) => return,
+            Some(Owner::Anyone) if !is_stray => {
+                let others = port.group.lock().unwrap().others();
+                return others.into_iter().for_each(|slot| _ = pass_on(slot));
+            }
+            Some(Owner::Service(service)) if !is_stray => {
+                // A listener has told the others of itself before its program goes on.
+                self.serve_group(nic, port);
+                let server = port.group.lock().unwrap().server_of(service);
+                if server.is_some_and(pass_on) || manager::may_be_served(port.address(), service) {
+                    return;
+                }
+                None
+            }
+            _ => None,
+        };
+        if tap.as_ref().is_none_or(|tap| tap.lets_in(&nic.wire, &(*arrival, cm::QP), packet)) {
+            let delivered = self.deliver_to_manager(nic, port, tap.as_deref(), arrival, packet);
+            delivered.unwrap_or_else(|cause| nic.wire.add(cause, 1));
+        }
+    }
+
+    fn deliver_to_manager(
+        &mut self,
+        nic: &Nic,
+        port: &Arc<Port>,
+        tap: Option<&Tap>,
+        arrival: &Arrival,
+        packet: &mut [u8],
+    ) -> Result<(), Count> {
+        let Packet { header, payload, .. } = check(&mut self.icrc, tap, arrival, 0, packet)?;
+        let message =
+            Message::parse(payload).filter(|_| header.code.traits().contains(Traits::DETH));
+        let message = message.ok_or(Count::Malformed)?;
+        if header.qkey != cm::QKEY {
+            return Err(Count::BadQkey);
+        }
+        // A disconnection must not pass the acknowledgements before it.
+        self.answers.flush(&nic.wire);
+        nic.wire.manager.lock().unwrap().handle(&nic.wire, port, arrival, message);
+        Ok(())
+    }
+}
+
+/// Passes a packet on to the process in `slot`, and says whether there is one.
+fn forward(nic: &Nic, port: &Port, slot: u16, arrival: &Arrival, packet: &[u8]) -> bool {
+    let is_there = slot != nic.this.identity.slot
+        && port.group.lock().unwrap().forward(&port.set, slot, arrival, packet);
+    nic.wire.add(Count::Forwarded, is_there.into());
+    is_there
+}
+
+/// Captures a packet, and makes the checks that do not depend on whom it is for.
+#[inline(always)]
+fn check<'a>(
+    icrc: &mut Icrc,
+    tap: Option<&Tap>,
+    arrival: &'a Arrival,
+    guess: u16,
+    packet: &'a mut [u8],
+) -> Result<Packet<'a>, Count> {
+    let id = icrc.check(&arrival.envelope, guess, packet);
+    if let Some(capture) = tap.and_then(|tap| tap.capture.as_ref()) {
+        capture.record(false, arrival, id.unwrap_or(0), packet);
+    }
+    let id = id.ok_or(Count::BadIcrc)?;
+    let (header, payload) = Header::parse(packet).ok_or(Count::Malformed)?;
+    // This end is a full member, so the other need not be.
+    if header.pkey | 0x8000 != PKEY {
+        return Err(Count::BadPkey);
+    }
+    Ok(Packet { header, payload, arrival, id })
+}

@@ -1,0 +1,132 @@
+//! Gathers packets of one length for one process, and sends them with one system call.
+
+use super::Wire;
+use super::inbound::Arrival;
+use super::port::Route;
+use crate::limits::slot_of;
+use crate::os::DATAGRAM_BYTES;
+use crate::roce::Sink;
+use crate::roce::icrc::Icrc;
+use crate::roce::packet::Header;
+use crate::roce::tally::Count;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub(crate) struct Batch {
+    bytes: Box<[u8]>,
+    used: usize,
+    packets: usize,
+    /// The length of the first packet. A shorter one is the last.
+    segment: usize,
+    /// Where they go, and to which process there: the kernel does not part them between sockets.
+    route: Option<Arc<Route>>,
+    slot: u16,
+    icrc: Icrc,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        let (bytes, icrc) = (vec![0; DATAGRAM_BYTES].into(), Icrc::default());
+        Self { bytes, used: 0, packets: 0, segment: 0, route: None, slot: 0, icrc }
+    }
+}
+
+impl Batch {
+    /// Where a state machine puts its packets for `route`.
+    #[inline]
+    pub(crate) fn to<'a>(&'a mut self, wire: &'a Wire, route: &'a Arc<Route>) -> Outlet<'a> {
+        Outlet { batch: self, wire, route }
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self, wire: &Wire) {
+        if let Some(route) = self.route.take() {
+            let (used, packets) =
+                (std::mem::take(&mut self.used), std::mem::take(&mut self.packets));
+            send(wire, &route, &self.bytes[..used], self.segment, packets);
+            if let Some(tap) = &route.tap {
+                tap.send_due(wire);
+            }
+        }
+    }
+}
+
+#[inline]
+fn send(wire: &Wire, route: &Route, bytes: &[u8], segment: usize, packets: usize) {
+    if packets == 0 {
+        return;
+    }
+    match route.port.udp.send(&route.name, route.marks, bytes, segment) {
+        Ok(()) => wire.add(Count::Sent, packets),
+        Err(error) => {
+            tracing::debug!(%error, to = %route.envelope.to, "cannot send");
+            wire.add(Count::NotSent, packets);
+            if packets > 1 && error.raw_os_error() == Some(libc::EIO) {
+                route.port.segments.store(1, Relaxed);
+            }
+        }
+    }
+}
+
+/// Sends a packet that was held back, and so has lost its place in a batch.
+pub(super) fn send_late(wire: &Wire, route: &Route, packet: &mut [u8]) {
+    let mut icrc = Icrc::default();
+    if icrc.check(&route.envelope, 0, packet).is_some_and(|id| id != 0) {
+        icrc.seal(&route.envelope, 0, packet);
+    }
+    record(route, 0, packet);
+    send(wire, route, packet, packet.len(), 1);
+}
+
+fn record(route: &Route, id: u16, packet: &[u8]) {
+    let Some(capture) = route.tap.as_ref().and_then(|tap| tap.capture.as_ref()) else { return };
+    capture.record(true, &Arrival { envelope: route.envelope, marks: route.marks }, id, packet);
+}
+
+pub(crate) struct Outlet<'a> {
+    batch: &'a mut Batch,
+    wire: &'a Wire,
+    route: &'a Arc<Route>,
+}
+
+impl Sink for Outlet<'_> {
+    #[inline(always)]
+    fn send<E>(
+        &mut self,
+        header: &Header,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (Self { batch, wire, route }, slot) = (self, slot_of(header.dest_qp));
+        let bytes = header.packet_bytes(length);
+        let may_join = batch.route.as_ref().is_some_and(|old| Arc::ptr_eq(old, route))
+            && batch.slot == slot
+            && bytes <= batch.segment
+            && batch.used == batch.packets * batch.segment
+            && batch.used + bytes <= DATAGRAM_BYTES
+            && batch.packets < route.port.segments.load(Relaxed);
+        if !may_join {
+            batch.flush(wire);
+            (batch.route, batch.slot) = (Some(route.clone()), slot);
+        }
+        if batch.packets == 0 {
+            batch.segment = bytes;
+        }
+        let (packet, id) = (&mut batch.bytes[batch.used..][..bytes], batch.packets as u16);
+        fill(header.encode(length, packet))?;
+        batch.icrc.seal(&route.envelope, id, packet);
+        if let Some(tap) = &route.tap {
+            if !tap.lets_out(wire, route, packet) {
+                return Ok(());
+            }
+            record(route, id, packet);
+        }
+        (batch.used, batch.packets) = (batch.used + bytes, batch.packets + 1);
+        Ok(())
+    }
+
+    #[inline]
+    fn count(&mut self, what: Count) {
+        self.wire.add(what, 1);
+    }
+}

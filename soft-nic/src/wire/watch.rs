@@ -1,0 +1,142 @@
+//! When the agent reads the sockets.
+//!
+//! A thread that polls reads them itself, and waking the agent for each packet would only take its
+//! core away. So the agent sleeps on them only while nobody polls, while somebody sleeps, or while
+//! it is the one that finds one-sided requests, which no poller may be waiting for.
+
+use super::Source;
+use crate::completion::Driver;
+use crate::nic::Nic;
+use crate::shared::layout::LOOPBACKS;
+use crate::shared::sleep::Urgency;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+/// For so many ticks after it was needed, it goes on watching whoever polls.
+const AFTERGLOW: u32 = 8;
+
+/// What the program's threads and the agent tell each other.
+#[derive(Default)]
+pub(crate) struct Signs {
+    polled: AtomicBool,
+    /// A thread has gone to sleep, or the agent has found a one-sided request.
+    pub(super) needed: AtomicBool,
+    watching: AtomicBool,
+    pub(super) sources_changed: AtomicBool,
+}
+
+/// A program's thread takes the packets that have come.
+#[inline]
+pub(crate) fn drive(nic: &Nic, by: Driver) {
+    let (wire, signs) = (&nic.wire, &nic.wire.signs);
+    let found = wire.pump(nic, by);
+    if by == Driver::Sleeper {
+        signs.needed.store(true, SeqCst);
+        if !signs.watching.load(SeqCst) {
+            wire.call_agent(Urgency::Now);
+        }
+    } else if !signs.polled.load(Relaxed) && (found > 0 || !signs.watching.load(Relaxed)) {
+        signs.polled.store(true, Relaxed);
+        // An agent whose packets are all taken from under it would never notice.
+        wire.call_agent(Urgency::Lazy);
+    }
+}
+
+/// The agent's part.
+pub(crate) struct Watch {
+    sources: Vec<Source>,
+    was_polled: bool,
+    next_look: Instant,
+    needed_until: Instant,
+    watching: bool,
+    /// Whether the last sleep was ended by another process on a port.
+    pub(crate) has_notes: bool,
+}
+
+impl Watch {
+    pub(crate) fn new() -> Self {
+        let (now, sources) = (Instant::now(), Vec::new());
+        Self {
+            sources,
+            was_polled: false,
+            next_look: now,
+            needed_until: now,
+            watching: false,
+            has_notes: false,
+        }
+    }
+
+    /// Whether it must wake at every tick.
+    pub(crate) fn must_doze(&self) -> bool {
+        self.was_polled
+    }
+
+    /// Does what is due, and says how long it can sleep.
+    pub(crate) fn turn(&mut self, nic: &Nic, tick: Duration) -> Duration {
+        let (wire, signs) = (&nic.wire, &nic.wire.signs);
+        if nic.control.ports_wanted.load(Relaxed) != 0 {
+            open_for_peers(nic);
+        }
+        if !wire.is_open() {
+            return Duration::MAX;
+        }
+        if signs.sources_changed.swap(false, Acquire) {
+            self.sources.clone_from(&wire.sources.lock().unwrap());
+        }
+        let now = Instant::now();
+        if now >= self.next_look {
+            (self.was_polled, self.next_look) = (signs.polled.swap(false, Relaxed), now + tick / 2);
+        }
+        let found =
+            if self.watching || !self.was_polled { wire.pump(nic, Driver::Agent) } else { 0 };
+        signs.watching.store(false, SeqCst);
+        if signs.needed.swap(false, SeqCst) {
+            self.needed_until = now + AFTERGLOW * tick;
+        }
+        self.watching = !self.was_polled || now < self.needed_until;
+        signs.watching.store(self.watching, SeqCst);
+
+        let due = || wire.epoch + Duration::from_nanos(wire.due.load(SeqCst));
+        if std::mem::take(&mut self.has_notes) || now >= due() {
+            wire.due.store(u64::MAX, SeqCst);
+            self.keep_time(nic, now);
+        }
+        if found > 0 { Duration::ZERO } else { due().saturating_duration_since(now) }
+    }
+
+    fn keep_time(&self, nic: &Nic, now: Instant) {
+        let (wire, taps) = (&nic.wire, nic.wire.taps());
+        wire.with_reception(|reception| {
+            for source in self.sources.iter().filter(|source| source.multicast.is_none()) {
+                reception.serve_group(nic, &source.port);
+            }
+            for tap in &taps {
+                reception.release(nic, tap, now);
+            }
+            reception.finish(nic, Driver::Agent);
+        });
+        taps.iter().for_each(|tap| tap.send_due(wire));
+        wire.manager.lock().unwrap().keep_time(wire, now);
+    }
+
+    /// What to sleep on: the other processes on its ports, and then the sockets if it watches them.
+    pub(crate) fn descriptors(&self) -> [Vec<BorrowedFd<'_>>; 2] {
+        let ports = self.sources.iter().filter(|source| source.multicast.is_none());
+        let watched = self.sources.iter().filter(|_| self.watching);
+        [ports.map(|s| s.port.set.as_fd()).collect(), watched.map(|s| s.socket().as_fd()).collect()]
+    }
+}
+
+/// A peer on this host wants to send this process datagrams as packets.
+fn open_for_peers(nic: &Nic) {
+    let wanted = nic.control.ports_wanted.swap(0, Acquire);
+    for (bit, address) in LOOPBACKS.into_iter().enumerate() {
+        match (wanted >> bit & 1 == 1).then(|| nic.wire.port(nic, "take datagrams", address)) {
+            Some(Ok(port)) => port.report_marks(),
+            Some(Err(error)) => tracing::warn!(%error),
+            None => {}
+        }
+    }
+}
