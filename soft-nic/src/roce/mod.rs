@@ -10,6 +10,7 @@
 //! | `cm` | The connection manager |
 //! | `faults` | Loses, repeats, reorders, corrupts and delays packets, from a seed |
 //! | `tally` | What is counted |
+//! | `fuzz` | What the fuzzers run |
 
 #![forbid(unsafe_code)]
 

@@ -47,8 +47,9 @@ pub(super) struct Rig {
     pub(super) received: u64,
     /// The most messages in a round. Where a send must find a receive, it is those that are posted.
     pub(super) longest_round: u64,
-    /// Whether requests complete when TCP has them, and only a read shows that they have arrived.
-    pub(super) completes_early: bool,
+    /// A byte to read into, where requests complete when TCP has them and only a read shows that
+    /// they have arrived. siw may fail an empty one.
+    pub(super) receipt: Option<ExposedMemory>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -115,7 +116,9 @@ impl Rig {
         let cq = device.completion_queue(entries).context("too many requests; lower -q or -t")?;
 
         let header = if plan.connection == Connection::Ud { GRH_BYTES } else { 0 };
-        let access = if verb == Verb::Write { Access::REMOTE_WRITE } else { Access::empty() };
+        let completes_early = !verb.fetches() && device.gid().gid_type == GidType::Iwarp;
+        let mut access = if verb == Verb::Write { Access::REMOTE_WRITE } else { Access::empty() };
+        access.set(Access::REMOTE_READ, completes_early);
         let landing = exposed(&pd, &plan, access, header + bytes)?;
         let target = match verb {
             Verb::Read => exposed(&pd, &plan, Access::REMOTE_READ, bytes)?,
@@ -162,7 +165,9 @@ impl Rig {
             rounds_total: 0,
             received: 0,
             longest_round: if can_overrun { receive_depth.into() } else { u64::MAX },
-            completes_early: !verb.fetches() && device.gid().gid_type == GidType::Iwarp,
+            receipt: completes_early
+                .then(|| exposed(&pd, &plan, Access::empty(), 1))
+                .transpose()?,
         };
         if !is_inline && plan.posts(side) {
             rig.stock(&pd, send_depth)?;

@@ -4,7 +4,7 @@ use super::plan::{Connection, Verb};
 use super::rig::{Lane, Rig};
 use super::watchdog::{NAP, Watchdog};
 use anyhow::{Context, Result, ensure};
-use ferroce::{Destination, Memory, QueuePair, RemoteSlice, Request, Source};
+use ferroce::{Destination, ExposedMemory, Operation, QueuePair, RemoteSlice, Request, Source};
 use std::time::{Duration, Instant};
 
 /// Posts `count` requests on each queue pair if this side posts, and takes the other side's sends.
@@ -17,11 +17,13 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
     let mut unposted = vec![if posts { count } else { 0 }; rig.lanes.len()];
     let (mut unfinished, mut expected) = (total * u64::from(posts), total * u64::from(receives));
     let (start, mut took) = (Instant::now(), None);
-    let mut must_confirm = posts && rig.completes_early;
+    let mut receipt = rig.receipt.clone().filter(|_| posts);
 
     loop {
-        if unfinished == 0 && std::mem::take(&mut must_confirm) {
-            unfinished = confirm(&mut rig.lanes)?;
+        if unfinished == 0
+            && let Some(receipt) = receipt.take()
+        {
+            unfinished = confirm(&mut rig.lanes, &receipt, rig.remote)?;
         }
         if unfinished == 0 && took.is_none() {
             took = Some(start.elapsed());
@@ -61,11 +63,11 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
                     (expected, rig.received) = (expected.saturating_sub(1), rig.received + 1);
                 } else {
                     unfinished -= 1;
-                    if rig.inline.is_none() {
-                        match completion.into_memory() {
-                            Memory::None => {}
-                            memory => lane.idle.push(memory),
-                        }
+                    let is_receipt = || {
+                        completion.operation() == Operation::READ && plan.test.verb != Verb::Read
+                    };
+                    if rig.inline.is_none() && !is_receipt() {
+                        lane.idle.push(completion.into_memory());
                     }
                 }
             }
@@ -83,11 +85,11 @@ pub(super) fn round(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>) -> Result
     }
 }
 
-/// Posts an empty read on each queue pair, which cannot pass what went before. Returns how many.
+/// Posts a read on each queue pair, which cannot pass what went before. Returns how many.
 #[cold]
-fn confirm(lanes: &mut [Lane]) -> Result<u64> {
+fn confirm(lanes: &mut [Lane], into: &ExposedMemory, from: RemoteSlice) -> Result<u64> {
     for (tag, lane) in (0..).zip(&mut *lanes) {
-        lane.qp.post(Request::read((), RemoteSlice::EMPTY).tag(tag))?;
+        lane.qp.post(Request::read(into.slice(..from.len().min(1)), from).tag(tag))?;
     }
     Ok(lanes.len() as u64)
 }

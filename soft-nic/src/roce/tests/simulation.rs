@@ -1,0 +1,383 @@
+//! Two queue pairs on a bad network, on virtual time, each running random requests at the other.
+
+use super::model::{
+    BYTES, Effects, KEY, RECEIVE_BYTES, Request, Requesting, Responding, any_request,
+};
+use crate::roce::faults::{Faults, Injector};
+use crate::roce::icrc::{Envelope, Icrc};
+use crate::roce::opcode::Traits;
+use crate::roce::packet::Header;
+use crate::roce::requester::Requester;
+use crate::roce::responder::Responder;
+use crate::roce::tally::Count;
+use crate::roce::{Sink, packets};
+use ferroce_driver::{Mtu, Opcode, Psn, QpAttributes, Status, Transport};
+use std::time::{Duration, Instant};
+
+/// One direction of the simulated link.
+pub(super) struct Link {
+    pub(super) now: Instant,
+    pub(super) injector: Injector<()>,
+    envelope: Envelope,
+    icrc: Icrc,
+    sent: usize,
+    counts: [usize; Count::NAMES.len()],
+}
+
+impl Link {
+    /// `faults` must have a delay.
+    pub(super) fn new(faults: Faults, now: Instant) -> Self {
+        let ip = if faults.seed.is_multiple_of(2) {
+            [192, 0, 2, 1].into()
+        } else {
+            [0xfd00, 0, 0, 0, 0, 0, 0, 1].into()
+        };
+        let (envelope, injector) =
+            (Envelope { from: ip, from_port: 1, to: ip }, Injector::new(faults, now));
+        Self { now, injector, envelope, icrc: Icrc::default(), sent: 0, counts: [0; _] }
+    }
+
+    /// The next packet that has arrived intact.
+    pub(super) fn receive(&mut self) -> Option<Vec<u8>> {
+        let arrivals = std::iter::from_fn(|| self.injector.take_due(self.now));
+        arrivals
+            .map(|((), packet)| packet)
+            .find_map(|mut packet| self.icrc.check(&self.envelope, 0, &mut packet).map(|_| packet))
+    }
+}
+
+impl Sink for Link {
+    fn send<E>(
+        &mut self,
+        header: &Header,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut packet = vec![0; header.packet_bytes(length)];
+        fill(header.encode(length, &mut packet))?;
+        self.sent += 1;
+        self.icrc.seal(&self.envelope, self.sent as u16, &mut packet);
+        assert!(!self.injector.admit(self.now, &(), &mut packet, |_| {}));
+        Ok(())
+    }
+
+    fn count(&mut self, what: Count) {
+        self.counts[what as usize] += 1;
+    }
+}
+
+pub(super) fn any_faults(random: &mut fastrand::Rng) -> Faults {
+    let mut chance =
+        |most: f64| [0.0, most, most * random.f64(), most * random.f64()][random.usize(..4)];
+    let [loss, duplicate, reorder, corrupt] = [0.2, 0.2, 0.2, 0.05].map(&mut chance);
+    let delay = Duration::from_micros(1 << random.u32(..14));
+    Faults { loss, duplicate, reorder, corrupt, delay, seed: random.u64(..), ..Faults::default() }
+}
+
+struct End {
+    requester: Requester,
+    responder: Responder,
+    requesting: Requesting,
+    responding: Responding,
+    /// What it sends.
+    link: Link,
+    script: Vec<Request>,
+    posted: usize,
+    failure: Option<Status>,
+    /// When its program next posts requests and receives.
+    acts_at: Instant,
+    posts_receives: bool,
+}
+
+impl End {
+    fn new(
+        transport: Transport,
+        attributes: &QpAttributes,
+        window: u32,
+        link: Link,
+        script: Vec<Request>,
+    ) -> Self {
+        let mut requester = Requester::new(transport, 16, window, link.now);
+        requester.configure(attributes);
+        requester.restart(attributes.sq_psn.unwrap());
+        let mut responding = Responding::default();
+        responding.effects = blank();
+        let (responder, requesting, acts_at) =
+            (Responder::new(transport, attributes), Requesting::default(), link.now);
+        Self {
+            requester,
+            responder,
+            requesting,
+            responding,
+            link,
+            script,
+            posted: 0,
+            failure: None,
+            acts_at,
+            posts_receives: true,
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        self.failure.is_some() || self.requesting.ended.len() == self.script.len()
+    }
+
+    fn turn(&mut self, incoming: &mut Link, random: &mut fastrand::Rng) {
+        let Self { requester, responder, requesting, responding, link, failure, .. } = self;
+        let now = link.now;
+        if now >= self.acts_at {
+            let room = random.usize(..=16 - requesting.posted.len());
+            for request in self.script[self.posted..].iter().take(room) {
+                requester.push(request.work);
+                requesting.posted.push_back(request.clone());
+                self.posted += 1;
+            }
+            responding.receives += if self.posts_receives { random.u32(..12) } else { 0 };
+            self.acts_at = now + Duration::from_micros(1 << random.u32(4..16));
+        }
+        while let Some(packet) = incoming.receive() {
+            let packet = Header::parse(&packet).unwrap();
+            if !packet.0.code.traits().intersects(Traits::RESPONSE) {
+                responder.handle((&packet.0, packet.1), responding, link);
+            } else if failure.is_none() {
+                *failure = requester
+                    .handle(now, (&packet.0, packet.1), requesting, link)
+                    .err()
+                    .map(|it| it.status());
+            }
+        }
+        responder.transmit(responding, link);
+        if failure.is_none() {
+            *failure = requester.transmit(now, false, requesting, link).err().map(|it| it.status());
+        }
+    }
+}
+
+fn blank() -> Effects {
+    Effects {
+        memory: (0..BYTES).map(|at| (at / 64) as u8 % 3 * u8::from(at >= 24)).collect(),
+        messages: Vec::new(),
+    }
+}
+
+/// Jumps from one deadline to the next, until both ends are done and the network is empty.
+fn run(ends: &mut [End; 2], random: &mut fastrand::Rng) {
+    for _ in 0..2_000_000 {
+        let [a, b] = ends;
+        a.turn(&mut b.link, random);
+        b.turn(&mut a.link, random);
+        let is_over = ends.iter().all(End::is_over);
+        let deadlines = ends.iter().flat_map(|end| {
+            let own = end.requester.deadline().filter(|_| end.failure.is_none());
+            [own, end.link.injector.deadline(), Some(end.acts_at).filter(|_| !is_over)]
+        });
+        let Some(next) = deadlines.flatten().min() else { return };
+        ends.iter_mut().for_each(|end| end.link.now = end.link.now.max(next));
+    }
+    panic!("it does not end");
+}
+
+fn attributes(random: &mut fastrand::Rng) -> QpAttributes {
+    // Half of them wrap.
+    let psn =
+        Psn(if random.bool() { Psn::MAX.0 - random.u32(..200) } else { random.u32(..=Psn::MAX.0) });
+    let attributes = QpAttributes::default()
+        .sq_psn(psn)
+        .rq_psn(psn)
+        .path_mtu(Mtu::from_code(random.u8(1..=5)).unwrap());
+    attributes
+        .max_rd_atomic(random.u8(1..=16))
+        .min_rnr_timer(random.u8(1..20))
+        .timeout(16)
+        .retry_count(7)
+        .rnr_retry(7)
+}
+
+fn script(random: &mut fastrand::Rng, mtu: u32) -> Vec<Request> {
+    let mut script = Vec::new();
+    (0..random.usize(1..60)).for_each(|_| script.push(any_request(random, mtu, &script)));
+    script
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Trouble {
+    None,
+    BadKey,
+    TooLong,
+    NoReceives,
+    Cut,
+}
+
+fn reliable(seed: u64) {
+    let (random, start) = (&mut fastrand::Rng::with_seed(seed), Instant::now());
+    let (mut attributes, faults) = (attributes(random), any_faults(random));
+    let troubles = [Trouble::BadKey, Trouble::TooLong, Trouble::NoReceives, Trouble::Cut];
+    let (trouble, mtu) =
+        (*troubles.get(random.usize(..10)).unwrap_or(&Trouble::None), attributes.path_mtu.unwrap());
+    if trouble == Trouble::NoReceives {
+        attributes.rnr_retry = Some(random.u8(..7));
+    }
+    let mut ends = [0, 1].map(|side| {
+        let (mut script, mut faults) =
+            (script(random, mtu.bytes()), Faults { seed: faults.seed ^ side, ..faults.clone() });
+        let victim = random.usize(..script.len());
+        let Request { work, data } = &mut script[victim];
+        match trouble {
+            Trouble::BadKey => work.key = !KEY,
+            Trouble::TooLong => {
+                (work.opcode, work.length, *data) =
+                    (Opcode::SEND, RECEIVE_BYTES + 1, vec![1; RECEIVE_BYTES as usize + 1])
+            }
+            Trouble::Cut => {
+                faults.partition = Duration::from_micros(random.u64(..50_000))..Duration::MAX
+            }
+            _ => {}
+        }
+        let end = End::new(
+            Transport::Rc,
+            &attributes,
+            random.u32(2..256),
+            Link::new(faults, start),
+            script,
+        );
+        End { posts_receives: trouble != Trouble::NoReceives, ..end }
+    });
+    run(&mut ends, random);
+    for [ours, theirs] in [[&ends[0], &ends[1]], [&ends[1], &ends[0]]] {
+        judge(ours, theirs, trouble, mtu.bytes().ilog2());
+    }
+}
+
+/// Each request that succeeded has taken effect once and in order, and the first that failed has
+/// the right status.
+fn judge(ours: &End, theirs: &End, trouble: Trouble, mtu_bits: u32) {
+    let (mut model, found, ended) = (blank(), &theirs.responding, &ours.requesting.ended);
+    for (asked, done) in ours.script.iter().zip(ended) {
+        let fetched = model.apply(asked).expect("it should have failed");
+        assert!(
+            !asked.work.opcode.fetches() || fetched == done.data,
+            "{:?} has the wrong result",
+            asked.work
+        );
+    }
+    let Some(status) = ours.failure else {
+        let changes = |Request { work, .. }: &Request| {
+            if work.opcode == Opcode::READ { 0 } else { packets(work.length, mtu_bits) }
+        };
+        assert_eq!(
+            (ended.len(), found.changes as u32),
+            (ours.script.len(), ours.script.iter().map(changes).sum())
+        );
+        return assert!(found.effects == model, "the target differs from the model");
+    };
+    let (first, rest) = (&ours.script[ended.len()], &ours.script[ended.len()..]);
+    let due = model.clone().apply(first).err();
+    // Those behind it may have taken effect too, but in order, and not beyond one that is refused.
+    rest.iter().take_while(|request| model.apply(request).is_ok()).count();
+    assert!(model.messages.starts_with(&found.effects.messages));
+    match trouble {
+        _ if due == Some(status) => {
+            assert!(found.effects == model, "the target differs from the model")
+        }
+        Trouble::Cut => assert_eq!(status, Status::RETRY_EXCEEDED),
+        Trouble::NoReceives => {
+            let takes_receive =
+                first.work.opcode.is_send() || first.work.opcode == Opcode::WRITE_WITH_IMMEDIATE;
+            assert!(
+                takes_receive
+                    && status == Status::RNR_RETRY_EXCEEDED
+                    && found.effects.messages.is_empty()
+            );
+        }
+        // A responder that has failed does not send a lost result again.
+        _ => assert!(
+            status == Status::RETRY_EXCEEDED && first.work.opcode.fetches() && found.has_failed,
+            "{status:?}"
+        ),
+    }
+}
+
+#[test]
+fn each_reliable_request_takes_effect_once_and_in_order_or_fails_with_the_right_status() {
+    super::for_each_seed(400, reliable);
+}
+
+#[test]
+fn an_unreliable_message_arrives_whole_or_not_at_all() {
+    super::for_each_seed(100, |seed| {
+        let (random, start) = (&mut fastrand::Rng::with_seed(seed), Instant::now());
+        let (attributes, faults) = (attributes(random), any_faults(random));
+        let mut ends = [0, 1].map(|_| {
+            let mut script = script(random, attributes.path_mtu.unwrap().bytes());
+            script.retain(|request| request.work.opcode.is_send());
+            End::new(Transport::Uc, &attributes, 64, Link::new(faults.clone(), start), script)
+        });
+        run(&mut ends, random);
+        let mut model = blank();
+        ends[0].script.iter().for_each(|request| _ = model.apply(request).unwrap());
+        assert!(
+            ends[1]
+                .responding
+                .effects
+                .messages
+                .iter()
+                .all(|message| model.messages.contains(message))
+        );
+        assert_eq!(
+            (ends[0].failure, ends[0].link.counts[Count::Retransmitted as usize]),
+            (None, 0)
+        );
+    });
+}
+
+/// Runs writes of `length` bytes one way.
+fn writes(count: usize, length: u32, attributes: QpAttributes, faults: [Faults; 2]) -> [End; 2] {
+    let (random, start) = (&mut fastrand::Rng::with_seed(1), Instant::now());
+    let mut request = any_request(random, 256, &[]);
+    (request.work.opcode, request.work.length, request.work.address) = (Opcode::WRITE, length, 0);
+    (request.work.flags, request.data) =
+        (ferroce_driver::SendFlags::SIGNALED, vec![9; length as usize]);
+    let (attributes, mut count) =
+        (attributes.sq_psn(Psn(0)).rq_psn(Psn(0)).path_mtu(Mtu::B256), count);
+    let mut ends = faults.map(|faults| {
+        let link = Link::new(Faults { delay: Duration::from_micros(20), ..faults }, start);
+        End::new(
+            Transport::Rc,
+            &attributes,
+            128,
+            link,
+            vec![request.clone(); std::mem::take(&mut count)],
+        )
+    });
+    run(&mut ends, random);
+    ends
+}
+
+#[test]
+fn a_good_network_carries_each_packet_once_and_few_acknowledgements() {
+    let [sender, receiver] =
+        writes(50, 40 * 256, QpAttributes::default().timeout(16), Default::default());
+    assert_eq!((sender.failure, sender.link.sent), (None, 2000));
+    assert!(receiver.link.sent < 100, "{}", receiver.link.sent);
+}
+
+#[test]
+fn a_lost_tail_or_nak_is_recovered_with_no_retry_to_spend() {
+    let lossy = |seed| Faults { loss: 0.1, seed, ..Faults::default() };
+    let attributes = QpAttributes::default().timeout(18).retry_count(0);
+    let [sender, _] = writes(300, 3 * 256, attributes, [lossy(1), lossy(2)]);
+    assert_eq!((sender.failure, sender.link.counts[Count::Timeouts as usize]), (None, 0));
+    assert!(sender.link.counts[Count::Probes as usize] > 0);
+}
+
+#[test]
+fn a_silent_peer_gets_one_window_and_then_a_trickle() {
+    let silent = Faults { loss: 1.0, ..Faults::default() };
+    let attributes = QpAttributes::default().timeout(16).retry_count(7);
+    let [sender, _] = writes(16, 40_000, attributes, [silent, Faults::default()]);
+    assert_eq!(
+        (sender.failure, sender.link.counts[Count::Timeouts as usize]),
+        (Some(Status::RETRY_EXCEEDED), 8)
+    );
+    assert!(sender.link.sent < 64 + 160, "{}", sender.link.sent);
+}
