@@ -13,6 +13,7 @@ mod memory;
 pub mod pair;
 mod run;
 pub mod sandbox;
+pub mod stranger;
 mod work;
 
 pub use departures::Departure;

@@ -411,6 +411,9 @@ impl SendQueue {
         self.abandon();
         self.end_front(qp, Err(fault));
         if qp.transport == Transport::Rc {
+            // The cause goes ahead of the receives that are flushed for it.
+            qp.change_state(|state| state != QpState::Reset, QpState::Error);
+            self.hand_over(qp);
             qp.fail();
         } else {
             let sending = |state| matches!(state, QpState::ReadyToSend | QpState::SendQueueDrained);

@@ -2,10 +2,11 @@
 
 use ferroce::raw::Opcode;
 use ferroce::{
-    Capabilities, Connection, ConnectionRequest, Error, ErrorKind, Listener, QpState, Status,
-    Transport,
+    Capabilities, Connection, ConnectionRequest, Destination, Error, ErrorKind, Listener, QpState,
+    Request, Status, Transport,
 };
 use ferroce_tests::Need::{Can, Not, OneHost};
+use ferroce_tests::pair::success;
 use ferroce_tests::{BY_ADDRESS, Departure, End, PATIENCE, Run, cases};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -28,6 +29,7 @@ cases! {
     the_last_message_arrives_ahead_of_the_disconnect;
     mistakes_are_named;
     only_reliable_queue_pairs_can_dial: Can(Capabilities::UD);
+    a_datagram_listener_says_where_to_send: Can(Capabilities::UD);
 }
 
 /// Side A runs `dial` with the listener's address, while side B runs `answer` with the request.
@@ -307,4 +309,30 @@ fn only_reliable_queue_pairs_can_dial(run: &Run) {
     let mut end = run.unconnected(|qp| qp.transport(Transport::Ud));
     let error = Connection::connect(&mut end.qp, "127.0.0.1:1", &[], PATIENCE).unwrap_err();
     says(error, ErrorKind::InvalidInput, "a listener serves RC");
+}
+
+fn a_datagram_listener_says_where_to_send(run: &Run) {
+    let (pd, mut cq) =
+        (run.device.protection_domain().unwrap(), run.device.completion_queue(256).unwrap());
+    let (mut qp, mut listener) =
+        (pd.queue_pair(&cq).transport(Transport::Ud).build().unwrap(), None);
+    qp.receive(0, pd.buffer(64).unwrap()).unwrap();
+    let bind = || Listener::bind_datagrams(&run.device, (run.device.addr().unwrap(), 0)).unwrap();
+    let address = run.b(|| listener.insert(bind()).local_addr());
+    if let Some(listener) = &listener {
+        listener.next(PATIENCE).unwrap().reject(b"later").unwrap();
+        let request = listener.next(PATIENCE).unwrap();
+        assert!(request.private_data().starts_with(b"where?\0"));
+        request.answer(&qp.address(), b"here").unwrap();
+        assert_eq!(success(&mut cq).data(), b"found you");
+    } else {
+        let resolve = |port| Destination::resolve(&pd, (address.ip(), port), b"where?", PATIENCE);
+        says(resolve(1).unwrap_err(), ErrorKind::ConnectionRefused, "nothing listens");
+        assert_eq!(resolve(address.port()).unwrap_err().kind(), ErrorKind::Rejected);
+        let (to, answer) = resolve(address.port()).unwrap();
+        assert!(answer.starts_with(b"here\0") && answer.len() == 136);
+        qp.post(Request::send("found you").to(&to)).unwrap();
+        drop(success(&mut cq));
+    }
+    run.swap(());
 }

@@ -8,6 +8,7 @@ mod datagrams;
 mod lifecycle;
 mod missing_peers;
 mod notification;
+mod packets;
 mod shared_receives;
 mod signals;
 mod small_sends;
@@ -30,6 +31,7 @@ fn main() -> std::process::ExitCode {
         datagrams::cases(),
         unreliable::cases(),
         signals::cases(),
+        packets::cases(),
     ];
     ferroce_tests::main(modules.concat())
 }

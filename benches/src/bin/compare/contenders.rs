@@ -20,8 +20,8 @@ impl Unit {
     pub(crate) fn show(self, figure: f64) -> String {
         match self {
             Self::Latency => format!("{figure:.0} ns"),
-            Self::Rate => format!("{:.1} M/s", figure / 1e6),
-            Self::Bandwidth => format!("{:.1} GB/s", figure / 1e9),
+            Self::Rate => format!("{:.2} M/s", figure / 1e6),
+            Self::Bandwidth => format!("{:.2} GB/s", figure / 1e9),
         }
     }
 }
@@ -34,6 +34,8 @@ pub(crate) enum Contender {
     Sandboxed(&'static str),
     /// The arguments of `ucx_perftest`.
     Ucx(&'static str),
+    /// The same, over TCP on loopback.
+    UcxTcp(&'static str),
     Floor(fn() -> f64),
 }
 
@@ -48,7 +50,8 @@ impl Contender {
                 });
                 sandboxed.join().expect("it does not panic")
             }
-            Self::Ucx(arguments) => ucx(arguments, unit),
+            Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
+            Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
             Self::Floor(floor) => Ok(floor()),
         }
     }
@@ -73,11 +76,14 @@ fn ferroce(arguments: &str, unit: Unit) -> Result<f64> {
     field.as_f64().context("the report lacks the figure")
 }
 
-fn ucx(arguments: &str, unit: Unit) -> Result<f64> {
+fn ucx(transports: &str, arguments: &str, unit: Unit) -> Result<f64> {
     let perftest = |cpu| {
         let mut command = Command::new("stdbuf");
         command.args(["-oL", "ucx_perftest", "-f", "-v", "-c", cpu]).args(arguments.split(' '));
-        command.env("UCX_TLS", "sm,self").env("UCX_LOG_LEVEL", "error");
+        command
+            .env("UCX_TLS", transports)
+            .env("UCX_NET_DEVICES", "lo")
+            .env("UCX_LOG_LEVEL", "error");
         command
     };
     let mut server = perftest("1").stdout(Stdio::piped()).spawn()?;

@@ -3,10 +3,12 @@
 use crossbeam_utils::CachePadded;
 use memmap2::{MmapMut, MmapRaw};
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 use std::hint::black_box;
 use std::io::IoSlice;
+use std::net::UdpSocket;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
@@ -99,4 +101,54 @@ pub(crate) fn two_copy_ring() -> f64 {
         emptied.store(chunk + 1, Release);
     };
     CHUNK as f64 / pinned(|| time(CHUNKS, fill), || (0..with_warm_up(CHUNKS)).for_each(empty))
+}
+
+/// Two sockets on loopback that do not block. As the soft NIC's, they are not connected.
+fn sockets() -> [UdpSocket; 2] {
+    [(); 2].map(|()| {
+        let socket = UdpSocket::bind("127.0.0.1:0").expect("loopback is up");
+        socket.set_nonblocking(true).expect("it is a socket");
+        setsockopt(&socket, sockopt::RcvBuf, &(4 << 20)).expect("it is a socket");
+        socket
+    })
+}
+
+/// Nanoseconds for 8 bytes to get from one UDP socket to another, on which a thread spins.
+pub(crate) fn udp_latency() -> f64 {
+    const TRIPS: usize = 30_000;
+    let [ping, pong] = sockets();
+    let [to_ping, to_pong] = [&ping, &pong].map(|socket| socket.local_addr().expect("it is bound"));
+    let client = |_| {
+        ping.send_to(&[0; 8], to_pong).expect("there is room");
+        while ping.recv_from(&mut [0; 8]).is_err() {}
+    };
+    let server = |_| {
+        while pong.recv_from(&mut [0; 8]).is_err() {}
+        pong.send_to(&[0; 8], to_ping).expect("there is room");
+    };
+    pinned(|| time(TRIPS, client), || (0..with_warm_up(TRIPS)).for_each(server)) * 1e9 / 2.0
+}
+
+/// Bytes a second in UDP packets of 4 KiB, 15 to a call on both sides. The receiver spins, and the
+/// sender learns through memory how far it has come, so nothing is lost or acknowledged.
+pub(crate) fn udp_bulk() -> f64 {
+    const BATCH: usize = 15 << 12;
+    const PLACES: usize = MESSAGE / BATCH;
+    const BATCHES: usize = 20_000;
+    /// What the smallest usual socket buffer holds.
+    const WINDOW: usize = 5;
+    let ([sender, receiver], from, mut to) = (sockets(), pages(MESSAGE), pages(MESSAGE));
+    setsockopt(&sender, sockopt::UdpGsoSegment, &4096).expect("the kernel has GSO");
+    setsockopt(&receiver, sockopt::UdpGroSegment, &true).expect("the kernel has GRO");
+    let (address, taken) =
+        (receiver.local_addr().expect("it is bound"), CachePadded::new(AtomicUsize::new(0)));
+    let send = |batch| {
+        while batch - taken.load(Acquire) == WINDOW {}
+        sender.send_to(&from[batch % PLACES * BATCH..][..BATCH], address).expect("there is room");
+    };
+    let receive = |batch| {
+        while receiver.recv(&mut to[batch % PLACES * BATCH..][..BATCH]).ok() != Some(BATCH) {}
+        taken.store(batch + 1, Release);
+    };
+    BATCH as f64 / pinned(|| time(BATCHES, send), || (0..with_warm_up(BATCHES)).for_each(receive))
 }

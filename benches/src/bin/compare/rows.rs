@@ -1,6 +1,6 @@
 //! What is compared with what, and the targets.
 
-use crate::contenders::Contender::{self, Ferroce, Floor, Sandboxed, Ucx};
+use crate::contenders::Contender::{self, Ferroce, Floor, Sandboxed, Ucx, UcxTcp};
 use crate::contenders::Unit::{self, Bandwidth, Latency, Rate};
 use crate::floors;
 
@@ -29,6 +29,11 @@ pub(crate) fn all() -> Vec<Row> {
     let am_lat = ("UCX `ucp_am_lat`", Ucx("-t ucp_am_lat -s 8 -n 1500000"), AtMost(1.0));
     let put_bw = |target| ("UCX `ucp_put_bw`", Ucx("-t ucp_put_bw -s 8 -n 10000000"), target);
     let tag_bw = |target| ("UCX `tag_bw`", Ucx("-t tag_bw -s 8 -n 5000000"), target);
+    let ping_pong = ("raw UDP", Floor(floors::udp_latency), AtMost(1.25));
+    let over_tcp =
+        ("UCX `ucp_put_bw` over TCP", UcxTcp("-t ucp_put_bw -s 8 -n 80000"), AtLeast(10.0));
+    let with_gso = ("raw UDP with GSO", Floor(floors::udp_bulk), AtLeast(0.8));
+    let lossless = Ferroce("write-bw -s 1M --link udp");
     vec![
         row("8 B write latency", Latency, Ferroce("write-lat -s 8"), &[put_lat, line]),
         row("8 B send latency", Latency, Ferroce("send-lat -s 8"), &[am_lat, line]),
@@ -67,6 +72,15 @@ pub(crate) fn all() -> Vec<Row> {
             Bandwidth,
             Sandboxed("send-bw -s 1M --memory heap"),
             &[ring],
+        ),
+        row("udp: 8 B send latency", Latency, Ferroce("send-lat -s 8 --link udp"), &[ping_pong]),
+        row("udp: 8 B write rate", Rate, Ferroce("write-bw -s 8 --link udp"), &[over_tcp]),
+        row("udp: 1 MiB write", Bandwidth, lossless, &[with_gso]),
+        row(
+            "udp: 1 MiB write, 1% loss",
+            Bandwidth,
+            Ferroce("write-bw -s 1M --loss 1%"),
+            &[("no loss", lossless, AtLeast(0.5))],
         ),
     ]
 }
