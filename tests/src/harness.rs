@@ -2,23 +2,19 @@
 //!
 //! The device and the link are those that the `FERROCE_*` variables choose.
 
+use crate::sides::{self, HOSTS, PEER, SERVE};
 use crate::{Departure, MemoryKind, Run, sandbox};
 use ferroce::{Capabilities, Device, DeviceKind, Link};
-use libtest_mimic::{Arguments, Failed, Trial};
-use std::collections::BTreeSet;
-use std::io::{self, BufReader, Read};
-use std::net::IpAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use libtest_mimic::{Arguments, Trial};
+use std::io::{self, BufReader};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::{env, thread};
 
 /// Tells a child which side of which trial it is.
-const ROLE: &str = "FERROCE_TEST_ROLE";
-const SEED: &str = "FERROCE_TEST_SEED";
-/// Puts the sides in two network namespaces, as in `left=192.0.2.1,right=192.0.2.2`.
-const HOSTS: &str = "FERROCE_TEST_HOSTS";
+pub(crate) const ROLE: &str = "FERROCE_TEST_ROLE";
+pub(crate) const SEED: &str = "FERROCE_TEST_SEED";
 /// A case that hangs is ended after this long.
 const ALARM_SECONDS: u32 = 300;
 
@@ -70,7 +66,7 @@ macro_rules! cases {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Setup {
+pub(crate) enum Setup {
     Library,
     Heap,
     /// With `process_vm_writev` forbidden.
@@ -81,11 +77,15 @@ enum Setup {
     Udp,
     /// Only side B asks, and both have one address.
     UdpAtB,
+    /// Side A is here and side B on the peer, or the other way round.
+    ToPeer,
+    FromPeer,
 }
 
 impl Setup {
     fn name(self) -> &'static str {
-        ["library", "heap", "sandboxed", "one_process", "udp", "udp_at_b"][self as usize]
+        ["library", "heap", "sandboxed", "one_process", "udp", "udp_at_b", "to_peer", "from_peer"]
+            [self as usize]
     }
 }
 
@@ -98,6 +98,8 @@ pub fn main(cases: Vec<Case>) -> ExitCode {
         Setup::OneProcess,
         Setup::Udp,
         Setup::UdpAtB,
+        Setup::ToPeer,
+        Setup::FromPeer,
     ];
     let mut trials = cases.iter().flat_map(|case| {
         let name = case.name.split_once("::").map_or(case.name, |(_, name)| name);
@@ -110,11 +112,19 @@ pub fn main(cases: Vec<Case>) -> ExitCode {
         return ExitCode::SUCCESS;
     }
 
+    if let Ok(address) = env::var(SERVE) {
+        sides::serve(&address).unwrap();
+        return ExitCode::SUCCESS;
+    }
+
     let device = Device::open().unwrap();
     let is_local = device.link() == Some(Link::Local) && env::var(HOSTS).is_err();
+    let has_peer = env::var(PEER).is_ok();
     let applies = |case: &Case, setup| {
         let needs = |wanted| case.needs.contains(&wanted);
         match setup {
+            Setup::ToPeer | Setup::FromPeer => has_peer,
+            _ if has_peer => false,
             // The setups below cover such a case.
             _ if is_local && needs(Need::Packets) => setup == Setup::Udp,
             Setup::Library => true,
@@ -131,7 +141,10 @@ pub fn main(cases: Vec<Case>) -> ExitCode {
             let one_host = case.needs.contains(&Need::OneHost);
             let reason = obstacle.iter().map(|reason| format!(" ({reason})"));
             Trial::test(reason.fold(name.clone(), |name, reason| name + &reason), move || {
-                direct(&name, setup, one_host)
+                match env::var(PEER) {
+                    Ok(peer) => sides::direct_across(&name, &peer, setup == Setup::ToPeer),
+                    Err(_) => sides::direct(&name, setup, one_host),
+                }
             })
             .with_ignored_flag(obstacle.is_some())
         });
@@ -152,68 +165,6 @@ fn obstacle(device: &Device, is_local: bool, need: Need) -> Option<String> {
         Need::Local if !is_local => Some("for the local link".to_owned()),
         _ => None,
     }
-}
-
-fn command_for(
-    is_b: bool,
-    setup: Setup,
-    one_host: bool,
-    addresses: [IpAddr; 2],
-) -> io::Result<Command> {
-    let side = usize::from(is_b && !one_host);
-    let mut command = Command::new(env::current_exe()?);
-    match (env::var(HOSTS), setup) {
-        (Ok(hosts), _) => {
-            let host = hosts.split(',').nth(side).and_then(|host| host.split_once('='));
-            let (namespace, address) = host.expect("it names two namespaces, with their addresses");
-            command = Command::new("ip");
-            command
-                .args(["netns", "exec", namespace])
-                .arg(env::current_exe()?)
-                .env("FERROCE_ADDR", address)
-        }
-        (_, Setup::Udp) => {
-            command.env("FERROCE_LINK", "udp").env("FERROCE_ADDR", addresses[side].to_string())
-        }
-        (_, Setup::UdpAtB) => command
-            .env("FERROCE_LINK", if is_b { "udp" } else { "local" })
-            .env("FERROCE_ADDR", addresses[0].to_string()),
-        _ => &mut command,
-    };
-    Ok(command)
-}
-
-/// Starts the sides of a trial, and judges them.
-fn direct(name: &str, setup: Setup, one_host: bool) -> Result<(), Failed> {
-    let seed = env::var(SEED).unwrap_or_else(|_| fastrand::u64(..).to_string());
-    let (lines, (mut output, into_output)) = (UnixStream::pair()?, io::pipe()?);
-    let sides = [("a", lines.0), ("b", lines.1)];
-    let mut children = Vec::new();
-    let addresses = [(); 2].map(|()| crate::private_loopback());
-    for (side, line) in sides.into_iter().take(if setup == Setup::OneProcess { 1 } else { 2 }) {
-        let mut command = command_for(side == "b", setup, one_host, addresses)?;
-        command.env(ROLE, format!("{side}{name}")).env(SEED, &seed).stdin(OwnedFd::from(line));
-        children.push(
-            command.stdout(into_output.try_clone()?).stderr(into_output.try_clone()?).spawn()?,
-        );
-    }
-    drop(into_output);
-    let reader = thread::spawn(move || {
-        let mut bytes = Vec::new();
-        output.read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned())
-    });
-    let a = children[0].wait()?;
-    if let (false, Some(b)) = (a.success(), children.get_mut(1)) {
-        // It may have been left stopped.
-        b.kill()?;
-    }
-    let b = children.get_mut(1).map_or(Ok(a), |b| b.wait())?;
-    let said = reader.join().expect("it does not panic")?;
-    if !a.success() || !(b.success() || b.signal() == Some(libc::SIGKILL)) {
-        return Err(format!("{SEED}={seed}\nA: {a}\nB: {b}\n{said}").into());
-    }
-    said.lines().collect::<BTreeSet<_>>().iter().for_each(|line| print!("({line}) "));
-    Ok(())
 }
 
 fn play(case: &Case, setup: Setup, is_a: bool) {

@@ -13,6 +13,7 @@ mod memory;
 pub mod pair;
 mod run;
 pub mod sandbox;
+mod sides;
 pub mod stranger;
 mod work;
 

@@ -33,6 +33,9 @@ use std::time::{Duration, Instant};
 /// Stalled queue pairs that one poll tries, so that a poll stays short.
 const RESUMED_PER_POLL: usize = 16;
 
+/// Where packets come, only one poll in so many tries them.
+const POLLS_PER_RESUME: u32 = 16;
+
 /// Who is making progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Driver {
@@ -54,6 +57,7 @@ pub(crate) struct Cq {
     pub(crate) datagram_qps: AtomicU32,
     /// Whether one of its queue pairs has been connected by packets.
     pub(crate) has_packets: AtomicBool,
+    polls: AtomicU32,
     inner: SpinLock<Inner>,
     /// The queue pairs whose sends complete here and had to wait. This lock is a leaf.
     stalled: SpinLock<VecDeque<Arc<Qp>>>,
@@ -95,6 +99,7 @@ impl Cq {
                 channel,
                 datagram_qps: AtomicU32::new(0),
                 has_packets: AtomicBool::new(false),
+                polls: AtomicU32::new(0),
                 inner: SpinLock::default(),
                 stalled: SpinLock::default(),
                 has_entries: AtomicBool::new(false),
@@ -231,6 +236,12 @@ impl Cq {
         }
         if self.has_packets.load(Relaxed) || (has_datagrams && self.nic.wire.is_open()) {
             watch::drive(&self.nic, by);
+            // Answers drive their own queue pairs, so only timers are left, which are slow.
+            let polls = self.polls.load(Relaxed).wrapping_add(1);
+            self.polls.store(polls, Relaxed);
+            if by == Driver::Program && !polls.is_multiple_of(POLLS_PER_RESUME) {
+                return None;
+            }
         }
         if self.has_stalled.load(Relaxed) { self.resume(by) } else { None }
     }

@@ -214,14 +214,16 @@ impl UdpSocket {
         bytes: &[u8],
         segment: usize,
     ) -> io::Result<()> {
-        let (start, length) = (bytes.as_ptr().cast(), bytes.len());
+        let (start, length) = (bytes.as_ptr(), bytes.len());
         if length <= segment && marks == Marks::default() {
             // SAFETY: both buffers have those lengths.
-            let sent = unsafe { libc::sendto(self.fd(), start, length, 0, to.as_ptr(), to.len()) };
+            let sent = unsafe {
+                libc::syscall(libc::SYS_sendto, self.fd(), start, length, 0, to.as_ptr(), to.len())
+            };
             return Ok(Errno::result(sent).map(drop)?);
         }
         let mut control = Control::default();
-        let mut data = libc::iovec { iov_base: start.cast_mut(), iov_len: length };
+        let mut data = libc::iovec { iov_base: start.cast_mut().cast(), iov_len: length };
         // SAFETY: the header points to buffers of the lengths that it gives, and the control
         // buffer has room for the three messages.
         let sent = unsafe {
@@ -254,20 +256,28 @@ impl UdpSocket {
         Ok(Errno::result(sent).map(drop)?)
     }
 
-    /// Takes the datagrams that wait, as many as `into` holds, and says how many.
+    /// Takes one datagram or, with `many`, as many as `into` holds. Says how many it has taken.
     #[inline]
-    pub(crate) fn receive(&self, into: &mut Datagrams) -> usize {
-        // SAFETY: each header points into its own place, which `into` owns.
-        let count = unsafe {
-            libc::recvmmsg(
-                self.fd(),
-                into.headers.as_mut_ptr(),
-                Datagrams::COUNT as _,
-                0,
-                ptr::null_mut(),
-            )
-        };
-        count.max(0) as usize
+    pub(crate) fn receive(&self, into: &mut Datagrams, many: bool) -> usize {
+        let first = into.headers.as_mut_ptr();
+        // SAFETY: each header points into its own place, which `into` owns. libc's own wrappers
+        // would add a tenth to an empty poll, for cancelling threads.
+        unsafe {
+            if many {
+                return libc::syscall(
+                    libc::SYS_recvmmsg,
+                    self.fd(),
+                    first,
+                    Datagrams::COUNT,
+                    0,
+                    0usize,
+                )
+                .max(0) as usize;
+            }
+            let length = libc::syscall(libc::SYS_recvmsg, self.fd(), first, 0);
+            (*first).msg_len = length as u32;
+            usize::from(length >= 0)
+        }
     }
 }
 
@@ -304,7 +314,7 @@ pub(crate) struct Datagram<'a> {
 }
 
 impl Datagrams {
-    pub(crate) const COUNT: usize = 8;
+    pub(crate) const COUNT: usize = 16;
 
     pub(crate) fn new() -> Self {
         // SAFETY: all of these are plain bytes and pointers.

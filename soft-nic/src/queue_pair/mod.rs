@@ -178,6 +178,7 @@ impl Qp {
         self.count_datagram_qp(-1);
         self.events.remove(|event| event.queue_pair() == Some(self.number));
         self.nic.qps.remove(index_of(self.number));
+        self.nic.wire.forget(self);
     }
 
     #[inline]

@@ -162,12 +162,13 @@ impl SendQueue {
             };
             let hurry = state != QpState::ReadyToSend || matches!(next, Next::Local(_));
             let sent = requester.transmit(now, hurry, &mut Waiting { queue: self, qp }, &mut sink);
-            let step = match (sent, next, requester.deadline()) {
+            let step = match (sent, next, requester.len()) {
                 (Err(fault), ..) => Step::Fail(fault),
-                (_, _, Some(deadline)) => {
-                    // UC has more to send at once.
-                    let rest = deadline.saturating_duration_since(now);
-                    return Some(if deadline <= now { rest } else { rest.max(SHORTEST_REST) });
+                (_, _, 1..) if by == Driver::Program => return Some(Duration::ZERO),
+                (_, _, 1..) => {
+                    // UC may have more to send at once.
+                    let rest = requester.deadline()?.saturating_duration_since(now);
+                    return Some(if rest.is_zero() { rest } else { rest.max(SHORTEST_REST) });
                 }
                 (_, Next::Nothing, _) => return None,
                 _ if self.patience.holds_back() => return Some(self.patience.rest()),

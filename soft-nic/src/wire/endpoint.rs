@@ -89,29 +89,35 @@ fn with_answerer<R>(
     })
 }
 
+/// Says whether it owes answers now.
 #[inline]
-pub(super) fn take_request(
+pub(super) fn take_requests<'a>(
     qp: &Arc<Qp>,
-    packet: &Packet<'_>,
+    mut packets: impl Iterator<Item = Packet<'a>>,
     answers: &mut Batch,
-) -> Result<(), Count> {
-    let taken = with_answerer(qp, |Answerer { responder, route, established }, memory| {
-        route.check_source(packet)?;
-        match qp.state() {
-            QpState::Init => return Err(Count::NotReady),
-            QpState::ReadyToReceive if !std::mem::replace(established, true) => {
+) -> bool {
+    let wire = &qp.nic.wire;
+    let owes = with_answerer(qp, |Answerer { responder, route, established }, memory| {
+        let state = qp.state();
+        for packet in &mut packets {
+            let is_ready = if state == QpState::Init { Err(Count::NotReady) } else { Ok(()) };
+            if let Err(cause) = route.check_source(&packet).and(is_ready) {
+                wire.add(cause, 1);
+                continue;
+            }
+            if state == QpState::ReadyToReceive && !std::mem::replace(established, true) {
                 qp.events.push(Event::CommunicationEstablished(qp.number));
             }
-            _ => {}
+            responder.handle(
+                (&packet.header, packet.payload),
+                memory,
+                &mut answers.to(wire, route),
+            );
         }
-        responder.handle(
-            (&packet.header, packet.payload),
-            memory,
-            &mut answers.to(&qp.nic.wire, route),
-        );
-        Ok(())
+        responder.owes_answers()
     });
-    taken.unwrap_or(Err(Count::NotReady))
+    packets.for_each(|_| wire.add(Count::NotReady, 1));
+    owes == Some(true)
 }
 
 /// Sends the answers that are due, and says whether more are.

@@ -205,6 +205,7 @@ impl Group {
             !packets.is_empty() && self.doubted_at.is_none_or(|at| now > at + 5 * PATIENCE);
         if has_lost_one || doubts {
             // A process that dies may close its UDP socket last, so this probes twice.
+            self.awaits_probe = false;
             self.probe(now, sockets.udp);
             self.doubted_at = Some(now);
         }
@@ -217,9 +218,13 @@ impl Group {
     fn probe(&mut self, now: Instant, udp: &UdpSocket) {
         let (round, last_count) = self.round;
         let known = self.members.len() as u16 + MARGIN;
-        let count = if self.awaits_probe { known.max(2 * last_count) } else { known };
-        self.round = (round.wrapping_add(1), count.min(SLOTS as u16));
-        (self.awaits_probe, self.probe_at) = (true, Some(now + PATIENCE));
+        // A round that has had no answer is repeated, wider and later. A late answer still counts.
+        self.round = match self.awaits_probe {
+            true => (round, known.max(2 * last_count).min(SLOTS as u16)),
+            false => (round.wrapping_add(1), known.min(SLOTS as u16)),
+        };
+        let pause = PATIENCE * u32::from(self.round.1 / known).max(1);
+        (self.awaits_probe, self.probe_at) = (true, Some(now + pause));
         // A manufacturer's own opcode, for queue pair 0.
         let (mut probe, to) = ([0; PROBE_BYTES], udp.name(self.address, PORT));
         probe[0] = 0xff;

@@ -13,10 +13,11 @@ use crate::os::{Datagrams, Marks};
 use crate::queue_pair::Qp;
 use crate::roce::cm::{self, message::Message};
 use crate::roce::icrc::{Envelope, Icrc};
-use crate::roce::opcode::Traits;
+use crate::roce::opcode::{Code, Traits};
 use crate::roce::packet::{self, BTH_BYTES, Header, ICRC_BYTES, MULTICAST_QP, PKEY};
 use crate::roce::tally::Count;
 use ferroce_driver::{QpNumber, Transport};
+use std::iter::Peekable;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -50,7 +51,7 @@ pub(super) struct Reception {
     icrc: Icrc,
     /// Responders' answers. They leave before the lock is released.
     answers: Batch,
-    /// The queue pair of the last packet, and whether it has had requests, and responses.
+    /// The queue pair of the last packet, and whether it owes answers, and has had responses.
     current: Option<Arc<Qp>>,
     has_had: [bool; 2],
     /// Those with more results than one turn sends.
@@ -58,13 +59,15 @@ pub(super) struct Reception {
     /// What other processes have passed on.
     strays: Vec<(Arc<Port>, Arrival, Vec<u8>)>,
     by: Driver,
+    /// How many reads in a row have found small datagrams.
+    streak: u32,
 }
 
 impl Default for Reception {
     fn default() -> Self {
         let (sources, icrc, answers, current, has_had, busy, strays) = Default::default();
         let (datagrams, by) = (Some(Box::new(Datagrams::new())), Driver::Program);
-        Self { sources, datagrams, icrc, answers, current, has_had, busy, strays, by }
+        Self { sources, datagrams, icrc, answers, current, has_had, busy, strays, by, streak: 0 }
     }
 }
 
@@ -76,10 +79,12 @@ impl Reception {
         let (sources, mut found) = (std::mem::take(&mut self.sources), 0);
         self.by = by;
         for source in &sources {
-            let count = source.socket().receive(&mut datagrams);
+            // A lone packet should not wait for a look at the next, nor a large one leave the cache.
+            let count = source.socket().receive(&mut datagrams, self.streak > 1);
             (0..count).for_each(|index| self.take_datagram(nic, source, &mut datagrams, index));
             found += count;
         }
+        self.streak = if found > 0 { self.streak.saturating_add(1) } else { 0 };
         (self.datagrams, self.sources) = (Some(datagrams), sources);
         if found + self.busy.len() + self.strays.len() > 0 {
             self.finish(nic, by);
@@ -99,11 +104,17 @@ impl Reception {
         let arrival = Arrival::new(datagram.from, to, datagram.marks);
         let (is_large, packets) =
             (datagram.bytes.len() > 16 << 10, datagram.bytes.chunks_mut(datagram.segment));
-        nic.wire.add(Count::Received, packets.len().max(1));
+        // Only the holder of the lock adds to this one.
+        let received = &nic.control.packets[Count::Received as usize];
+        received.store(received.load(Relaxed) + packets.len().max(1) as u64, Relaxed);
         if packets.len() == 0 {
             nic.wire.add(Count::Malformed, 1);
         }
-        for (id, packet) in (0..).zip(packets) {
+        let mut packets = (0..).zip(packets).peekable();
+        if source.multicast.is_none() {
+            self.take_run(nic, &arrival, &mut packets);
+        }
+        for (id, packet) in packets {
             let Some(membership) = &source.multicast else {
                 self.route(nic, &source.port, &arrival, (id, false), packet);
                 continue;
@@ -117,6 +128,49 @@ impl Reception {
             // The sender's window should not wait for the rest.
             self.settle(nic);
             self.answers.flush(&nic.wire);
+            self.streak = 0;
+            nic.wire.signs.in_bulk.store(true, Relaxed);
+        }
+    }
+
+    /// Takes the requests at the start of a batch that are for the current queue pair, under one
+    /// hold of its lock. It stops at the first that needs a second thought.
+    #[inline]
+    fn take_run<'a>(
+        &mut self,
+        nic: &Nic,
+        arrival: &Arrival,
+        packets: &mut Peekable<impl Iterator<Item = (u16, &'a mut [u8])>>,
+    ) {
+        let Some(qp) = self
+            .current
+            .as_ref()
+            .filter(|qp| !qp.opening.tap.as_ref().is_some_and(|tap| tap.is_busy()))
+        else {
+            return;
+        };
+        let is_ours = |(_, bytes): &(u16, &mut [u8])| {
+            let code = Code(bytes[0]);
+            packet::dest_qp(bytes) == Some(qp.number)
+                && code.transport() == Some(qp.transport)
+                && !code.traits().intersects(Traits::RESPONSE | Traits::DETH)
+        };
+        if !packets.peek().is_some_and(is_ours) {
+            return;
+        }
+        let (icrc, mut traits) = (&mut self.icrc, Traits::empty());
+        let run = std::iter::from_fn(|| packets.next_if(is_ours)).filter_map(|(id, bytes)| {
+            let packet =
+                check(icrc, None, arrival, id, bytes).inspect_err(|cause| nic.wire.add(*cause, 1));
+            packet.inspect(|packet| traits |= packet.header.code.traits()).ok()
+        });
+        self.has_had[0] = endpoint::take_requests(qp, run, &mut self.answers);
+        self.note_requests(nic, traits);
+    }
+
+    fn note_requests(&self, nic: &Nic, traits: Traits) {
+        if self.by == Driver::Agent && !traits.intersects(Traits::SEND | Traits::IMMEDIATE) {
+            nic.wire.signs.needed.store(true, Relaxed);
         }
     }
 
@@ -212,12 +266,10 @@ impl Reception {
                 qp.take_response(&packet)
             }
             _ => {
-                let is_one_sided = !traits.intersects(Traits::SEND | Traits::IMMEDIATE);
-                if is_one_sided && self.by == Driver::Agent && !self.has_had[0] {
-                    nic.wire.signs.needed.store(true, Relaxed);
-                }
-                self.has_had[0] = true;
-                endpoint::take_request(qp, &packet, &mut self.answers)
+                self.has_had[0] =
+                    endpoint::take_requests(qp, [packet].into_iter(), &mut self.answers);
+                self.note_requests(nic, traits);
+                Ok(())
             }
         }
     }
@@ -249,12 +301,16 @@ impl Reception {
                 self.route(nic, &port, &arrival, (0, true), &mut packet);
             }
         }
-        self.turn_to(nic, None);
+        self.settle(nic);
         if !self.busy.is_empty() {
             self.busy.retain(|qp| endpoint::answer(qp, &mut self.answers));
             nic.wire.schedule(self.busy.first().map(|_| Instant::now()));
         }
         self.answers.flush(&nic.wire);
+    }
+
+    pub(super) fn forget(&mut self, qp: &Arc<Qp>) {
+        self.current.take_if(|current| Arc::ptr_eq(current, qp));
     }
 
     /// Hears the other processes on `port`. `finish` must follow.

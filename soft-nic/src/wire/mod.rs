@@ -166,9 +166,17 @@ impl Wire {
 
     /// Deals with the packets that have come, unless another thread is at it.
     #[inline]
-    pub(crate) fn pump(&self, nic: &Nic, by: Driver) -> usize {
-        let reception = (self.waiting.load(Relaxed) == 0).then(|| self.reception.try_lock());
-        reception.flatten().and_then(|mut held| Some(held.as_mut()?.pump(nic, by))).unwrap_or(0)
+    fn pump(&self, nic: &Nic, by: Driver) -> Option<usize> {
+        let mut reception =
+            (self.waiting.load(Relaxed) == 0).then(|| self.reception.try_lock())??;
+        Some(reception.as_mut()?.pump(nic, by))
+    }
+
+    /// Returns once no packet is being dealt with, and lets go of `qp`. Call it under no lock.
+    pub(crate) fn forget(&self, qp: &Arc<Qp>) {
+        if self.is_open() {
+            self.with_reception(|reception| reception.forget(qp));
+        }
     }
 
     fn publish(&self, sources: &[Source]) {

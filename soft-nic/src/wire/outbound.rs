@@ -115,7 +115,7 @@ impl Sink for Outlet<'_> {
         let (packet, id) = (&mut batch.bytes[batch.used..][..bytes], batch.packets as u16);
         fill(header.encode(length, packet))?;
         batch.icrc.seal(&route.envelope, id, packet);
-        if let Some(tap) = &route.tap {
+        if let Some(tap) = route.tap.as_ref().filter(|tap| tap.is_busy()) {
             if !tap.lets_out(wire, route, packet) {
                 return Ok(());
             }

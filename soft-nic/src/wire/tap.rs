@@ -10,6 +10,7 @@ use super::{Wire, outbound};
 use crate::roce::faults::{Faults, Injector};
 use crate::roce::packet::VARIANT_BYTE;
 use ferroce_driver::QpNumber;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -21,6 +22,9 @@ pub(super) type Inbound = (Arrival, QpNumber);
 pub(crate) struct Tap {
     /// Whether anything but a partition was asked for.
     marks_packets: bool,
+    /// Whether it lets every packet through at once, and so need not be asked.
+    is_calm: AtomicBool,
+    has_faults: bool,
     outgoing: Mutex<Injector<Arc<Route>>>,
     incoming: Mutex<Injector<Inbound>>,
     pub(super) capture: Option<Capture>,
@@ -29,7 +33,10 @@ pub(crate) struct Tap {
 impl Tap {
     pub(crate) fn new(faults: &Faults, capture: Option<Capture>) -> Self {
         let (now, Faults { partition, seed, .. }) = (Instant::now(), faults.clone());
+        let has_faults = *faults != Faults { seed, ..Faults::default() };
         Self {
+            is_calm: (!has_faults).into(),
+            has_faults,
             marks_packets: *faults != Faults { partition, seed, ..Faults::default() },
             outgoing: Injector::new(faults.clone(), now).into(),
             incoming: Injector::new(Faults { seed: !seed, ..faults.clone() }, now).into(),
@@ -44,6 +51,13 @@ impl Tap {
     pub(crate) fn set_partitioned(&self, is_cut: bool) {
         self.outgoing.lock().unwrap().is_cut = is_cut;
         self.incoming.lock().unwrap().is_cut = is_cut;
+        self.is_calm.store(!is_cut && !self.has_faults, Relaxed);
+    }
+
+    /// Whether it wants to hear of each packet.
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        !self.is_calm.load(Relaxed) || self.captures()
     }
 
     /// Says whether `packet` leaves now.
@@ -64,7 +78,11 @@ impl Tap {
     }
 
     /// Sends the packets whose time has come.
+    #[inline]
     pub(super) fn send_due(&self, wire: &Wire) {
+        if !self.has_faults {
+            return;
+        }
         let mut injector = self.outgoing.lock().unwrap();
         if injector.deadline().is_some() {
             let now = Instant::now();

@@ -10,19 +10,26 @@ use crate::nic::Nic;
 use crate::shared::layout::LOOPBACKS;
 use crate::shared::sleep::Urgency;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 /// For so many ticks after it was needed, it goes on watching whoever polls.
 const AFTERGLOW: u32 = 8;
 
+const TURN: usize = 64;
+const LINGER_STEP: Duration = Duration::from_micros(20);
+const LONGEST_LINGER: Duration = Duration::from_micros(200);
+
 /// What the program's threads and the agent tell each other.
 #[derive(Default)]
 pub(crate) struct Signs {
     polled: AtomicBool,
+    turned_away: AtomicU32,
     /// A thread has gone to sleep, or the agent has found a one-sided request.
     pub(super) needed: AtomicBool,
+    /// The last datagram was a large one.
+    pub(super) in_bulk: AtomicBool,
     watching: AtomicBool,
     pub(super) sources_changed: AtomicBool,
 }
@@ -31,7 +38,13 @@ pub(crate) struct Signs {
 #[inline]
 pub(crate) fn drive(nic: &Nic, by: Driver) {
     let (wire, signs) = (&nic.wire, &nic.wire.signs);
-    let found = wire.pump(nic, by);
+    let found = wire.pump(nic, by).unwrap_or_else(|| {
+        // The thread that has the sockets may be waiting for this very core.
+        if signs.turned_away.fetch_add(1, Relaxed).is_multiple_of(64) {
+            std::thread::yield_now();
+        }
+        0
+    });
     if by == Driver::Sleeper {
         signs.needed.store(true, SeqCst);
         if !signs.watching.load(SeqCst) {
@@ -51,6 +64,7 @@ pub(crate) struct Watch {
     next_look: Instant,
     needed_until: Instant,
     watching: bool,
+    linger: Duration,
     /// Whether the last sleep was ended by another process on a port.
     pub(crate) has_notes: bool,
 }
@@ -64,6 +78,7 @@ impl Watch {
             next_look: now,
             needed_until: now,
             watching: false,
+            linger: Duration::ZERO,
             has_notes: false,
         }
     }
@@ -89,8 +104,7 @@ impl Watch {
         if now >= self.next_look {
             (self.was_polled, self.next_look) = (signs.polled.swap(false, Relaxed), now + tick / 2);
         }
-        let found =
-            if self.watching || !self.was_polled { wire.pump(nic, Driver::Agent) } else { 0 };
+        let has_more = (self.watching || !self.was_polled) && self.read_on(nic);
         signs.watching.store(false, SeqCst);
         if signs.needed.swap(false, SeqCst) {
             self.needed_until = now + AFTERGLOW * tick;
@@ -103,7 +117,7 @@ impl Watch {
             wire.due.store(u64::MAX, SeqCst);
             self.keep_time(nic, now);
         }
-        if found > 0 { Duration::ZERO } else { due().saturating_duration_since(now) }
+        if has_more { Duration::ZERO } else { due().saturating_duration_since(now) }
     }
 
     fn keep_time(&self, nic: &Nic, now: Instant) {
@@ -126,6 +140,28 @@ impl Watch {
         let ports = self.sources.iter().filter(|source| source.multicast.is_none());
         let watched = self.sources.iter().filter(|_| self.watching);
         [ports.map(|s| s.port.set.as_fd()).collect(), watched.map(|s| s.socket().as_fd()).collect()]
+    }
+
+    /// Reads packets for as long as they keep coming, up to a turn's worth, and says whether more
+    /// may have come. Waking a sleeper takes longer than several batches, so in the middle of a large
+    /// transfer it waits a moment for the next: the longer, the more have come without a break.
+    fn read_on(&mut self, nic: &Nic) -> bool {
+        let (mut found, mut last) = (0, Instant::now());
+        while found < TURN {
+            match nic.wire.pump(nic, Driver::Agent).unwrap_or(0) {
+                0 if last.elapsed() < self.linger => {}
+                0 => {
+                    self.linger = Duration::ZERO;
+                    return false;
+                }
+                count if nic.wire.signs.in_bulk.swap(false, Relaxed) => {
+                    (found, last) = (found + count, Instant::now());
+                    self.linger = (self.linger + LINGER_STEP).min(LONGEST_LINGER);
+                }
+                count => found += count,
+            }
+        }
+        true
     }
 }
 

@@ -18,6 +18,7 @@ use ferroce_driver::{
     Error, ErrorKind, GlobalRoute, Path, Psn, QpAttributes, QpState, Result, Transport,
 };
 use local::Caller;
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -122,14 +123,12 @@ impl Listener {
 
     fn take_packets_at(&self, ip: IpAddr) -> Result<()> {
         let (nic, mut desks) = (&self.device.nic, self.desks.lock().unwrap());
-        if !desks.contains_key(&ip) {
+        if let Entry::Vacant(place) = desks.entry(ip) {
             let (port, service) =
                 (nic.wire.port(nic, LISTEN, ip)?, service(self.transport, self.address.port()));
             let desk = nic.wire.listen(port, service, &self.office);
-            desks.insert(
-                ip,
-                desk.map_err(|error| out_of_resources(LISTEN, "opening a socket", error))?,
-            );
+            place
+                .insert(desk.map_err(|error| out_of_resources(LISTEN, "opening a socket", error))?);
         }
         Ok(())
     }

@@ -30,6 +30,7 @@ pub(crate) enum State {
 
 /// What the program is told.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "a connection has three at most")]
 pub(crate) enum Notice {
     /// A REP, a REJ or a SIDR_REP.
     Answered(Body),

@@ -1,0 +1,132 @@
+//! Starts the two sides of a trial, here or on other hosts, and judges them.
+
+use crate::harness::{ROLE, SEED, Setup};
+use libtest_mimic::Failed;
+use std::collections::BTreeSet;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+use std::{env, thread};
+
+/// Puts the sides in two network namespaces, as in `left=192.0.2.1,right=192.0.2.2`.
+pub(crate) const HOSTS: &str = "FERROCE_TEST_HOSTS";
+/// Puts one side on the host where the suite waits at this address and TCP port.
+pub(crate) const PEER: &str = "FERROCE_TEST_PEER";
+/// Has the suite wait there, for the IP version that each trial asks for.
+pub(crate) const SERVE: &str = "FERROCE_TEST_SERVE";
+
+fn seed() -> String {
+    env::var(SEED).unwrap_or_else(|_| fastrand::u64(..).to_string())
+}
+
+/// Runs one side by itself, and returns whether it passed and what it said.
+fn run_side(
+    role: &str,
+    seed: &str,
+    line: TcpStream,
+    addr: Option<&str>,
+) -> io::Result<(bool, String)> {
+    line.set_nodelay(true)?;
+    let mut command = Command::new(env::current_exe()?);
+    command.env(ROLE, role).env(SEED, seed).envs(addr.map(|addr| ("FERROCE_ADDR", addr)));
+    let output = command.stdin(OwnedFd::from(line)).output()?;
+    Ok((
+        output.status.success(),
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+    ))
+}
+
+/// Plays the sides that another host asks for, until a connection says nothing. Each takes two:
+/// one for the order and the verdict, and one that is the line between the sides.
+pub(crate) fn serve(address: &str) -> io::Result<()> {
+    let listener = TcpListener::bind(address)?;
+    loop {
+        let (mut control, mut order) = (listener.accept()?.0, String::new());
+        BufReader::new(&control).read_line(&mut order)?;
+        let Some((role, seed)) = order.trim().split_once(' ') else { return Ok(()) };
+        let addr = control.local_addr()?.ip().to_canonical().to_string();
+        let verdict = run_side(role, seed, listener.accept()?.0, Some(&addr))?;
+        control.write_all(&serde_json::to_vec(&verdict)?)?;
+    }
+}
+
+/// Runs a trial against the suite at `peer`.
+pub(crate) fn direct_across(name: &str, peer: &str, is_a: bool) -> Result<(), Failed> {
+    let (seed, mut control) = (seed(), TcpStream::connect(peer)?);
+    let [ours, theirs] = if is_a { ["a", "b"] } else { ["b", "a"] };
+    writeln!(control, "{theirs}{name} {seed}")?;
+    let (passed, said) =
+        run_side(&format!("{ours}{name}"), &seed, TcpStream::connect(peer)?, None)?;
+    let (also_passed, also_said): (bool, String) = serde_json::from_reader(control)?;
+    judge(passed && also_passed, &format!("{SEED}={seed}"), &(said + &also_said))
+}
+
+fn judge(passed: bool, circumstances: &str, said: &str) -> Result<(), Failed> {
+    if !passed {
+        return Err(format!("{circumstances}\n{said}").into());
+    }
+    said.lines().collect::<BTreeSet<_>>().iter().for_each(|line| print!("({line}) "));
+    Ok(())
+}
+
+fn command_for(
+    is_b: bool,
+    setup: Setup,
+    one_host: bool,
+    addresses: [IpAddr; 2],
+) -> io::Result<Command> {
+    let side = usize::from(is_b && !one_host);
+    let mut command = Command::new(env::current_exe()?);
+    match (env::var(HOSTS), setup) {
+        (Ok(hosts), _) => {
+            let host = hosts.split(',').nth(side).and_then(|host| host.split_once('='));
+            let (namespace, address) = host.expect("it names two namespaces, with their addresses");
+            command = Command::new("ip");
+            command
+                .args(["netns", "exec", namespace])
+                .arg(env::current_exe()?)
+                .env("FERROCE_ADDR", address)
+        }
+        (_, Setup::Udp) => {
+            command.env("FERROCE_LINK", "udp").env("FERROCE_ADDR", addresses[side].to_string())
+        }
+        (_, Setup::UdpAtB) => command
+            .env("FERROCE_LINK", if is_b { "udp" } else { "local" })
+            .env("FERROCE_ADDR", addresses[0].to_string()),
+        _ => &mut command,
+    };
+    Ok(command)
+}
+
+/// Runs a trial on this machine.
+pub(crate) fn direct(name: &str, setup: Setup, one_host: bool) -> Result<(), Failed> {
+    let seed = seed();
+    let (lines, (mut output, into_output)) = (UnixStream::pair()?, io::pipe()?);
+    let sides = [("a", lines.0), ("b", lines.1)];
+    let mut children = Vec::new();
+    let addresses = [(); 2].map(|()| crate::private_loopback());
+    for (side, line) in sides.into_iter().take(if setup == Setup::OneProcess { 1 } else { 2 }) {
+        let mut command = command_for(side == "b", setup, one_host, addresses)?;
+        command.env(ROLE, format!("{side}{name}")).env(SEED, &seed).stdin(OwnedFd::from(line));
+        children.push(
+            command.stdout(into_output.try_clone()?).stderr(into_output.try_clone()?).spawn()?,
+        );
+    }
+    drop(into_output);
+    let reader = thread::spawn(move || {
+        let mut bytes = Vec::new();
+        output.read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned())
+    });
+    let a = children[0].wait()?;
+    if let (false, Some(b)) = (a.success(), children.get_mut(1)) {
+        // It may have been left stopped.
+        b.kill()?;
+    }
+    let b = children.get_mut(1).map_or(Ok(a), |b| b.wait())?;
+    let said = reader.join().expect("it does not panic")?;
+    let passed = a.success() && (b.success() || b.signal() == Some(libc::SIGKILL));
+    judge(passed, &format!("{SEED}={seed}\nA: {a}\nB: {b}"), &said)
+}
