@@ -1,6 +1,7 @@
 //! Where the kernel's devices in software do not do as adapters do. A case that meets a departure
 //! prints it, and goes on with the rest of its checks.
 
+use crate::sides::PEER_DRIVER;
 use ferroce::{Device, DeviceKind, GidType, Status};
 
 /// One known difference, as seen on Linux 6.12.
@@ -47,6 +48,14 @@ departures! {
     }
 }
 
+/// These excuse nothing at the other end.
+const UNSEEN_BY_PEERS: &[Departure] = &[
+    Departure::RXE_LOCAL_ERRORS,
+    Departure::RXE_NO_EVENTS,
+    Departure::RXE_NO_SQE,
+    Departure::RXE_INVALIDATED_FLAG,
+];
+
 /// The status that is due, what a device gives in its place, and why.
 const STATUSES: &[(Status, Status, Departure)] = &[
     (Status::LOCAL_PROTECTION, Status::FLUSHED, Departure::RXE_LOCAL_ERRORS),
@@ -63,11 +72,13 @@ const STATUSES: &[(Status, Status, Departure)] = &[
 ];
 
 impl Departure {
-    /// The sentence to print, if `device` has it.
+    /// The sentence to print, if `device` or its peer has it.
     pub(crate) fn of(self, device: &Device) -> Option<String> {
         let driver = if device.gid().gid_type == GidType::Iwarp { "siw" } else { "rxe" };
-        let has_it = device.info().kind == DeviceKind::Kernel && driver == self.driver;
-        has_it.then(|| format!("{driver} departs: it {}", self.what))
+        let has_it = device.info().kind == DeviceKind::Kernel && driver == self.driver
+            || !UNSEEN_BY_PEERS.contains(&self)
+                && std::env::var(PEER_DRIVER).is_ok_and(|peer| peer == self.driver);
+        has_it.then(|| format!("{} departs: it {}", self.driver, self.what))
     }
 
     /// Whether `device` has it. If so, the trial's output says so.

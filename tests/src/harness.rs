@@ -2,7 +2,7 @@
 //!
 //! The device and the link are those that the `FERROCE_*` variables choose.
 
-use crate::sides::{self, HOSTS, PEER, SERVE};
+use crate::sides::{self, HOSTS, PEER, PEER_DRIVER, SERVE};
 use crate::{Departure, MemoryKind, Run, sandbox};
 use ferroce::{Capabilities, Device, DeviceKind, Link};
 use libtest_mimic::{Arguments, Trial};
@@ -159,8 +159,13 @@ fn obstacle(device: &Device, is_local: bool, need: Need) -> Option<String> {
             .next()
             .map(|(capability, _)| format!("{} lacks {capability}", info.name)),
         Need::Not(departure) => departure.of(device),
-        Need::Soft | Need::Packets if info.kind != DeviceKind::Soft => {
+        Need::Soft | Need::Packets
+            if info.kind != DeviceKind::Soft || env::var(PEER_DRIVER).is_ok() =>
+        {
             Some("for the soft NIC".to_owned())
+        }
+        Need::Processes | Need::OneHost if env::var(PEER).is_ok() => {
+            Some("for one machine".to_owned())
         }
         Need::Local if !is_local => Some("for the local link".to_owned()),
         _ => None,

@@ -15,6 +15,8 @@ use std::{env, thread};
 pub(crate) const HOSTS: &str = "FERROCE_TEST_HOSTS";
 /// Puts one side on the host where the suite waits at this address and TCP port.
 pub(crate) const PEER: &str = "FERROCE_TEST_PEER";
+/// Names the peer's kernel driver, whose departures then count on both sides.
+pub(crate) const PEER_DRIVER: &str = "FERROCE_TEST_PEER_DRIVER";
 /// Has the suite wait there, for the IP version that each trial asks for.
 pub(crate) const SERVE: &str = "FERROCE_TEST_SERVE";
 

@@ -92,7 +92,7 @@ fn every_constant_has_its_value() {
             RDMA_CM_EVENT_CONNECT_ERROR RDMA_CM_EVENT_UNREACHABLE RDMA_CM_EVENT_REJECTED
             RDMA_CM_EVENT_ESTABLISHED RDMA_CM_EVENT_DISCONNECTED RDMA_CM_EVENT_DEVICE_REMOVAL
         ]
-        rdma_port_space: [RDMA_PS_TCP]
+        rdma_port_space: [RDMA_PS_TCP RDMA_PS_UDP]
     }
     same!(= IBV_GID_TYPE_ROCE_V1, c::IBV_GID_TYPE_ROCE_V1);
     same!(= IBV_GID_TYPE_ROCE_V2, c::IBV_GID_TYPE_ROCE_V2);

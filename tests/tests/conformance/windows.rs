@@ -115,21 +115,25 @@ fn a_local_invalidate_revokes_a_type_2_window(run: &Run) {
 }
 
 fn a_send_with_invalidate_revokes_a_type_2_window(run: &Run) {
-    let mut scene = Scene::new(run, WindowType::Type2);
-    let key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
-    scene.works(run, key, 1000);
-    let end = &mut scene.end;
-    run.b(|| end.receive(1, 0..100));
-    run.a(|| {
-        _ = end
-            .finish(end.work(Opcode::SEND_WITH_INVALIDATE, 0..100).with(|r| r.set_invalidate(key)))
-    });
-    run.b(|| {
-        let invalidated = end.expect(1, Status::SUCCESS).invalidated();
-        assert!(invalidated == Some(key) || run.departs(Departure::RXE_INVALIDATED_FLAG));
-        end.memory.holds_theirs(0..100);
-    });
-    scene.is_revoked(run, key);
+    for message in [3000..3100, 3000..8000] {
+        let mut scene = Scene::new(run, WindowType::Type2);
+        let key = scene.bind(run, scene.binding(Access::REMOTE_WRITE));
+        scene.works(run, key, 1000);
+        let end = &mut scene.end;
+        run.b(|| end.receive(1, message.clone()));
+        run.a(|| {
+            _ = end.finish(
+                end.work(Opcode::SEND_WITH_INVALIDATE, message.clone())
+                    .with(|r| r.set_invalidate(key)),
+            )
+        });
+        run.b(|| {
+            let invalidated = end.expect(1, Status::SUCCESS).invalidated();
+            assert!(invalidated == Some(key) || run.departs(Departure::RXE_INVALIDATED_FLAG));
+            end.memory.holds_theirs(message.clone());
+        });
+        scene.is_revoked(run, key);
+    }
 }
 
 fn a_type_2_window_serves_only_its_queue_pair(run: &Run) {

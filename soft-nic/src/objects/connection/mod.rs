@@ -260,7 +260,8 @@ struct Terms {
     addresses: (SocketAddr, SocketAddr),
     transport: Transport,
     theirs: Offer,
-    /// The first sequence number that this side sends, and the first that it gets.
+    /// The first sequence number that this side has chosen, and the one that the peer has. Each
+    /// side chooses what it is to be sent.
     psns: (Psn, Psn),
     mtu: ferroce_driver::Mtu,
     traffic_class: u8,
@@ -279,10 +280,10 @@ impl Terms {
         if self.transport == Transport::Ud {
             return vec![way.qkey(self.qkey)];
         }
-        let receive = (way.state(QpState::ReadyToReceive).path_mtu(self.mtu).rq_psn(self.psns.1))
+        let receive = (way.state(QpState::ReadyToReceive).path_mtu(self.mtu).rq_psn(self.psns.0))
             .max_dest_rd_atomic(theirs.max_rd_atomic.min(limits.max_dest_rd_atomic))
             .min_rnr_timer(0);
-        let send = (QpAttributes::to(QpState::ReadyToSend).sq_psn(self.psns.0))
+        let send = (QpAttributes::to(QpState::ReadyToSend).sq_psn(self.psns.1))
             .max_rd_atomic(theirs.max_dest_rd_atomic.min(limits.max_rd_atomic))
             .timeout(16)
             .retry_count(theirs.retry_count)
