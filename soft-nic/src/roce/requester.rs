@@ -335,9 +335,15 @@ impl Requester {
     fn ask_again(&mut self, now: Instant, requests: &mut impl Requests, sink: &mut impl Sink) {
         let newest = self.next - 1;
         let index = self.entries.partition_point(|entry| entry.end <= newest);
+        let Entry { work, first, .. } = &self.entries[index];
+        // Once rxe has been asked for the end of a read, it never again gives what is before that.
+        let from = match work.opcode {
+            Opcode::READ => (newest - (newest - first) % READ_PACKETS).max(self.answered),
+            _ => newest,
+        };
         sink.count(Count::Probes);
         // If its memory is gone, that shows when its turn comes again.
-        _ = self.send(index, newest, true, requests, sink);
+        _ = self.send(index, from, true, requests, sink);
         self.last_news = now;
         self.note_asking(now);
     }

@@ -32,6 +32,9 @@ pub(crate) struct Responder {
     mtu_bits: u32,
     min_rnr_timer: u8,
     expected: u32,
+    /// The last packet of a send or write. An ACK names no later one: rxe would take it for the
+    /// result of a read or an atomic.
+    stored: u32,
     /// The requests that it has carried out.
     msn: u32,
     /// The send or write that has begun, with the offset of its next piece.
@@ -60,12 +63,14 @@ struct Pending {
 
 impl Responder {
     pub(crate) fn new(transport: Transport, attributes: &QpAttributes) -> Self {
+        let expected = attributes.rq_psn.unwrap_or_default().0;
         Self {
             transport,
             dest_qp: attributes.dest_qpn.unwrap_or_default(),
             mtu_bits: attributes.path_mtu.map_or(8, |mtu| mtu.bytes().ilog2()),
             min_rnr_timer: attributes.min_rnr_timer.unwrap_or(0),
-            expected: attributes.rq_psn.unwrap_or_default().0,
+            expected,
+            stored: expected.wrapping_sub(1),
             msn: 0,
             message: None,
             gap: None,
@@ -114,7 +119,9 @@ impl Responder {
         sink: &mut impl Sink,
     ) {
         if self.is_stopped {
-            let is_known = self.last_word.is_some() || distance(self.expected, header.psn) < 0;
+            let is_store = header.code.verb().is_some_and(|opcode| !opcode.fetches());
+            let is_known =
+                self.last_word.is_some() || is_store && distance(self.expected, header.psn) < 0;
             if is_known && header.ack_request && self.transport == Transport::Rc {
                 self.owed = Some(Syndrome::ACK);
             }
@@ -175,7 +182,7 @@ impl Responder {
             let end = self.check_length(&mut piece, payload.len())?;
             target.store(&piece, payload)?;
             self.message = (!piece.is_last).then_some(Piece { offset: end, ..piece });
-            self.has_news = true;
+            (self.stored, self.has_news) = (header.psn, true);
             let owes = header.ack_request || self.owed.is_some();
             self.owed = (owes && self.transport == Transport::Rc).then_some(Syndrome::ACK);
         }
@@ -261,7 +268,7 @@ impl Responder {
         sink.count(if refusal == Refusal::NoReceive { Count::NoReceive } else { Count::Refused });
         let has_failed = target.refuse(refusal, opcode);
         if self.transport != Transport::Rc {
-            self.message = None;
+            (self.message, self.is_stopped) = (None, has_failed);
         } else if has_failed {
             self.stop();
             self.last_word = Some((psn, Syndrome::failed(refusal.reply().status())));
@@ -279,7 +286,7 @@ impl Responder {
         }
         if let Some(owed) = self.owed.take_if(|_| self.results.is_empty()) {
             self.has_news = false;
-            let psn = self.expected.wrapping_sub((owed == Syndrome::ACK).into());
+            let psn = if owed == Syndrome::ACK { self.stored } else { self.expected };
             let (psn, syndrome) = self.last_word.unwrap_or((psn, owed));
             sink.send_bare(&self.answer(Code::ACKNOWLEDGE, psn, syndrome));
         }

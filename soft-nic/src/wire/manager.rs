@@ -8,6 +8,7 @@ use super::steering::ID_BITS;
 use super::tap::Tap;
 use crate::completion::EventQueue;
 use crate::nic::peer::Identity;
+use crate::opening::is_here;
 use crate::os::Socket;
 use crate::roce::Sink;
 use crate::roce::cm::exchange::{Exchange, Notice, State, answer_for_nobody};
@@ -301,10 +302,15 @@ impl Wire {
         summons: Option<Socket>,
         make: impl FnOnce(u32) -> Body,
     ) -> u32 {
+        let is_in_a_hurry =
+            is_here(route.envelope.to) || route.tap.as_ref().is_some_and(|tap| tap.has_faults);
         let (mut manager, since) = (self.manager.lock().unwrap(), Instant::now());
         let id = manager.fresh_id();
         let request = Message { transaction: manager.random.u64(..), body: make(id) };
-        let (exchange, news) = (Exchange::ask(since, request), Some(news.clone()));
+        let (mut exchange, news) = (Exchange::ask(since, request), Some(news.clone()));
+        if !is_in_a_hurry {
+            exchange.hold_repeats(since);
+        }
         manager.entries.insert(id, Entry { exchange, route, news, summons, since });
         manager.change(self, id, |_| ());
         id
@@ -321,6 +327,11 @@ impl Wire {
             manager.entries.get_mut(&id).filter(|entry| entry.exchange.state == State::Asked)?;
         entry.news = Some(news.clone());
         Some((entry.exchange.request.body.clone(), entry.route.clone()))
+    }
+
+    /// Rejects a request that the program has not been handed.
+    pub(crate) fn turn_away(&self, id: u32) {
+        self.with_exchange((id, None), |exchange| exchange.close(Instant::now(), &[]));
     }
 
     /// Acts on an exchange, if it is still known. Its notices must still go to `news`: a name that

@@ -24,7 +24,7 @@ pub(crate) struct Tap {
     marks_packets: bool,
     /// Whether it lets every packet through at once, and so need not be asked.
     is_calm: AtomicBool,
-    has_faults: bool,
+    pub(super) has_faults: bool,
     outgoing: Mutex<Injector<Arc<Route>>>,
     incoming: Mutex<Injector<Inbound>>,
     pub(super) capture: Option<Capture>,

@@ -13,6 +13,7 @@ cases! {
     s37_acknowledgements_are_cumulative_and_a_nak_acknowledges_what_precedes_it: Packets;
     s37_an_acknowledgement_beyond_a_read_means_retry: Packets;
     s37_a_long_read_is_answered_whole: Packets;
+    s37_a_read_is_asked_for_again_from_its_first_missing_packet: Packets;
     s38_every_packet_but_the_last_is_full: Packets;
     s38_a_request_that_is_cut_wrongly_is_invalid: Packets;
     s38_a_response_of_the_wrong_length_or_kind_fails_the_read: Packets;
@@ -66,7 +67,8 @@ fn s36_a_duplicate_is_answered_again_and_not_repeated(run: &Run) {
         (1..=2).for_each(|wr_id| end.receive(wr_id, 100..200));
         end.memory.set(0, &40u64.to_ne_bytes());
         for round in 0..2u8 {
-            let newest = |psn: u32| if round == 0 { psn } else { PSN + 3 };
+            // No plain ACK has the number of a read or an atomic.
+            let newest = |psn: u32| if round == 0 { psn } else { PSN + 1 };
             peer.send(SEND_ONLY, PSN, &[&[round; 4]]);
             peer.expect_answer(newest(PSN), ACK);
             peer.send(WRITE_ONLY, PSN + 1, &[&remote(end, 8, 4), &[round; 4]]);
@@ -142,6 +144,17 @@ fn s37_an_acknowledgement_beyond_a_read_means_retry(run: &Run) {
         peer.send(ACKNOWLEDGE, PSN + 2, &[GOOD]);
         (1..=2).for_each(|wr_id| _ = end.expect(wr_id, Status::SUCCESS));
         end.memory.holds(0, &[[1; 256].as_slice(), &[2; 44]].concat());
+    });
+}
+
+fn s37_a_read_is_asked_for_again_from_its_first_missing_packet(run: &Run) {
+    with_stranger(run, |end, peer| {
+        end.post(end.work(Opcode::READ, 0..1000));
+        let asked = peer.receive();
+        for _ in 0..2 {
+            let again = peer.receive();
+            assert_eq!((again.0, again.1, &again.2), (READ, PSN, &asked.2));
+        }
     });
 }
 

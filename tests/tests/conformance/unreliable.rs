@@ -2,13 +2,14 @@
 
 use ferroce::raw::Opcode;
 use ferroce::{Capabilities, QpState, RemoteKey, Status, Transport};
-use ferroce_tests::Need::Can;
+use ferroce_tests::Need::{Can, Soft};
 use ferroce_tests::{Departure, End, Run, cases};
 
 cases! {
     s35_sends_and_writes_arrive: Can(Capabilities::UC);
     s35_a_bad_key_or_no_receive_drops_the_message_silently: Can(Capabilities::UC);
     s35_reads_and_atomics_fail_only_the_send_queue: Can(Capabilities::UC);
+    nothing_lands_behind_a_send_that_has_failed_its_receiver: Soft;
     s35_a_missing_peer_goes_unnoticed: Can(Capabilities::UC);
 }
 
@@ -74,5 +75,21 @@ fn s35_a_missing_peer_goes_unnoticed(run: &Run) {
     run.a(|| {
         end.finish(end.work(Opcode::WRITE, 0..8));
         end.finish(end.work(Opcode::SEND, 0..8));
+    });
+}
+
+fn nothing_lands_behind_a_send_that_has_failed_its_receiver(run: &Run) {
+    let mut end = connected(run);
+    run.b(|| end.receive(1, 0..8));
+    run.a(|| {
+        // These make packets of one length, which travel together.
+        let both = [end.work(Opcode::SEND, 0..116), end.work(Opcode::WRITE, 200..300)];
+        end.try_post(&both).unwrap();
+        (0..2).for_each(|_| _ = end.expect(0, Status::SUCCESS));
+    });
+    run.b(|| {
+        end.expect(1, Status::LOCAL_LENGTH);
+        end.expect_nothing();
+        end.memory.check();
     });
 }

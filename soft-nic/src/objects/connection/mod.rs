@@ -175,9 +175,7 @@ impl Drop for Listener {
         let wire = &self.device.nic.wire;
         self.desks.get_mut().unwrap().drain().for_each(|(_, desk)| wire.stop_listening(desk));
         while let Some(id) = self.office.requests.pop(Duration::ZERO) {
-            wire.with_exchange((id, None), |exchange| {
-                exchange.close(std::time::Instant::now(), &[])
-            });
+            wire.turn_away(id);
         }
     }
 }
@@ -198,7 +196,10 @@ impl contract::Listener for Listener {
     fn take(&self) -> Result<Option<(Connection, Offer)>> {
         self.device.nic.check_owner(LISTEN)?;
         while let Some(id) = self.office.requests.pop(Duration::ZERO) {
-            if let Some((link, offer)) = packets::Link::adopt(&self.device, id)? {
+            let adopted = packets::Link::adopt(&self.device, id);
+            if let Some((link, offer)) =
+                adopted.inspect_err(|_| self.device.nic.wire.turn_away(id))?
+            {
                 return Ok(Some((Connection(Box::new(link)), offer)));
             }
         }

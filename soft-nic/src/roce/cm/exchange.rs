@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const HOLD: Duration = Duration::from_secs(1);
 /// How long a peer may say nothing in a handshake. An MRA starts this again.
 const PATIENCE: Duration = Duration::from_secs(20);
 /// The same for a DREQ, and how long an exchange that is over is remembered.
@@ -53,6 +54,7 @@ pub(crate) struct Exchange {
     /// When to say that again, and the pause after it.
     repeat: Option<(Instant, Duration)>,
     give_up_at: Option<Instant>,
+    held_until: Option<Instant>,
     outgoing: Option<Message>,
     pub(crate) notices: Vec<Notice>,
 }
@@ -70,6 +72,7 @@ impl Exchange {
             said,
             repeat,
             give_up_at,
+            held_until: None,
             outgoing,
             notices,
         }
@@ -80,6 +83,12 @@ impl Exchange {
         let mut this = Self::new(State::Asking, request.body.ids(), request.clone());
         this.insist(now, State::Asking, request.body, PATIENCE);
         this
+    }
+
+    /// Has it wait long before it repeats its request. Linux forgets a request that it has rejected
+    /// or, for datagrams, answered, so its program takes a copy that crosses the answer for a new one.
+    pub(crate) fn hold_repeats(&mut self, now: Instant) {
+        self.held_until = Some(now + HOLD);
     }
 
     /// Starts from the peer's.
@@ -227,7 +236,7 @@ impl Exchange {
         }
     }
 
-    /// Acts on its timers. Says whether it has had to repeat itself.
+    /// Acts on its timers. Says whether an answer is overdue.
     pub(crate) fn keep_time(&mut self, now: Instant) -> bool {
         if self.give_up_at.take_if(|at| now >= *at).is_some() && self.state != State::Closed {
             self.close(now, &[]);
@@ -235,7 +244,10 @@ impl Exchange {
         }
         let Some((_, pause)) = self.repeat.filter(|(at, _)| now >= *at) else { return false };
         let pause = (pause * 3 / 2).min(LONGEST_PAUSE);
-        (self.repeat, self.outgoing) = (Some((now + pause, pause)), self.said.clone());
+        self.repeat = Some((now + pause, pause));
+        if self.state != State::Asking || self.held_until.is_none_or(|until| now >= until) {
+            self.outgoing = self.said.clone();
+        }
         true
     }
 

@@ -122,3 +122,19 @@ fn a_request_that_gets_no_answer_is_given_up() {
     }
     assert!(end.notices == [Notice::NoAnswer] && end.may_be_forgotten());
 }
+
+#[test]
+fn a_request_that_is_held_is_first_repeated_after_a_second() {
+    let start = Instant::now();
+    let mut end = Exchange::ask(start, Message { transaction: 1, body: Request::default().into() });
+    end.hold_repeats(start);
+    assert!(end.take_outgoing().is_some());
+    let repeated = loop {
+        let now = end.deadline().unwrap();
+        assert!(end.keep_time(now));
+        if end.take_outgoing().is_some() {
+            break now;
+        }
+    };
+    assert_eq!((repeated - start).as_secs(), 1);
+}
