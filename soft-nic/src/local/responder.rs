@@ -175,6 +175,9 @@ impl Inbox {
                 if reliable {
                     let failure = u64::from(sequence) << 32 | u64::from(refusal.reply().to_bits());
                     replies.failure.store(failure, Relaxed);
+                } else if self.broken {
+                    // The requester is told of no failure, and would go on to write directly.
+                    receiver.qp.close_gate();
                 }
             }
             replies.polled.store((by == Some(Driver::Program)).into(), Relaxed);

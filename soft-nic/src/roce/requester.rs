@@ -314,7 +314,8 @@ impl Requester {
             solicited: after == *end && takes_receive && work.flags.contains(SendFlags::SOLICITED),
             ack_request: asks,
             address: work.address.wrapping_add(offset.into()),
-            key: work.key,
+            // No key is checked for no bytes, and rxe repeats an empty read only if its key is 0.
+            key: if work.length == 0 { 0 } else { work.key },
             length: if work.opcode == Opcode::READ { bytes } else { work.length },
             swap_or_add,
             compare,

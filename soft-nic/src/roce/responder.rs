@@ -285,7 +285,10 @@ impl Responder {
             self.send_results(target, sink);
         }
         if let Some(owed) = self.owed.take_if(|_| self.results.is_empty()) {
-            self.has_news = false;
+            if std::mem::take(&mut self.has_news) && owed == Syndrome::OUT_OF_SEQUENCE {
+                // Only an ACK gives rxe its retries back, however far a NAK shows it to have come.
+                sink.send_bare(&self.answer(Code::ACKNOWLEDGE, self.stored, Syndrome::ACK));
+            }
             let psn = if owed == Syndrome::ACK { self.stored } else { self.expected };
             let (psn, syndrome) = self.last_word.unwrap_or((psn, owed));
             sink.send_bare(&self.answer(Code::ACKNOWLEDGE, psn, syndrome));

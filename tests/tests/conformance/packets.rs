@@ -13,6 +13,7 @@ cases! {
     s37_acknowledgements_are_cumulative_and_a_nak_acknowledges_what_precedes_it: Packets;
     s37_an_acknowledgement_beyond_a_read_means_retry: Packets;
     s37_a_long_read_is_answered_whole: Packets;
+    s17_an_empty_read_names_no_key: Packets;
     s37_a_read_is_asked_for_again_from_its_first_missing_packet: Packets;
     s38_every_packet_but_the_last_is_full: Packets;
     s38_a_request_that_is_cut_wrongly_is_invalid: Packets;
@@ -155,6 +156,13 @@ fn s37_a_read_is_asked_for_again_from_its_first_missing_packet(run: &Run) {
             let again = peer.receive();
             assert_eq!((again.0, again.1, &again.2), (READ, PSN, &asked.2));
         }
+    });
+}
+
+fn s17_an_empty_read_names_no_key(run: &Run) {
+    with_stranger(run, |end, peer| {
+        end.post(end.work(Opcode::READ, 0..0).at(8, ferroce::RemoteKey(7)));
+        assert_eq!(peer.receive_number(PSN).2[8..], [0; 8]);
     });
 }
 
