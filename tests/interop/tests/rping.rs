@@ -72,7 +72,7 @@ fn be_the_server(mut side: Side, listener: &Listener) {
         side.qp.post(Request::send(&[0; 16]).unsignaled()).unwrap();
         let sink = named(&mut side);
         side.qp.post(Request::write(read.into_buffer().unwrap(), sink)).unwrap();
-        side.success();
+        drop(side.success());
         side.qp.post(Request::send(&[0; 16]).unsignaled()).unwrap();
     }
     assert!(connection.wait_closed(PATIENCE));
