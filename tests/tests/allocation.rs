@@ -1,6 +1,6 @@
 //! Posting and polling allocate nothing, on any thread. The test is alone in its process.
 
-use ferroce::{Access, Buffer, Device, Request};
+use ferroce::{Access, Buffer, Device, Link, Request};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -27,6 +27,14 @@ static ALLOCATOR: Counting = Counting(AtomicUsize::new(0));
 #[test]
 fn posting_and_polling_allocate_nothing() {
     let device = Device::open().unwrap();
+    allocates_nothing(&device);
+    if device.link() == Some(Link::Local) {
+        let packets = Device::builder().link(Link::Udp).addr(ferroce_tests::private_loopback());
+        allocates_nothing(&packets.open().unwrap());
+    }
+}
+
+fn allocates_nothing(device: &Device) {
     let (pd, mut cq) =
         (device.protection_domain().unwrap(), device.completion_queue(1024).unwrap());
     let mut srq = pd.shared_receive_queue(8, 1).unwrap();

@@ -9,13 +9,13 @@ use super::peer::{Identity, Peer};
 use crate::fault::Cause;
 use crate::limits::SLOTS;
 use crate::local::datagram;
-use crate::os::{Bell, MemoryFile, ProcessId, Socket, SocketSet};
+use crate::os::{Bell, Descriptors, MemoryFile, ProcessId, Socket, SocketSet};
 use crate::shared::layout::VERSION;
 use crate::shared::segment::Segment;
 use slab::Slab;
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -146,7 +146,7 @@ impl Peers {
     pub(super) fn wait(
         &self,
         nic: &Arc<Nic>,
-        others: [Vec<BorrowedFd<'_>>; 2],
+        others: [Descriptors<'_>; 2],
         timeout: Duration,
     ) -> bool {
         self.sockets.wait(&nic.this.bell, others, timeout, |token| {

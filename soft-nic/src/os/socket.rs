@@ -11,6 +11,7 @@ use nix::sys::socket::{
     SockType, UnixAddr, sockopt,
 };
 use nix::unistd::geteuid;
+use smallvec::SmallVec;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
@@ -150,18 +151,16 @@ impl SocketSet {
     pub(crate) fn wait(
         &self,
         bell: &Bell,
-        others: [Vec<BorrowedFd<'_>>; 2],
+        others: [Descriptors<'_>; 2],
         timeout: Duration,
         mut ready: impl FnMut(u64),
     ) -> bool {
         // `epoll_wait` alone could not time less than a millisecond.
         let watch = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        let (mut own, mut all) = ([bell.as_fd(), self.0.0.as_fd()].map(watch), Vec::new());
-        if others.iter().any(|list| !list.is_empty()) {
-            all.extend(own.iter().cloned().chain(others.iter().flatten().copied().map(watch)));
-        }
-        let fds = if all.is_empty() { &mut own[..] } else { &mut all[..] };
-        if matches!(ppoll(fds, Some(timespec(timeout)), None), Ok(0) | Err(Errno::EINTR)) {
+        let own = [bell.as_fd(), self.0.0.as_fd()];
+        let mut fds: SmallVec<[_; 18]> =
+            own.into_iter().chain(others.iter().flatten().map(AsFd::as_fd)).map(watch).collect();
+        if matches!(ppoll(&mut fds, Some(timespec(timeout)), None), Ok(0) | Err(Errno::EINTR)) {
             return false;
         }
         let is_ready = |fd: &PollFd<'_>| fd.any().unwrap_or(true);
@@ -183,3 +182,6 @@ impl AsFd for SocketSet {
         self.0.0.as_fd()
     }
 }
+
+/// What else a sleep watches. As many as a process usually has take no allocation.
+pub(crate) type Descriptors<'a> = SmallVec<[BorrowedFd<'a>; 8]>;

@@ -7,9 +7,10 @@
 use super::Source;
 use crate::completion::Driver;
 use crate::nic::Nic;
+use crate::os::Descriptors;
 use crate::shared::layout::LOOPBACKS;
 use crate::shared::sleep::Urgency;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
@@ -136,7 +137,7 @@ impl Watch {
     }
 
     /// What to sleep on: the other processes on its ports, and then the sockets if it watches them.
-    pub(crate) fn descriptors(&self) -> [Vec<BorrowedFd<'_>>; 2] {
+    pub(crate) fn descriptors(&self) -> [Descriptors<'_>; 2] {
         let ports = self.sources.iter().filter(|source| source.multicast.is_none());
         let watched = self.sources.iter().filter(|_| self.watching);
         [ports.map(|s| s.port.set.as_fd()).collect(), watched.map(|s| s.socket().as_fd()).collect()]
