@@ -1,6 +1,7 @@
 //! Hints that start moving a cache line between cores while other work goes on. They never fault,
 //! whatever the address.
 
+use ferroce_driver::Mtu;
 use std::arch::asm;
 
 /// The line will be read soon.
@@ -24,5 +25,19 @@ pub(crate) fn prefetch_for_write<T>(address: *const T) {
         asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// A message is copied a packet at a time, and `bytes` have just been. This fetches the next
+/// packet's share of the `rest` while the ICRC is worked out. A larger piece is not a packet's.
+#[inline(always)]
+pub(crate) fn prefetch_next_packet(
+    (next, rest): (*const u8, usize),
+    bytes: usize,
+    for_write: bool,
+) {
+    if rest > 0 && bytes <= Mtu::B4096.bytes() as usize {
+        let lines = (0..bytes.min(rest)).step_by(64).map(|offset| next.wrapping_add(offset));
+        if for_write { lines.for_each(prefetch_for_write) } else { lines.for_each(prefetch) }
     }
 }

@@ -2,6 +2,7 @@
 //! a responder's.
 
 use super::receiver::Receiver;
+use crate::cache::prefetch_next_packet;
 use crate::completion::{Entries, Outcome};
 use crate::fault::{Cause, Fault};
 use crate::os;
@@ -130,6 +131,8 @@ unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(),
             return Err(Refusal::Invalid(Cause::Unaligned));
         }
     }
+    let rest = (length as usize).saturating_sub(piece.offset as usize + data.length);
+    prefetch_next_packet((memory.wrapping_add(data.length), rest), data.length, opcode.is_write());
     Ok(())
 }
 

@@ -6,6 +6,7 @@ use super::checks::{carries_data, find_local};
 use super::patience::SHORTEST_REST;
 use super::send_queue::SendQueue;
 use super::step::Step;
+use crate::cache::prefetch_next_packet;
 use crate::completion::Driver;
 use crate::fault::Fault;
 use crate::roce::Sink;
@@ -49,6 +50,7 @@ impl Requests for Waiting<'_> {
         self.find(index, &mut spans)?;
         // SAFETY: the spans stay registered while the send queue's lock is held.
         unsafe { spans.gather(offset as usize, into.as_mut_ptr(), into.len()) };
+        look_ahead(&spans, offset, into.len(), false);
         Ok(())
     }
 
@@ -58,12 +60,23 @@ impl Requests for Waiting<'_> {
         self.find(0, &mut spans)?;
         // SAFETY: as in `gather`, and those of a read or an atomic were checked for writing.
         unsafe { spans.scatter(offset as usize, from.as_ptr(), from.len()) };
+        look_ahead(&spans, offset, from.len(), true);
         Ok(())
     }
 
     #[inline]
     fn end(&mut self, length: u32) {
         self.queue.end_front(self.qp, Ok(length));
+    }
+}
+
+#[inline(always)]
+fn look_ahead(spans: &Spans, offset: u32, bytes: usize, for_write: bool) {
+    let next = offset as usize + bytes;
+    if next < spans.len() {
+        spans.visit(next, bytes.min(spans.len() - next), |start, length| {
+            prefetch_next_packet((start, length), bytes, for_write);
+        });
     }
 }
 
