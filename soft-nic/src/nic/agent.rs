@@ -16,8 +16,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// The longest that a lazy call waits.
+/// How long a lazy call waits.
 const TICK: Duration = Duration::from_millis(2);
+/// A tick takes a poller's core for a moment, so it grows to this while pollers do all the work.
+/// Packets do not call at all, and get no such delay.
+const LONGEST_TICK: Duration = Duration::from_millis(16);
 /// How long after the last call the agent goes on dozing.
 const DOZE: Duration = Duration::from_millis(50);
 
@@ -32,9 +35,11 @@ fn run(nic: &Arc<Nic>) {
     let control = &*nic.control;
     let mut attending = Vec::with_capacity(64);
     let mut watch = Watch::new();
-    let mut last_call: Option<Instant> = None;
+    let (mut last_call, mut tick) = (None::<Instant>, TICK);
 
     while !nic.stopping.load(SeqCst) {
+        let is_calm = !control.alarm.is_urgent() && !nic.wire.is_open();
+        tick = if is_calm { (tick + tick / 4).min(LONGEST_TICK) } else { TICK };
         control.alarm.rise();
         let has_calls = || control.calls.is_ringing() || control.datagrams.is_ringing();
         if has_calls() {
@@ -50,15 +55,18 @@ fn run(nic: &Arc<Nic>) {
 
         pause = pause.min(nic.peers.retry_accept());
         attending.retain(|&index| {
-            let again = nic.cqs.get(index).and_then(|cq| cq.cover(TICK));
+            let again = nic.cqs.get(index).and_then(|cq| cq.cover(tick));
             pause = pause.min(again.unwrap_or(Duration::MAX));
             again.is_some()
         });
 
         let dozing = watch.must_doze() || last_call.is_some_and(|call| call.elapsed() < DOZE);
         let depth = if dozing { Depth::Doze } else { Depth::Sleep };
+        if pause < tick || !dozing {
+            tick = TICK;
+        }
         if dozing {
-            pause = pause.min(TICK);
+            pause = pause.min(tick);
         }
         if pause.is_zero() || !control.alarm.lie_down(depth, has_calls) {
             pause = Duration::ZERO;
