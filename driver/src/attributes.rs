@@ -1,8 +1,8 @@
 //! What describes a queue pair: its transport, size, state, attributes and counters.
 
 use crate::{
-    Access, Error, ErrorKind, Limits, Mtu, Path, Psn, QpNumber, Result, SendFlags, SendRequest,
-    check_limit,
+    Access, Error, ErrorKind, Limits, Mtu, Opcode, Path, Psn, QpNumber, Result, SendFlags,
+    SendRequest, check_limit,
 };
 use std::fmt;
 
@@ -137,6 +137,10 @@ impl Capacity {
         )?;
         // SAFETY: passed on from the caller.
         let length = unsafe { request.sges() }.iter().map(|sge| u64::from(sge.length)).sum();
+        if request.opcode == Opcode::ATOMIC_WRITE && (length, request.remote().0 % 8) != (8, 0) {
+            let cause = "an atomic write must be of 8 bytes, to a multiple of 8";
+            return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
+        }
         if request.flags.contains(SendFlags::INLINE) {
             if request.opcode.fetches() {
                 let cause = "a read or an atomic is inline";

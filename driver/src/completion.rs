@@ -82,6 +82,8 @@ impl Operation {
     pub const BIND_WINDOW: Self = Self(5);
     /// A local invalidation.
     pub const LOCAL_INVALIDATE: Self = Self(6);
+    #[doc(hidden)]
+    pub const ATOMIC_WRITE: Self = Self(9);
     /// A receive that a send filled.
     pub const RECEIVE: Self = Self(128);
     /// A receive that a write with an immediate value used, leaving its buffer alone.

@@ -91,13 +91,3 @@ impl fmt::Debug for Gid {
         write!(f, "Gid({self})")
     }
 }
-
-/// Reads a key or a class, in decimal or after `0x`.
-pub fn parse_number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
-    let text = text.trim().to_ascii_lowercase();
-    let number =
-        text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
-    let most = u64::MAX >> (64 - 8 * size_of::<T>());
-    let number = number.ok().and_then(|number| number.try_into().ok());
-    number.ok_or_else(|| format!("use a number from 0 to {most}, or from 0x0 to {most:#x}"))
-}

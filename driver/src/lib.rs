@@ -22,6 +22,7 @@ mod refusals;
 mod request;
 mod state_machine;
 pub mod timers;
+mod variables;
 mod waiting;
 
 pub use access::{Access, WindowType, check_iova, page_size};
@@ -32,12 +33,13 @@ pub use device_info::{
 };
 pub use error::{Error, ErrorKind, OPEN, Result, check_limit};
 pub use event::{Event, QueueId};
-pub use identifiers::{Gid, LocalKey, Psn, QpNumber, RemoteKey, parse_number};
+pub use identifiers::{Gid, LocalKey, Psn, QpNumber, RemoteKey};
 pub use network_header::NetworkHeader;
 pub use path::{GRH_BYTES, GlobalRoute, Mtu, Path};
 pub use refusals::check_multicast;
 pub use request::{Binding, Handle, Opcode, ReceiveRequest, SendFlags, SendRequest, Sge};
 pub use state_machine::check_transition;
+pub use variables::{fill, parse_number};
 pub use waiting::{await_readable, sleep_on};
 
 /// Prints a device's objects by name alone.

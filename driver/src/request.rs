@@ -43,12 +43,16 @@ impl Opcode {
     pub const BIND_WINDOW: Self = Self(8);
     /// Send that invalidates a type 2 window of the peer.
     pub const SEND_WITH_INVALIDATE: Self = Self(9);
+    /// RDMA write of 8 aligned bytes, which land at once. Only the soft NIC's C library posts it.
+    #[doc(hidden)]
+    pub const ATOMIC_WRITE: Self = Self(15);
 
     /// The operation that a successful completion reports.
     #[inline]
     pub const fn operation(self) -> Operation {
         match self {
             Self::WRITE | Self::WRITE_WITH_IMMEDIATE => Operation::WRITE,
+            Self::ATOMIC_WRITE => Operation::ATOMIC_WRITE,
             Self::READ => Operation::READ,
             Self::COMPARE_AND_SWAP => Operation::COMPARE_AND_SWAP,
             Self::FETCH_AND_ADD => Operation::FETCH_AND_ADD,
@@ -64,10 +68,10 @@ impl Opcode {
         matches!(self, Self::SEND | Self::SEND_WITH_IMMEDIATE | Self::SEND_WITH_INVALIDATE)
     }
 
-    /// Whether it is one of the two writes.
+    /// Whether it is one of the writes.
     #[inline]
     pub const fn is_write(self) -> bool {
-        matches!(self, Self::WRITE | Self::WRITE_WITH_IMMEDIATE)
+        matches!(self, Self::WRITE | Self::WRITE_WITH_IMMEDIATE | Self::ATOMIC_WRITE)
     }
 
     /// Whether it is one of the two atomics.

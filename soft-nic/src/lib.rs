@@ -29,13 +29,17 @@ mod shared;
 mod spans;
 mod spin_lock;
 mod wire;
+mod wishes;
 
+pub use completion::EventQueue;
 pub use limits::{NAME, describe};
 pub use objects::{
-    AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, ProtectionDomain,
-    QueuePair, Region, SharedReceiveQueue, Window,
+    AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, PortHold,
+    ProtectionDomain, QueuePair, Region, SharedReceiveQueue, Window,
 };
-pub use opening::{Settings, describe_at};
+pub use opening::{Settings, check_reach, describe_at, is_here};
+pub use os::Generation;
 pub use roce::faults::Faults;
 #[cfg(fuzzing)]
 pub use roce::fuzz;
+pub use wishes::{Link, Wishes, parse_address, parse_chance, parse_period, parse_time};

@@ -72,7 +72,7 @@ pub fn describe_at(addr: Option<IpAddr>) -> Result<DeviceInfo> {
 }
 
 /// Whether `address` is this host's own.
-pub(crate) fn is_here(address: IpAddr) -> bool {
+pub fn is_here(address: IpAddr) -> bool {
     address.is_loopback() || (!address.is_multicast() && Interface::with(address).is_some())
 }
 
@@ -146,7 +146,7 @@ impl Opening {
 }
 
 /// The soft NIC stays on loopback unless it is given an address.
-pub(crate) fn check_reach(operation: &'static str, from: IpAddr, to: IpAddr) -> Result<()> {
+pub fn check_reach(operation: &'static str, from: IpAddr, to: IpAddr) -> Result<()> {
     if !from.is_loopback() || to.is_multicast() || is_here(to) {
         return Ok(());
     }

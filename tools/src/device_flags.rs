@@ -2,8 +2,10 @@
 
 use clap::Args;
 use ferroce::{
-    Device, DeviceBuilder, GidType, Link, parse_chance, parse_number, parse_period, parse_time,
+    Device, DeviceBuilder, GidType, Link, parse_address, parse_chance, parse_number, parse_period,
+    parse_time,
 };
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -17,12 +19,6 @@ pub(crate) struct DeviceFlags {
     /// The device, and perhaps its port, as in mlx5_0:1 [default: FERROCE_DEVICE, or the best one]
     #[arg(short, long)]
     device: Option<String>,
-    /// The soft NIC's link: local, or udp for packets even within this host
-    #[arg(long)]
-    link: Option<Link>,
-    /// The local IP address
-    #[arg(long, value_name = "IP")]
-    pub(crate) addr: Option<IpAddr>,
     /// The type of GID: roce-v2 or roce-v1 [default: v2 where there is one]
     #[arg(long, value_name = "TYPE")]
     gid_type: Option<GidType>,
@@ -35,6 +31,18 @@ pub(crate) struct DeviceFlags {
     /// The traffic class, 0 to 255
     #[arg(long, alias = "tclass", value_name = "CLASS", value_parser = parse_number::<u8>)]
     traffic_class: Option<u8>,
+    #[command(flatten)]
+    pub(crate) network: NetworkFlags,
+}
+
+#[derive(Clone, Debug, Args)]
+pub(crate) struct NetworkFlags {
+    /// The soft NIC's link: local, or udp for packets even within this host
+    #[arg(long)]
+    link: Option<Link>,
+    /// The local IP address
+    #[arg(long, value_name = "IP", value_parser = parse_address)]
+    pub(crate) addr: Option<IpAddr>,
 
     /// Lose this share of packets, such as 1%
     #[arg(long, value_name = "CHANCE", value_parser = parse_chance, help_heading = FAULTS)]
@@ -56,22 +64,60 @@ pub(crate) struct DeviceFlags {
     partition: Option<Range<Duration>>,
     /// The seed of the faults [default: random]
     #[arg(long, value_name = "N", value_parser = parse_number::<u64>, help_heading = FAULTS)]
-    seed: Option<u64>,
+    pub(crate) seed: Option<u64>,
     /// Capture the packets to a file that Wireshark reads
     #[arg(long, value_name = "FILE", help_heading = FAULTS)]
     pub(crate) pcap: Option<PathBuf>,
 }
 
+macro_rules! set {
+    ($flags:ident, $builder:ident: $($name:ident)*) => {$(
+        $builder = $flags.$name.iter().cloned().fold($builder, DeviceBuilder::$name);
+    )*};
+}
+
 impl DeviceFlags {
     pub(crate) fn builder(&self) -> DeviceBuilder {
-        let mut builder = Device::builder();
-        macro_rules! set {
-            ($($name:ident)*) => {$(
-                builder = self.$name.iter().cloned().fold(builder, DeviceBuilder::$name);
-            )*};
-        }
-        set!(device link addr gid_type pkey service_level traffic_class);
-        set!(loss duplicate reorder corrupt delay partition seed pcap);
+        let mut builder = self.network.builder();
+        set!(self, builder: device gid_type pkey service_level traffic_class);
         builder
+    }
+}
+
+impl NetworkFlags {
+    pub(crate) fn builder(&self) -> DeviceBuilder {
+        let mut builder = Device::builder();
+        set!(self, builder: link addr loss duplicate reorder corrupt delay partition seed pcap);
+        builder
+    }
+
+    /// Whether they ask for faults that a seed decides.
+    pub(crate) fn has_chances(&self) -> bool {
+        self.loss.or(self.duplicate).or(self.reorder).or(self.corrupt).is_some()
+    }
+
+    /// The variables that say the same to another program.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        let chance =
+            |chance: f64| if chance < 1.0 { chance.to_string() } else { "100%".to_owned() };
+        let time = |time: Duration| match time {
+            Duration::MAX => String::new(),
+            time => format!("{time:?}").replace('µ', "u"),
+        };
+        let period =
+            |period: Range<Duration>| format!("{}..{}", time(period.start), time(period.end));
+        let texts = [
+            ("FERROCE_LINK", self.link.map(|link| link.to_string())),
+            ("FERROCE_ADDR", self.addr.map(|addr| addr.to_string())),
+            ("FERROCE_LOSS", self.loss.map(chance)),
+            ("FERROCE_DUPLICATE", self.duplicate.map(chance)),
+            ("FERROCE_REORDER", self.reorder.map(chance)),
+            ("FERROCE_CORRUPT", self.corrupt.map(chance)),
+            ("FERROCE_DELAY", self.delay.map(time)),
+            ("FERROCE_PARTITION", self.partition.clone().map(period)),
+            ("FERROCE_SEED", self.seed.map(|seed| seed.to_string())),
+        ];
+        let pcap = self.pcap.clone().map(|file| ("FERROCE_PCAP", file.into()));
+        texts.into_iter().filter_map(|(name, text)| Some((name, text?.into()))).chain(pcap)
     }
 }

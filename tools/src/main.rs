@@ -5,6 +5,7 @@
 mod bench;
 mod device_flags;
 mod devices;
+mod run;
 mod units;
 
 use clap::error::ErrorKind;
@@ -30,6 +31,8 @@ enum Command {
     },
     /// Measure latency, message rate and bandwidth between two processes
     Bench(Box<bench::Options>),
+    /// Run an unmodified RDMA program on the soft NIC
+    Run(Box<run::Options>),
 }
 
 /// Ends the program as the parser does, for flags that do not go together.
@@ -43,6 +46,10 @@ fn wrong_usage(subcommand: &str, mistake: &str) -> ! {
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Devices { json } => devices::run(json),
+        Command::Run(options) => match run::run(*options) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Bench(options) => match options.job() {
             Ok(job) => bench::run(&options, job),
             Err(mistake) => wrong_usage("bench", &mistake),

@@ -60,5 +60,6 @@ pub use request::Request;
 pub use shared_receive_queue::SharedReceiveQueue;
 #[doc(hidden)]
 pub use {
-    device::parse_chance, device::parse_period, device::parse_time, ferroce_driver::parse_number,
+    ferroce_driver::parse_number,
+    ferroce_soft_nic::{parse_address, parse_chance, parse_period, parse_time},
 };

@@ -26,7 +26,9 @@ macro_rules! structures {
 }
 
 mod cm;
+mod served;
 mod verbs;
 
 pub use cm::*;
+pub use served::*;
 pub use verbs::*;

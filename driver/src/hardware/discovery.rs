@@ -40,10 +40,15 @@ pub struct Survey {
     pub names: Vec<String>,
 }
 
-/// Looks at the adapters whose names are `wanted`.
-pub fn survey(wanted: impl Fn(&str) -> bool) -> Survey {
+/// Looks at all adapters, or at the one that is `named`.
+pub fn survey(named: Option<&str>) -> Survey {
+    let wanted = |name: &str| named.is_none_or(|named| named.eq_ignore_ascii_case(name));
     let mut survey = Survey::default();
     if let Ok(verbs) = Verbs::get(OPEN) {
+        // Its device is the soft NIC again, and is of use only to a program that insists on its name.
+        if verbs.is_drop_in() && named.is_none() {
+            return survey;
+        }
         each_listed(verbs, |device| {
             let name = text(&device.name);
             if wanted(&name) {

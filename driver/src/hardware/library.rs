@@ -41,6 +41,14 @@ macro_rules! library {
     };
 }
 
+impl Verbs {
+    /// Whether it is the soft NIC's stand-in, as under `ferroce run`.
+    pub(super) fn is_drop_in(&self) -> bool {
+        // SAFETY: the symbol is not used.
+        unsafe { self._loaded.get::<*const u8>("ferroce_drop_in") }.is_ok()
+    }
+}
+
 fn loader_says(error: libloading::Error) -> String {
     error::Error::source(&error).unwrap_or(&error).to_string()
 }

@@ -9,14 +9,20 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
-pub(crate) struct EventQueue<T> {
+/// So many events take no allocation.
+const ROOM: usize = 16;
+
+/// Its descriptor may be made blocking.
+#[expect(missing_debug_implementations, reason = "events need not be printable")]
+pub struct EventQueue<T> {
     bell: Bell,
     events: Mutex<VecDeque<T>>,
 }
 
 impl<T> EventQueue<T> {
-    pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { bell: Bell::new()?, events: Mutex::new(VecDeque::with_capacity(16)) })
+    /// An empty one.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { bell: Bell::new()?, events: Mutex::new(VecDeque::with_capacity(ROOM)) })
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
@@ -35,16 +41,23 @@ impl<T> EventQueue<T> {
         self.events.lock().unwrap().len()
     }
 
-    pub(crate) fn push(&self, event: T) {
+    /// Adds an event at the end.
+    pub fn push(&self, event: T) {
         self.change(|events| events.push_back(event));
     }
 
-    /// Forgets the events of an object that is destroyed.
-    pub(crate) fn remove(&self, unwanted: impl Fn(&T) -> bool) {
-        self.change(|events| events.retain(|event| !unwanted(event)));
+    /// Takes out the events of an object that is destroyed or moved.
+    pub fn remove(&self, unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
+        self.change(|events| {
+            let removed;
+            (removed, *events) = events.drain(..).partition(unwanted);
+            events.reserve(ROOM);
+            removed
+        })
     }
 
-    pub(crate) fn pop(&self, timeout: Duration) -> Option<T> {
+    /// Takes the oldest event, waiting up to `timeout` for one.
+    pub fn pop(&self, timeout: Duration) -> Option<T> {
         let take = || Ok::<_, Infallible>(self.change(VecDeque::pop_front));
         let Ok(event) = await_readable(self.as_fd(), timeout, take);
         event

@@ -8,7 +8,7 @@ mod event_queue;
 mod inboxes;
 
 pub(crate) use entries::{Entries, Entry, Origin, Outcome};
-pub(crate) use event_queue::EventQueue;
+pub use event_queue::EventQueue;
 
 use crate::local::datagram;
 use crate::local::responder::Served;
@@ -115,7 +115,7 @@ impl Cq {
         self.nic.cqs.remove(self.index as usize);
         self.stalled.lock().clear();
         self.events.remove(|event| *event == Event::CqOverrun(self.id));
-        self.channel.iter().for_each(|channel| channel.remove(|id| *id == self.id));
+        self.channel.iter().for_each(|channel| _ = channel.remove(|id| *id == self.id));
     }
 
     pub(crate) fn capacity(&self) -> u32 {

@@ -34,8 +34,8 @@ use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 const OUTBOX_SLOTS: u32 = 1024;
-/// Where the service level is in the header.
-const SERVICE_LEVEL_SHIFT: u32 = 20;
+/// Where the kind of packet is in the header.
+const KIND_SHIFT: u32 = 20;
 
 /// The datagrams to and from one peer.
 #[derive(Default)]
@@ -101,7 +101,7 @@ pub(crate) unsafe fn send(
     slot.set_pair(1, position, qkey);
     slot.set_pair(2, target.0, qp.number.0);
     let header = message::describe(slot, request, length as usize, Flags::empty())
-        | u32::from(route.service_level) << SERVICE_LEVEL_SHIFT;
+        | u32::from(execute::packet_kind(route.header.source.to_ip())) << KIND_SHIFT;
     producer.publish(&mailbox.slots, header, Some((position, length)));
     drop(outgoing);
 
@@ -161,7 +161,7 @@ fn deliver(
     let solicited = header & Flags::SOLICITED.bits() != 0;
     let mut outcome = execute::outcome(Opcode(header & 0xff), length, slot.pair(0).1, solicited);
     outcome.source = QpNumber(slot.pair(2).1);
-    outcome.service_level = (header >> SERVICE_LEVEL_SHIFT) as u8 & 15;
+    outcome.service_level = (header >> KIND_SHIFT) as u8 & 15;
     outcome.flags |= CompletionFlags::GRH.bits() as u8;
     let mut spans = Spans::default();
     spans.push(data as u64, length as usize);

@@ -69,7 +69,8 @@ impl Link {
                 Opcode::WRITE => self.write(qp, request, spans),
                 Opcode::SEND | Opcode::SEND_WITH_IMMEDIATE => self.send(qp, request, spans),
                 Opcode::WRITE_WITH_IMMEDIATE => self.write_with_immediate(qp, request, spans),
-                Opcode::SEND_WITH_INVALIDATE => Err(Obstacle::Relay),
+                // The kernel's copy does not promise one store.
+                Opcode::SEND_WITH_INVALIDATE | Opcode::ATOMIC_WRITE => Err(Obstacle::Relay),
                 _ => self.fetch(qp, request, spans),
             }
         }
@@ -88,7 +89,8 @@ impl Link {
         let place =
             self.peer.keys.check(key.0, self.scope, Access::empty(), address, length as u64);
         let unmapped = !self.peer.is_this && place.is_ok_and(|place| place.offset == 0);
-        (opcode == Opcode::WRITE_WITH_IMMEDIATE && self.board.is_none())
+        opcode == Opcode::ATOMIC_WRITE
+            || (opcode == Opcode::WRITE_WITH_IMMEDIATE && self.board.is_none())
             || (unmapped && (opcode.is_atomic() || !may_copy))
     }
 

@@ -1,14 +1,15 @@
 //! The open device, which makes every other object.
 
 use super::{
-    Channel, CompletionQueue, Connection, Listener, QueuePair, Region, SharedReceiveQueue, Window,
+    Channel, CompletionQueue, Connection, Listener, PortHold, QueuePair, Region,
+    SharedReceiveQueue, Window,
 };
 use crate::completion::EventQueue;
 use crate::fault::Cause;
 use crate::nic::{Running, out_of_resources};
 use crate::opening::{Opening, Settings};
 use crate::queue_pair::datagrams::Route;
-use ferroce_driver::contract::{self, Call, Offer, QpParts};
+use ferroce_driver::contract::{self, CONNECT, Call, LISTEN, Offer, QpParts};
 use ferroce_driver::{
     Access, DeviceInfo, Error, Event, Handle, Path, Result, Transport, WindowType,
 };
@@ -161,11 +162,12 @@ impl contract::Device for Device {
     }
 
     fn listen(&self, address: SocketAddr, transport: Transport) -> Result<Listener> {
-        Listener::new(self, address, transport)
+        Listener::new(self, address.ip(), PortHold::new(LISTEN, address, transport)?)
     }
 
     fn dial(&self, call: &Call, offer: &Offer) -> Result<Connection> {
-        Connection::dial(self, call, offer)
+        let port = PortHold::new(CONNECT, (call.from, 0).into(), call.transport)?;
+        Connection::dial(self, port, call, offer)
     }
 }
 

@@ -73,6 +73,13 @@ impl CompletionQueue {
         let held = Held { queue: cq.clone(), destroy: Cq::destroy, device: device.clone() };
         Ok(Self { cq, held: Arc::new(held) })
     }
+
+    /// As the contract's `resize`, while other threads may poll.
+    pub fn set_capacity(&self, entries: u32) -> Result<()> {
+        const OPERATION: &str = "resize the completion queue";
+        self.cq.nic.check_owner(OPERATION)?;
+        self.cq.resize(OPERATION, entries)
+    }
 }
 
 impl contract::CompletionQueue for CompletionQueue {
@@ -85,9 +92,7 @@ impl contract::CompletionQueue for CompletionQueue {
     }
 
     fn resize(&mut self, entries: u32) -> Result<()> {
-        const OPERATION: &str = "resize the completion queue";
-        self.cq.nic.check_owner(OPERATION)?;
-        self.cq.resize(OPERATION, entries)
+        self.set_capacity(entries)
     }
 
     #[inline]
@@ -119,6 +124,11 @@ impl SharedReceiveQueue {
             Arc::new(Srq::new(&device.nic, pd, Shape { depth, sges }, device.events.clone())?);
         Ok(Self(Arc::new(Held { queue, destroy: Srq::destroy, device: device.clone() })))
     }
+
+    /// Its limit, which is zero once it has been reached.
+    pub fn limit(&self) -> u32 {
+        self.0.queue.limit()
+    }
 }
 
 impl contract::SharedReceiveQueue for SharedReceiveQueue {
@@ -140,7 +150,7 @@ impl contract::SharedReceiveQueue for SharedReceiveQueue {
     }
 }
 
-/// One end of a conversation.
+/// One end of a conversation. Beyond the contract, threads may post sends to it at the same time.
 pub struct QueuePair {
     qp: Arc<Qp>,
     _cqs: [Arc<Held<Cq>>; 2],
@@ -172,6 +182,11 @@ impl QueuePair {
             _cqs: [send_cq.held.clone(), receive_cq.held.clone()],
             _srq: srq.map(|srq| srq.0.clone()),
         })
+    }
+
+    /// The requests that its send queue would take now.
+    pub fn send_room(&self) -> u32 {
+        self.qp.send_room()
     }
 }
 

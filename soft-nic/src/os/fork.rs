@@ -14,18 +14,20 @@ static SOCKET_WORDS: AtomicU32 = AtomicU32::new(0);
 
 /// Tells the process that made an object from the children that inherit a copy of it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Generation(u32);
+pub struct Generation(u32);
 
 impl Generation {
-    pub(crate) fn current() -> Self {
+    /// This process.
+    pub fn current() -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: the handler uses only atomics and `close`, which are safe after a fork.
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
         Self(FORKS.load(Relaxed))
     }
 
+    /// Whether it is that of a process which this one was forked from.
     #[inline]
-    pub(crate) fn is_inherited(self) -> bool {
+    pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Relaxed)
     }
 }

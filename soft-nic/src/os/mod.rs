@@ -7,7 +7,7 @@ mod socket;
 mod udp;
 mod wake;
 
-pub(crate) use fork::Generation;
+pub use fork::Generation;
 pub(crate) use memory::{GuardPage, MemoryFile, installed_memory, page_size, populate};
 pub(crate) use process::{
     Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,

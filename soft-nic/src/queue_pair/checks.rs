@@ -18,8 +18,11 @@ pub(super) fn carries_data(transport: Transport, opcode: Opcode) -> bool {
         | 1 << Opcode::SEND_WITH_INVALIDATE.0
         | 1 << Opcode::WRITE.0
         | 1 << Opcode::WRITE_WITH_IMMEDIATE.0;
-    const RC: u32 =
-        UC | 1 << Opcode::READ.0 | 1 << Opcode::COMPARE_AND_SWAP.0 | 1 << Opcode::FETCH_AND_ADD.0;
+    const RC: u32 = UC
+        | 1 << Opcode::ATOMIC_WRITE.0
+        | 1 << Opcode::READ.0
+        | 1 << Opcode::COMPARE_AND_SWAP.0
+        | 1 << Opcode::FETCH_AND_ADD.0;
     let allowed = match transport {
         Transport::Rc => RC,
         Transport::Uc => UC,

@@ -27,7 +27,6 @@ const OWN_QKEY: u32 = 1 << 31;
 /// What an address handle knows.
 pub(crate) struct Route {
     pd: u32,
-    pub(crate) service_level: u8,
     pub(crate) header: NetworkHeader,
     is_here: bool,
     /// On this host, it is made when a target first wants packets.
@@ -42,7 +41,7 @@ impl Route {
             _ = wire.set(opening.route(nic, CREATE, from, &route)?);
         }
         let header = NetworkHeader { source: from.into(), route };
-        Ok(Self { pd, service_level: path.service_level, header, is_here, wire })
+        Ok(Self { pd, header, is_here, wire })
     }
 
     pub(crate) fn handle(self: &Arc<Self>) -> Handle {

@@ -12,6 +12,7 @@ use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{
     Access, CompletionFlags, Event, Opcode, Operation, QpState, Status, Transport,
 };
+use std::net::IpAddr;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -189,6 +190,12 @@ pub(crate) fn refuse(
         Err(event) => qp.events.push(event),
     }
     true
+}
+
+/// RoCE has no service level on the wire. In its place mlx5 reports the IP version of a datagram,
+/// and UCX counts on that.
+pub(crate) fn packet_kind(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 2 } else { 1 }
 }
 
 pub(crate) struct Datagram<'a> {

@@ -275,6 +275,10 @@ impl Qp {
         unsafe { self.sender.lock().post::<CHAIN>(self, first) }
     }
 
+    pub(crate) fn send_room(&self) -> u32 {
+        self.sender.lock().room(self)
+    }
+
     /// Drives the send queue. If it is still stalled, says how long it can rest.
     pub(crate) fn resume(self: &Arc<Self>, by: Driver) -> Option<Duration> {
         match self.sender.try_lock() {

@@ -134,7 +134,7 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn room(&self, qp: &Qp) -> u32 {
+    pub(super) fn room(&self, qp: &Qp) -> u32 {
         // Acquire pairs with the release of the poll that freed the slots.
         let taken = self.posted.wrapping_sub(qp.record.sends.retired.load(Acquire));
         qp.capacity.send_depth.saturating_sub(taken.max(self.backlog.len() as u32))

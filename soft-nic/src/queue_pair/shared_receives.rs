@@ -59,6 +59,10 @@ impl Srq {
         self.events.remove(|event| *event == Event::SrqLimitReached(self.id));
     }
 
+    pub(crate) fn limit(&self) -> u32 {
+        self.counts.lock().limit
+    }
+
     pub(crate) fn set_limit(&self, limit: u32) -> Result<()> {
         const OPERATION: &str = "set the shared receive queue's limit";
         self.nic.check_owner(OPERATION)?;

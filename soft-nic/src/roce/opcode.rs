@@ -117,7 +117,8 @@ impl Code {
             Opcode::SEND => [0x01, 0x02, 0x00, 0x04],
             Opcode::SEND_WITH_IMMEDIATE => [0x01, 0x03, 0x00, 0x05],
             Opcode::SEND_WITH_INVALIDATE => [0x01, 0x16, 0x00, 0x17],
-            Opcode::WRITE => [0x07, 0x08, 0x06, 0x0a],
+            // Our responder stores an aligned word at once, and few others know the atomic opcode.
+            Opcode::WRITE | Opcode::ATOMIC_WRITE => [0x07, 0x08, 0x06, 0x0a],
             Opcode::WRITE_WITH_IMMEDIATE => [0x07, 0x09, 0x06, 0x0b],
             Opcode::READ => [0x0c; 4],
             Opcode::COMPARE_AND_SWAP => [Self::COMPARE_AND_SWAP.0; 4],

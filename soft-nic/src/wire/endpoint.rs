@@ -151,7 +151,7 @@ pub(super) fn take_datagram(qp: &Arc<Qp>, packet: &Packet<'_>) -> Result<(), Cou
     let (length, extra) =
         ((GRH_BYTES + payload.len()) as u32, Header::swap_extra(header.code, header.extra));
     let mut outcome = execute::outcome(opcode, length, extra, header.solicited);
-    outcome.source = header.source_qp;
+    (outcome.source, outcome.service_level) = (header.source_qp, execute::packet_kind(to));
     outcome.flags |= CompletionFlags::GRH.bits() as u8;
     let mut data = Spans::default();
     data.push(network.as_ptr() as u64, GRH_BYTES);

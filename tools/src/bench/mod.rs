@@ -81,8 +81,10 @@ fn facing(options: &Options, device: Device, stream: &TcpStream) -> Result<Devic
 }
 
 fn accept(options: &Options) -> Result<TcpStream> {
-    let address =
-        SocketAddr::new(options.device.addr.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), options.port);
+    let address = SocketAddr::new(
+        options.device.network.addr.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+        options.port,
+    );
     let listener = TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address} (--addr and --port change that)"))?;
     eprintln!("waiting for a client on {}", listener.local_addr()?);

@@ -239,7 +239,7 @@ impl Options {
     pub(super) fn open_device(&self) -> ferroce::Result<Device> {
         // The first process captures both directions.
         let mut flags = self.device.clone();
-        flags.pcap.take_if(|_| self.second);
+        flags.network.pcap.take_if(|_| self.second);
         flags.builder().open()
     }
 }

@@ -5,8 +5,8 @@ mod faults;
 mod settings;
 
 pub(crate) use choice::FULL_MEMBER;
-pub use faults::{parse_chance, parse_period, parse_time};
-pub use settings::{DeviceBuilder, Link};
+pub use ferroce_soft_nic::Link;
+pub use settings::DeviceBuilder;
 
 use crate::backend::{self, Backend, dispatch};
 use crate::connection::Watcher;
@@ -25,13 +25,13 @@ use std::time::Duration;
 
 /// The devices that can be used once a port is active: this host's adapters, and then `soft0`.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let adapters = hardware::survey(|_| true).adapters.into_iter();
+    let adapters = hardware::survey(None).adapters.into_iter();
     Ok(adapters.map(|adapter| adapter.open().info().clone()).chain([soft::describe()]).collect())
 }
 
 /// The adapters that the kernel has and this process cannot use, by name, each with the reason.
 pub fn unusable_devices() -> Vec<(String, Error)> {
-    hardware::survey(|_| true).unusable
+    hardware::survey(None).unusable
 }
 
 /// An open device. Clones share it.
@@ -55,7 +55,7 @@ impl Device {
         // The soft NIC alone needs no library loaded, and no adapter opened.
         let only_soft = name.map_or(settings.link.is_some(), |_| is_wanted(soft::NAME));
         let Survey { mut adapters, mut unusable, names } =
-            if only_soft { Survey::default() } else { hardware::survey(is_wanted) };
+            if only_soft { Survey::default() } else { hardware::survey(name) };
         if let (Some(setting), Some(name), false) = (settings.faults.first(), name, only_soft) {
             let cause = format_args!("{setting} is for {}, and the device is {name}", soft::NAME);
             return Err(Error::new(ErrorKind::Unsupported, OPEN, cause)

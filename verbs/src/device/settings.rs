@@ -1,45 +1,10 @@
 //! What a program, or its user, asks of a device.
 
 use super::Device;
-use super::faults::{Wishes, parse_chance, parse_period, parse_time};
-use ferroce_driver::{Error, ErrorKind, GidType, OPEN, Result, check_limit, parse_number};
+use ferroce_driver::{Error, ErrorKind, GidType, OPEN, Result, check_limit, fill, parse_number};
+use ferroce_soft_nic::{Link, Wishes, parse_address};
 use std::net::IpAddr;
 use std::str::FromStr;
-use std::{env, fmt};
-
-/// How the soft NIC carries traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Link {
-    /// Shared memory to this user's processes on this host, and RoCE v2 over UDP to others.
-    Local,
-    /// RoCE v2 over UDP, also within this host.
-    Udp,
-}
-
-impl fmt::Display for Link {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Local => "local",
-            Self::Udp => "udp",
-        })
-    }
-}
-
-impl FromStr for Link {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let (kind, cause) = match text.trim().to_ascii_lowercase().as_str() {
-            "local" => return Ok(Self::Local),
-            "udp" => return Ok(Self::Udp),
-            "xdp" => (ErrorKind::Unsupported, "is not in this version"),
-            _ => (ErrorKind::InvalidInput, "is not a link"),
-        };
-        Err(Error::new(kind, "choose a link", format_args!("{text:?} {cause}"))
-            .with_remedy("use local or udp"))
-    }
-}
 
 /// Chooses a device. What is not set here comes from a `FERROCE_*` variable of the same name, or
 /// else has a default.
@@ -106,23 +71,14 @@ impl DeviceBuilder {
     /// Opens the device.
     pub fn open(mut self) -> Result<Device> {
         fill(&mut self.device, "FERROCE_DEVICE", String::from_str)?;
-        fill(&mut self.addr, "FERROCE_ADDR", |text| text.trim_matches(['[', ']']).parse())?;
+        fill(&mut self.addr, "FERROCE_ADDR", parse_address)?;
         fill(&mut self.link, "FERROCE_LINK", Link::from_str)?;
         fill(&mut self.gid_type, "FERROCE_GID_TYPE", GidType::from_str)?;
         fill(&mut self.pkey, "FERROCE_PKEY", parse_number)?;
         fill(&mut self.service_level, "FERROCE_SERVICE_LEVEL", parse_number)?;
         fill(&mut self.traffic_class, "FERROCE_TRAFFIC_CLASS", parse_number)?;
-        let faults = &mut self.faults;
-        fill(&mut faults.loss, "FERROCE_LOSS", parse_chance)?;
-        fill(&mut faults.duplicate, "FERROCE_DUPLICATE", parse_chance)?;
-        fill(&mut faults.reorder, "FERROCE_REORDER", parse_chance)?;
-        fill(&mut faults.corrupt, "FERROCE_CORRUPT", parse_chance)?;
-        fill(&mut faults.delay, "FERROCE_DELAY", parse_time)?;
-        fill(&mut faults.partition, "FERROCE_PARTITION", parse_period)?;
-        fill(&mut faults.seed, "FERROCE_SEED", parse_number)?;
-        let pcap = || env::var_os("FERROCE_PCAP").filter(|path| !path.is_empty()).map(Into::into);
-        faults.pcap = faults.pcap.take().or_else(pcap);
-        self.link = faults.first().map(|_| Link::Udp).or(self.link);
+        self.faults.fill()?;
+        self.link = self.faults.first().map(|_| Link::Udp).or(self.link);
         check_limit(OPEN, "service_level", self.service_level.unwrap_or(0), 15)?;
         self.addr = self.addr.map(|addr| addr.to_canonical());
         Device::new(self)
@@ -142,20 +98,4 @@ impl DeviceBuilder {
         })?;
         Ok(Some((name.trim(), Some(port))))
     }
-}
-
-/// A setting that the program did not give may come from a variable. An empty one counts as unset.
-fn fill<T, E: fmt::Display>(
-    setting: &mut Option<T>,
-    name: &str,
-    parse: impl FnOnce(&str) -> Result<T, E>,
-) -> Result<()> {
-    let text = env::var_os(name).unwrap_or_default();
-    let text = text.to_string_lossy();
-    if setting.is_none() && !text.trim().is_empty() {
-        *setting = Some(parse(text.trim()).map_err(|error| {
-            Error::new(ErrorKind::InvalidInput, OPEN, format_args!("{name} is {text:?}: {error}"))
-        })?);
-    }
-    Ok(())
 }

@@ -5,7 +5,7 @@ use super::{Device, Terms, random_psn};
 use crate::os::Socket;
 use crate::roce::cm::message::padded;
 use ferroce_driver::contract::{self, CONNECT, DATAGRAM_QKEY, News, Offer};
-use ferroce_driver::{Gid, Mtu, Psn, QpAttributes, QpNumber, Result, Transport};
+use ferroce_driver::{Gid, Mtu, Psn, QpNumber, Result, Transport};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -191,13 +191,9 @@ impl AsFd for Link {
     }
 }
 
-impl contract::Connection for Link {
-    fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        self.terms.addresses
-    }
-
-    fn carrier(&self) -> (String, u8) {
-        (crate::NAME.to_owned(), 1)
+impl super::Link for Link {
+    fn terms(&self) -> (&Terms, &Device) {
+        (&self.terms, &self.device)
     }
 
     fn news(&mut self) -> Result<Option<News>> {
@@ -224,10 +220,6 @@ impl contract::Connection for Link {
         }))
     }
 
-    fn steps(&self) -> Result<Vec<QpAttributes>> {
-        Ok(self.terms.steps(&self.device))
-    }
-
     fn accept(&mut self, offer: &Offer) -> Result<()> {
         self.unanswered = false;
         self.send(&Message::with_offer(ACCEPT, offer, &self.terms))
@@ -246,7 +238,7 @@ impl contract::Connection for Link {
 impl Drop for Link {
     fn drop(&mut self) {
         if self.unanswered {
-            _ = contract::Connection::reject(self, &[]);
+            _ = super::Link::reject(self, &[]);
         }
     }
 }

@@ -36,17 +36,33 @@ fn port_name(transport: Transport, port: u16) -> String {
     format!("port/{:x}", service(transport, port))
 }
 
-/// Takes `port` or, for 0, any that is free.
-fn take_port(transport: Transport, port: u16) -> io::Result<(Socket, u16)> {
-    let count = EPHEMERAL.len();
-    let free = EPHEMERAL.cycle().skip(os::random()? as usize % count).take(count);
-    let mut tries: Box<dyn Iterator<Item = u16>> =
-        if port == 0 { Box::new(free) } else { Box::new(port..=port) };
-    let taken = tries.find_map(|port| match Socket::bind(&port_name(transport, port)) {
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse => None,
-        result => Some(result.map(|socket| (socket, port))),
-    });
-    taken.unwrap_or(Err(io::ErrorKind::AddrInUse.into()))
+/// A port of the connection manager's, which nobody else on this host can take.
+pub struct PortHold {
+    socket: Socket,
+    number: u16,
+    transport: Transport,
+}
+
+impl PortHold {
+    /// Takes the port of `address` or, for 0, any that is free.
+    pub fn new(operation: &'static str, address: SocketAddr, transport: Transport) -> Result<Self> {
+        let (count, asked) = (EPHEMERAL.len(), address.port());
+        let start = random_psn()?.0 as usize;
+        let any = EPHEMERAL.cycle().skip(start % count).take(count);
+        let mut tries: Box<dyn Iterator<Item = u16>> =
+            if asked == 0 { Box::new(any) } else { Box::new(asked..=asked) };
+        let taken = tries.find_map(|number| match Socket::bind(&port_name(transport, number)) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => None,
+            result => Some(result.map(|socket| Self { socket, number, transport })),
+        });
+        let taken = taken.ok_or_else(|| contract::address_in_use(address))?;
+        taken.map_err(|error| out_of_resources(operation, "opening a socket", error))
+    }
+
+    /// The port.
+    pub fn number(&self) -> u16 {
+        self.number
+    }
 }
 
 fn random_psn() -> Result<Psn> {
@@ -69,16 +85,13 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub(super) fn new(
-        device: &Device,
-        mut address: SocketAddr,
-        transport: Transport,
-    ) -> Result<Self> {
+    /// Listens at `ip`, on a port that is held already.
+    pub fn new(device: &Device, ip: IpAddr, port: PortHold) -> Result<Self> {
         device.nic.check_owner(LISTEN)?;
-        let (asked, opening) = (address, &device.opening);
-        let mut open = || -> io::Result<_> {
-            let ((socket, port), sockets) =
-                (take_port(transport, address.port())?, SocketSet::new()?);
+        let (PortHold { socket, number, transport }, opening) = (port, &device.opening);
+        let address = SocketAddr::new(ip, number);
+        let open = || -> io::Result<_> {
+            let sockets = SocketSet::new()?;
             // A caller that is refused here looks for a desk.
             if !opening.wants_packets() {
                 socket.start_listening()?;
@@ -90,7 +103,6 @@ impl Listener {
                 tap: opening.tap.clone(),
             };
             sockets.watch(&office.requests)?;
-            address.set_port(port);
             let ((callers, desks), office) = (Default::default(), Arc::new(office));
             Ok(Self {
                 socket,
@@ -103,12 +115,9 @@ impl Listener {
                 device: device.clone(),
             })
         };
-        let this = open().map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => contract::address_in_use(asked),
-            _ => out_of_resources(LISTEN, "opening a socket", error),
-        })?;
+        let this = open().map_err(|error| out_of_resources(LISTEN, "opening a socket", error))?;
         for (ip, is_optional) in opening.doors().filter(|(ip, _)| this.serves(*ip)) {
-            let is_optional = is_optional && ip != asked.ip();
+            let is_optional = is_optional && ip != address.ip();
             this.take_packets_at(ip)
                 .or_else(|error| if is_optional { Ok(()) } else { Err(error) })?;
         }
@@ -208,16 +217,29 @@ impl contract::Listener for Listener {
 }
 
 /// One end of a connection.
-pub struct Connection(Box<dyn contract::Connection>);
+pub struct Connection(Box<dyn Link>);
+
+/// How the two ends talk. The calls are those of the contract.
+trait Link: AsFd + Send {
+    fn terms(&self) -> (&Terms, &Device);
+    fn news(&mut self) -> Result<Option<News>>;
+    fn accept(&mut self, offer: &Offer) -> Result<()>;
+    fn reject(&mut self, private_data: &[u8]) -> Result<()>;
+    fn confirm(&mut self) -> Result<()>;
+}
 
 impl Connection {
-    pub(super) fn dial(device: &Device, call: &Call, offer: &Offer) -> Result<Self> {
+    /// The peer's offer, once that is here.
+    pub fn theirs(&self) -> &Offer {
+        &self.0.terms().0.theirs
+    }
+
+    /// Dials from a port that is held already.
+    pub fn dial(device: &Device, port: PortHold, call: &Call, offer: &Offer) -> Result<Self> {
         device.nic.check_owner(CONNECT)?;
         let (to, transport) = (call.to, call.transport);
         check_reach(CONNECT, call.from, to.ip())?;
-        let (socket, port) =
-            take_port(transport, 0).map_err(|e| out_of_resources(CONNECT, "taking a port", e))?;
-        let from = SocketAddr::new(call.from, port);
+        let (socket, from) = (port.socket, SocketAddr::new(call.from, port.number));
         let mut summons = None;
         if is_here(to.ip()) {
             let reach = |socket: &Socket| {
@@ -301,11 +323,11 @@ impl AsFd for Connection {
 
 impl contract::Connection for Connection {
     fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        self.0.addresses()
+        self.0.terms().0.addresses
     }
 
     fn carrier(&self) -> (String, u8) {
-        self.0.carrier()
+        (crate::NAME.to_owned(), 1)
     }
 
     fn news(&mut self) -> Result<Option<News>> {
@@ -313,7 +335,8 @@ impl contract::Connection for Connection {
     }
 
     fn steps(&self) -> Result<Vec<QpAttributes>> {
-        self.0.steps()
+        let (terms, device) = self.0.terms();
+        Ok(terms.steps(device))
     }
 
     fn accept(&mut self, offer: &Offer) -> Result<()> {

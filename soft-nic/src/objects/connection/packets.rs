@@ -14,9 +14,7 @@ use crate::roce::cm::service;
 use crate::roce::packet::PKEY;
 use crate::wire::port::Route;
 use ferroce_driver::contract::{self, CONNECT, Call, DATAGRAM_QKEY, News, Offer};
-use ferroce_driver::{
-    Error, ErrorKind, Gid, GlobalRoute, Mtu, Psn, QpAttributes, QpNumber, Result, Transport,
-};
+use ferroce_driver::{Error, ErrorKind, Gid, GlobalRoute, Mtu, Psn, QpNumber, Result, Transport};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -217,13 +215,9 @@ impl AsFd for Link {
     }
 }
 
-impl contract::Connection for Link {
-    fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        self.terms.addresses
-    }
-
-    fn carrier(&self) -> (String, u8) {
-        (crate::NAME.to_owned(), 1)
+impl super::Link for Link {
+    fn terms(&self) -> (&Terms, &Device) {
+        (&self.terms, &self.device)
     }
 
     fn news(&mut self) -> Result<Option<News>> {
@@ -251,10 +245,6 @@ impl contract::Connection for Link {
                 unreachable(format!("{} does not answer RDMA requests", peer.ip()))
             }
         }
-    }
-
-    fn steps(&self) -> Result<Vec<QpAttributes>> {
-        Ok(self.terms.steps(&self.device))
     }
 
     fn accept(&mut self, offer: &Offer) -> Result<()> {
@@ -294,6 +284,6 @@ impl contract::Connection for Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        _ = contract::Connection::reject(self, &[]);
+        _ = super::Link::reject(self, &[]);
     }
 }

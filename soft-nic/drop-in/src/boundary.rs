@@ -1,0 +1,145 @@
+//! How a failure reaches C: as `errno`, in one of three conventions, with a line that says why.
+
+use crate::report;
+use ferroce_driver::{Error, ErrorKind};
+use libc::c_int;
+use nix::errno::Errno;
+use std::fmt::Display;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{io, ptr, slice};
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
+
+/// A pointer to what a call fills in.
+pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+pub(crate) struct Failure {
+    pub(crate) errno: c_int,
+    /// It is absent where the number is an ordinary answer.
+    why: Option<String>,
+}
+
+impl Failure {
+    #[cold]
+    pub(crate) fn new(errno: c_int, why: impl Display) -> Self {
+        Self { errno, why: Some(why.to_string()) }
+    }
+
+    pub(crate) fn quiet(errno: c_int) -> Self {
+        Self { errno, why: None }
+    }
+
+    #[cold]
+    pub(crate) fn report(self, call: &str) -> c_int {
+        if let Some(why) = self.why {
+            report::say(format_args!("{call}: {why}"));
+        }
+        Errno::set_raw(self.errno);
+        self.errno
+    }
+}
+
+pub(crate) fn invalid(why: impl Display) -> Failure {
+    Failure::new(libc::EINVAL, why)
+}
+
+pub(crate) fn unsupported(what: impl Display) -> Failure {
+    Failure::new(libc::EOPNOTSUPP, format_args!("the soft NIC does not offer {what}"))
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let errno = error.raw_os_error().unwrap_or(match error.kind() {
+            ErrorKind::QueueFull => libc::ENOMEM,
+            ErrorKind::Unsupported => libc::EOPNOTSUPP,
+            ErrorKind::Busy | ErrorKind::PeerStalled => libc::EBUSY,
+            ErrorKind::Overrun => libc::EOVERFLOW,
+            ErrorKind::AddressInUse => libc::EADDRINUSE,
+            ErrorKind::AddressGone => libc::EADDRNOTAVAIL,
+            ErrorKind::Unreachable => libc::ENETUNREACH,
+            ErrorKind::ConnectionAborted => libc::ECONNRESET,
+            ErrorKind::System => libc::EIO,
+            _ => libc::EINVAL,
+        });
+        Self::new(errno, error.explanation())
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::new(error.raw_os_error().unwrap_or(libc::EIO), error)
+    }
+}
+
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+/// Runs the body of the C function `call`. A failure or a panic sets `errno`, and gives it.
+#[inline(always)]
+pub(crate) fn guard<T>(
+    call: &str,
+    body: impl FnOnce() -> Result<T>,
+) -> std::result::Result<T, c_int> {
+    let panicked = |_| Err(Failure::new(libc::EIO, "Ferroce has a bug; the lines above say where"));
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked).map_err(|why| why.report(call))
+}
+
+/// For a call that returns null on failure.
+#[inline(always)]
+pub(crate) fn pointer<T>(call: &str, body: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    guard(call, body).unwrap_or(ptr::null_mut())
+}
+
+/// For one that returns the `errno`.
+#[inline(always)]
+pub(crate) fn code(call: &str, body: impl FnOnce() -> Result) -> c_int {
+    guard(call, body).err().unwrap_or(0)
+}
+
+/// For one that returns -1.
+#[inline(always)]
+pub(crate) fn status(call: &str, body: impl FnOnce() -> Result) -> c_int {
+    guard(call, body).map_or(-1, |()| 0)
+}
+
+/// Refuses a null pointer.
+#[inline(always)]
+pub(crate) fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
+    argument.ok_or_else(|| invalid(format_args!("{name} is NULL")))
+}
+
+/// Fills in a structure of which the program's header has a version of `size` bytes.
+///
+/// # Safety
+/// Unless it is null, `to` must be writable for that many.
+pub(crate) unsafe fn fill_sized<T>(to: *mut T, size: usize, value: &T) -> Result {
+    given((!to.is_null()).then_some(()), "the structure to fill in")?;
+    // SAFETY: passed on from the caller.
+    unsafe {
+        to.cast::<u8>().write_bytes(0, size);
+        to.cast::<u8>().copy_from(ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}
+
+/// # Safety
+/// Unless it is null, `first` must point to `count` values that live for `'a`.
+pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
+    // SAFETY: passed on from the caller.
+    if first.is_null() { &[] } else { unsafe { slice::from_raw_parts(first, count) } }
+}
+
+/// A list that ends with null, of one item. `free` releases it.
+pub(crate) fn list_of<T>(item: *mut T, count: Out<'_, c_int>) -> Result<*mut *mut T> {
+    // SAFETY: a fresh allocation is null, or has room for two pointers.
+    let list = unsafe { libc::calloc(2, size_of::<*mut T>()).cast::<[*mut T; 2]>().as_mut() };
+    let list = list.ok_or(Errno::ENOMEM)?;
+    list[0] = item;
+    count.map(|count| count.write(1));
+    Ok(list.as_mut_ptr())
+}

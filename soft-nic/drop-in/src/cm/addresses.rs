@@ -1,0 +1,124 @@
+//! Socket addresses in C, and the soft NIC's addresses behind those that a program names.
+//!
+//! A soft NIC that has been given no address stands for its whole host: any address of the host's
+//! works, and loopback carries the traffic. So a program may use the host's name.
+
+use crate::boundary::{Failure, Result, given, invalid, unsupported};
+use ferroce_driver::contract::CONNECT;
+use ferroce_driver::{GidEntry, PortInfo};
+use ferroce_soft_nic::{check_reach, is_here};
+use libc::{c_int, sockaddr, sockaddr_storage};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+/// A program's pointer to an address of any family, or null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Address(*const sockaddr);
+
+impl Address {
+    pub(super) const NONE: Self = Self(std::ptr::null());
+
+    /// # Safety
+    /// It must be such a pointer, for as long as the result is used.
+    pub(super) unsafe fn new(pointer: *const sockaddr) -> Self {
+        Self(pointer)
+    }
+
+    /// One of no family is none.
+    pub(super) fn optional(self) -> Result<Option<SocketAddr>> {
+        // SAFETY: it is as long as its family says. Programs keep them at any alignment.
+        unsafe {
+            match (!self.0.is_null()).then(|| c_int::from(self.0.cast::<u16>().read_unaligned())) {
+                None | Some(libc::AF_UNSPEC) => Ok(None),
+                Some(libc::AF_INET) => {
+                    let address = self.0.cast::<libc::sockaddr_in>().read_unaligned();
+                    Ok(Some(
+                        (address.sin_addr.s_addr.to_ne_bytes(), u16::from_be(address.sin_port))
+                            .into(),
+                    ))
+                }
+                Some(libc::AF_INET6) => {
+                    let address = self.0.cast::<libc::sockaddr_in6>().read_unaligned();
+                    Ok(Some((address.sin6_addr.s6_addr, u16::from_be(address.sin6_port)).into()))
+                }
+                Some(libc::AF_IB) => Err(unsupported("AF_IB addresses")),
+                Some(family) => Err(Failure::new(
+                    libc::EAFNOSUPPORT,
+                    format_args!("the address family is {family}"),
+                )),
+            }
+        }
+    }
+
+    pub(super) fn get(self) -> Result<SocketAddr> {
+        given(self.optional()?, "the address")
+    }
+}
+
+/// The address in C's form, and its length.
+pub(super) fn to_c(address: SocketAddr) -> (sockaddr_storage, u32) {
+    let address = SockaddrStorage::from(address);
+    // SAFETY: the storage is plain bytes, and has room for any address.
+    unsafe {
+        let mut storage: sockaddr_storage = std::mem::zeroed();
+        (&raw mut storage).cast::<u8>().copy_from(address.as_ptr().cast(), address.len() as usize);
+        (storage, address.len())
+    }
+}
+
+fn loopback(like: IpAddr) -> IpAddr {
+    if like.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+}
+
+/// The address that carries the traffic of `named`.
+pub(super) fn carrier(port: &PortInfo, named: IpAddr) -> IpAddr {
+    let (named, is_given) = (named.to_canonical(), port.addresses[0] != Ipv4Addr::LOCALHOST);
+    // Debian gives the host's name 127.0.1.1.
+    if !is_given && is_here(named) { loopback(named) } else { named }
+}
+
+/// The port's entry for an address that a program binds to.
+pub(super) fn own(port: &PortInfo, named: IpAddr) -> Result<&GidEntry> {
+    let carrier = carrier(port, named);
+    port.gids.iter().find(|entry| entry.gid.to_ip() == carrier).ok_or_else(|| {
+        match is_here(carrier) {
+            true => Failure::new(
+                libc::ENODEV,
+                format_args!("the device is at {}, not at {named}; see --addr", port.addresses[0]),
+            ),
+            false => Failure::new(
+                libc::EADDRNOTAVAIL,
+                format_args!("{named} is not an address of this host"),
+            ),
+        }
+    })
+}
+
+/// The address from which `to` is reached, as the program is to know it.
+pub(super) fn source_for(port: &PortInfo, to: IpAddr) -> IpAddr {
+    match port.addresses.iter().find(|own| own.is_ipv4() == to.to_canonical().is_ipv4()) {
+        Some(own) if own.to_canonical() != carrier(port, to) && !port.addresses.contains(&to) => {
+            *own
+        }
+        _ => to,
+    }
+}
+
+/// The GID of `from`, if that reaches `to`.
+pub(super) fn check_way(port: &PortInfo, from: IpAddr, to: IpAddr) -> Result<&GidEntry> {
+    let (entry, to) = (own(port, from)?, carrier(port, to));
+    if entry.gid.to_ip().is_ipv4() != to.is_ipv4() {
+        return Err(invalid(format_args!("{from} and {to} differ in IP version")));
+    }
+    Ok(check_reach(CONNECT, entry.gid.to_ip(), to).map(|()| entry)?)
+}
+
+/// `0.0.0.0` and `::` stand for this host.
+pub(super) fn concrete(address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        (loopback(address.ip()), address.port()).into()
+    } else {
+        address
+    }
+}

@@ -1,0 +1,125 @@
+//! `rdma_getaddrinfo`, over libc's resolver.
+
+use super::addresses::{Address, to_c};
+use crate::boundary::{Out, Result, given, guard, invalid};
+use ferroce_driver::Transport;
+use ferroce_driver::abi::*;
+use libc::{c_char, c_int, sockaddr};
+use std::net::SocketAddr;
+use std::ptr;
+
+/// A result, in one allocation with its two addresses.
+#[repr(C)]
+struct Found {
+    info: rdma_addrinfo,
+    addresses: [libc::sockaddr_storage; 2],
+}
+
+/// `Err` is a code of `getaddrinfo`'s.
+type Resolved<T> = Result<std::result::Result<T, c_int>>;
+
+/// # Safety
+/// Each name must be a C string, or null.
+unsafe fn resolve(
+    node: *const c_char,
+    service: *const c_char,
+    hints: &rdma_addrinfo,
+) -> Resolved<SocketAddr> {
+    let flag = |ours, theirs| if hints.ai_flags & ours != 0 { theirs } else { 0 };
+    // SAFETY: `addrinfo` is plain numbers and pointers, and a success gives at least one.
+    unsafe {
+        let (mut wanted, mut found): (libc::addrinfo, _) = (std::mem::zeroed(), ptr::null_mut());
+        wanted.ai_flags =
+            flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST);
+        wanted.ai_family = if hints.ai_family == libc::AF_IB {
+            return Ok(Err(libc::EAI_FAMILY));
+        } else {
+            hints.ai_family
+        };
+        let is_datagram = hints.ai_qp_type == Transport::Ud as c_int;
+        wanted.ai_socktype = if is_datagram { libc::SOCK_DGRAM } else { libc::SOCK_STREAM };
+        let code = libc::getaddrinfo(node, service, &wanted, &mut found);
+        if code != 0 {
+            return Ok(Err(code));
+        }
+        let address = Address::new((*found).ai_addr).get();
+        libc::freeaddrinfo(found);
+        address.map(Ok)
+    }
+}
+
+/// # Safety
+/// As for `resolve`, and the addresses in `hints` must be the program's.
+unsafe fn find(
+    node: *const c_char,
+    service: *const c_char,
+    mut hints: rdma_addrinfo,
+) -> Resolved<*mut rdma_addrinfo> {
+    let (rc, ud) = (Transport::Rc as c_int, Transport::Ud as c_int);
+    (hints.ai_qp_type, hints.ai_port_space) = match (hints.ai_qp_type, hints.ai_port_space as u32) {
+        (0, space @ (RDMA_PS_UDP | RDMA_PS_IPOIB)) => (ud, space as c_int),
+        (kind, 0) if kind == ud => (ud, RDMA_PS_UDP as c_int),
+        (kind, RDMA_PS_TCP) if kind == ud => return Ok(Err(libc::EAI_SOCKTYPE)),
+        (kind, RDMA_PS_UDP) if kind == rc => return Ok(Err(libc::EAI_SOCKTYPE)),
+        (kind, space) => (
+            if kind == 0 { rc } else { kind },
+            if space == 0 { RDMA_PS_TCP } else { space } as c_int,
+        ),
+    };
+    let hinted = |address: *mut sockaddr, length| {
+        // SAFETY: passed on from the caller.
+        if length == 0 { Ok(None) } else { unsafe { Address::new(address) }.optional() }
+    };
+    let mut ends = [
+        hinted(hints.ai_src_addr, hints.ai_src_len)?,
+        hinted(hints.ai_dst_addr, hints.ai_dst_len)?,
+    ];
+    if !node.is_null() || !service.is_null() {
+        // SAFETY: passed on from the caller.
+        match unsafe { resolve(node, service, &hints)? } {
+            Ok(address) => ends[usize::from(hints.ai_flags & RAI_PASSIVE == 0)] = Some(address),
+            Err(code) => return Ok(Err(code)),
+        }
+    }
+    let family = |end: &SocketAddr| if end.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let rdma_addrinfo { ai_flags, ai_qp_type, ai_port_space, .. } = hints;
+    let ai_family = ends.iter().flatten().next_back().map_or(hints.ai_family, family);
+    let info =
+        rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, ..Default::default() };
+    let addresses = ends.map(|end| to_c(end.unwrap_or(([0; 4], 0).into())).0);
+    let Found { info, addresses: [from, to] } = Box::leak(Box::new(Found { info, addresses }));
+    if let Some(end) = ends[0] {
+        (info.ai_src_addr, info.ai_src_len) = (ptr::from_mut(from).cast(), to_c(end).1);
+    }
+    if let Some(end) = ends[1] {
+        (info.ai_dst_addr, info.ai_dst_len) = (ptr::from_mut(to).cast(), to_c(end).1);
+    }
+    Ok(Ok(info))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_getaddrinfo(
+    node: *const c_char,
+    service: *const c_char,
+    hints: Option<&rdma_addrinfo>,
+    into: Out<'_, *mut rdma_addrinfo>,
+) -> c_int {
+    let code = guard("rdma_getaddrinfo", || {
+        if node.is_null() && service.is_null() && hints.is_none() {
+            return Err(invalid("node, service and hints are all NULL"));
+        }
+        let into = given(into, "res")?;
+        // SAFETY: the arguments are the caller's own.
+        let found = unsafe { find(node, service, hints.copied().unwrap_or_default())? };
+        Ok(found.map(|found| into.write(found)).err().unwrap_or(0))
+    });
+    code.unwrap_or(-1)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_freeaddrinfo(mut next: *mut rdma_addrinfo) {
+    while !next.is_null() {
+        // SAFETY: `find` leaked this box. A program may have chained several.
+        next = unsafe { Box::from_raw(next.cast::<Found>()) }.info.ai_next;
+    }
+}

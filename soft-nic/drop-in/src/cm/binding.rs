@@ -1,0 +1,177 @@
+//! An identifier's addresses: binding, resolving and listening.
+
+use super::addresses::{self, Address};
+use super::channel::operation;
+use super::id::{Id, IdPtr, State};
+use super::manager::{Device, Manager, manager};
+use crate::boundary::{Result, guard, status};
+use ferroce_driver::Gid;
+use ferroce_driver::abi::*;
+use ferroce_soft_nic::{Listener, PortHold};
+use libc::c_int;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+/// The selector of a path record that says "exactly".
+const EXACTLY: u8 = 2;
+/// The code of 100 Gb/s, as the port reports.
+const RATE: u8 = 16;
+/// As a power of two times 4.096 µs. The timeout of a queue pair is one more.
+const PACKET_LIFE: u8 = 15;
+
+impl Id {
+    /// Shows the program the two addresses, and their GIDs.
+    pub(super) fn show_addresses(&mut self, device: &Device) {
+        let (ends, port) = ([self.source, self.destination], device.context.port());
+        let shown = &mut self.face().route.addr;
+        let places = [
+            (&mut shown.src_storage, &mut shown.addr.sgid),
+            (&mut shown.dst_storage, &mut shown.addr.dgid),
+        ];
+        for (end, (storage, gid)) in
+            ends.into_iter().zip(places).filter_map(|(end, place)| Some((end?, place)))
+        {
+            *storage = addresses::to_c(end).0;
+            if !end.ip().is_unspecified() {
+                gid.raw = Gid::from(addresses::carrier(port, end.ip())).0;
+            }
+        }
+        shown.addr.pkey = port.pkeys[0].to_be();
+    }
+
+    pub(super) fn show_route(&mut self, device: &Device) {
+        let rdma_ib_addr { sgid, dgid, pkey } = self.face().route.addr.addr;
+        *self.record = ibv_sa_path_rec {
+            dgid,
+            sgid,
+            pkey,
+            hop_limit: 64,
+            traffic_class: self.options.traffic_class.unwrap_or(0),
+            reversible: 1,
+            numb_path: 1,
+            mtu_selector: EXACTLY,
+            mtu: device.context.port().mtu.code(),
+            rate_selector: EXACTLY,
+            rate: RATE,
+            packet_life_time_selector: EXACTLY,
+            packet_life_time: PACKET_LIFE,
+            ..Default::default()
+        };
+        let record = &raw mut *self.record;
+        let route = &mut self.face().route;
+        (route.path_rec, route.num_paths) = (record.cast(), 1);
+    }
+
+    fn bind(&mut self, device: &Device, address: SocketAddr) -> Result {
+        self.expect(&[State::Idle], "an id is bound once")?;
+        let is_any = address.ip().is_unspecified();
+        if !is_any {
+            addresses::own(device.context.port(), address.ip())?;
+        }
+        let port = PortHold::new("bind", address, self.transport())?;
+        self.source = Some((address.ip(), port.number()).into());
+        (self.port, self.state) = (Some(port), State::Bound);
+        self.show_addresses(device);
+        if !is_any {
+            self.attach(device);
+        }
+        Ok(())
+    }
+}
+
+impl Manager {
+    pub(super) fn bind(&mut self, id: IdPtr, address: SocketAddr) -> Result {
+        let device = self.device()?;
+        self.id(id)?.bind(&device, address)
+    }
+
+    fn resolve(&mut self, id: IdPtr, from: Option<SocketAddr>, to: SocketAddr) -> Result {
+        let (device, id) = (self.device()?, self.id(id)?);
+        let (port, to) = (device.context.port(), addresses::concrete(to));
+        id.expect(&[State::Idle, State::Bound], "an id resolves one address")?;
+        if id.state == State::Idle {
+            id.bind(&device, from.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()))?;
+        }
+        let mut from = id.source.expect("it is bound");
+        if from.ip().is_unspecified() {
+            from.set_ip(addresses::source_for(port, to.ip()));
+        }
+        if let Err(failure) = addresses::check_way(port, from.ip(), to.ip()) {
+            id.tell(RDMA_CM_EVENT_ADDR_ERROR, -failure.report("rdma_resolve_addr"));
+            return Ok(());
+        }
+        (id.source, id.destination, id.state) = (Some(from), Some(to), State::AddressResolved);
+        id.attach(&device);
+        id.show_addresses(&device);
+        id.tell(RDMA_CM_EVENT_ADDR_RESOLVED, 0);
+        Ok(())
+    }
+
+    fn listen(&mut self, pointer: IdPtr) -> Result {
+        let (device, id) = (self.device()?, self.id(pointer)?);
+        match id.state {
+            State::Listening => return Ok(()),
+            State::Idle => id.bind(&device, (Ipv4Addr::UNSPECIFIED, 0).into())?,
+            _ => id.expect(&[State::Bound], "listen on an id that is only bound")?,
+        }
+        let ip: IpAddr =
+            addresses::carrier(device.context.port(), id.source.expect("it is bound").ip());
+        let port = id.port.take().expect("it is bound");
+        id.state = State::Over;
+        let listener = Listener::new(&device.context.device, ip, port)?;
+        self.watcher.watch(pointer, &listener)?;
+        let id = self.id(pointer)?;
+        (id.listener, id.state) = (Some(listener), State::Listening);
+        Ok(())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_bind_addr(id: IdPtr, address: Address) -> c_int {
+    status("rdma_bind_addr", || manager().bind(id, address.get()?))
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C-unwind" fn rdma_resolve_addr(
+    id: IdPtr,
+    from: Address,
+    to: Address,
+    _timeout: c_int,
+) -> c_int {
+    operation("rdma_resolve_addr", id, |manager| {
+        manager.resolve(id, from.optional()?, to.get()?).map(|()| true)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C-unwind" fn rdma_resolve_route(id: IdPtr, _timeout: c_int) -> c_int {
+    operation("rdma_resolve_route", id, |manager| {
+        let (device, id) = (manager.device()?, manager.id(id)?);
+        id.expect(&[State::AddressResolved], "call rdma_resolve_addr, and wait for its event")?;
+        id.show_route(&device);
+        id.state = State::RouteResolved;
+        id.tell(RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+        Ok(true)
+    })
+}
+
+/// Requests beyond the backlog would only be sent again, so all are taken.
+#[unsafe(no_mangle)]
+extern "C" fn rdma_listen(id: IdPtr, _backlog: c_int) -> c_int {
+    status("rdma_listen", || manager().listen(id))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_get_src_port(id: IdPtr) -> u16 {
+    guard("rdma_get_src_port", || Ok(manager().id(id)?.source))
+        .ok()
+        .flatten()
+        .map_or(0, |end| end.port().to_be())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_get_dst_port(id: IdPtr) -> u16 {
+    guard("rdma_get_dst_port", || Ok(manager().id(id)?.destination))
+        .ok()
+        .flatten()
+        .map_or(0, |end| end.port().to_be())
+}

@@ -1,0 +1,241 @@
+//! The program's moves in a connection: connect, accept, reject, establish and disconnect.
+
+use super::addresses;
+use super::channel::{Event, operation};
+use super::id::{Id, IdPtr, State};
+use super::manager::{Device, Manager, manager};
+use crate::boundary::{Failure, Result, array, invalid, status};
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::{self, CONNECT, Call, Connection as _, Device as _, Offer};
+use ferroce_driver::{QpAttributes, QpNumber, QpState, Transport, check_limit};
+use ferroce_soft_nic::Connection;
+use libc::c_int;
+
+/// What the two sides have agreed on. It outlasts the connection.
+pub(super) struct Peer {
+    pub(super) theirs: Offer,
+    /// The changes to RTR and to RTS.
+    pub(super) steps: Vec<QpAttributes>,
+}
+
+impl Id {
+    /// `default` is for a program that gives no parameters.
+    fn offer(
+        &mut self,
+        device: &Device,
+        param: Option<&rdma_conn_param>,
+        default: Offer,
+        room: usize,
+    ) -> Result<Offer> {
+        let limits = &device.context.device.info().limits;
+        let mut offer = param.map_or(default.clone(), |param| {
+            let or_most = |depth, most| if depth == RDMA_MAX_RESP_RES { most } else { depth };
+            Offer {
+                number: QpNumber(param.qp_num),
+                max_rd_atomic: or_most(param.initiator_depth, default.max_rd_atomic),
+                max_dest_rd_atomic: or_most(param.responder_resources, default.max_dest_rd_atomic),
+                retry_count: param.retry_count.min(7),
+                rnr_retry: param.rnr_retry_count.min(7),
+                srq: param.srq != 0,
+                // SAFETY: the program vouches for its data.
+                private_data: unsafe {
+                    array(param.private_data.cast(), param.private_data_len.into())
+                }
+                .to_vec(),
+            }
+        });
+        check_limit(CONNECT, "private_data_len", offer.private_data.len(), room)?;
+        if self.transport() == Transport::Rc {
+            check_limit(CONNECT, "initiator_depth", offer.max_rd_atomic, limits.max_rd_atomic)?;
+            check_limit(
+                CONNECT,
+                "responder_resources",
+                offer.max_dest_rd_atomic,
+                limits.max_dest_rd_atomic,
+            )?;
+        }
+        // SAFETY: the program leaves its queue pair there until it is done with the id.
+        if let Some(qp) = unsafe { self.face().qp.as_ref() } {
+            (offer.number, offer.srq) = (QpNumber(qp.qp_num), !qp.srq.is_null());
+        }
+        Ok(offer)
+    }
+
+    fn link(&mut self) -> Result<&mut Connection> {
+        self.link.as_mut().ok_or_else(|| invalid("the peer has given up"))
+    }
+
+    fn establish(&mut self) -> Result {
+        self.expect(&[State::Answered], "wait for RDMA_CM_EVENT_CONNECT_RESPONSE")?;
+        self.link()?.confirm()?;
+        self.state = State::Connected;
+        Ok(())
+    }
+
+    /// With a queue pair on the id, the program is spared the last step of the handshake.
+    pub(super) fn follow_answer(&mut self, event: &mut Event) {
+        if !self.face().qp.is_null() {
+            (event.face.event, event.face.status) =
+                match self.connect_queue_pair().and_then(|()| self.establish()) {
+                    Ok(()) => (RDMA_CM_EVENT_ESTABLISHED, 0),
+                    Err(failure) => {
+                        _ = (self.fail_queue_pair(), self.link().map(|link| link.reject(&[])));
+                        (RDMA_CM_EVENT_CONNECT_ERROR, -failure.report("rdma_connect"))
+                    }
+                };
+        }
+    }
+}
+
+fn most(device: &Device) -> Offer {
+    let limits = &device.context.device.info().limits;
+    let (max_rd_atomic, max_dest_rd_atomic) = (limits.max_rd_atomic, limits.max_dest_rd_atomic);
+    Offer { max_rd_atomic, max_dest_rd_atomic, retry_count: 7, rnr_retry: 7, ..Offer::default() }
+}
+
+impl Manager {
+    fn connect(&mut self, pointer: IdPtr, param: Option<&rdma_conn_param>) -> Result {
+        let (device, id) = (self.device()?, self.id(pointer)?);
+        id.expect(&[State::RouteResolved], "call rdma_resolve_route, and wait for its event")?;
+        let (transport, port) = (id.transport(), device.context.port());
+        let offer = id.offer(&device, param, most(&device), contract::request_bytes(transport))?;
+        let [from, to] = [id.source, id.destination].map(|end| end.expect("it is resolved"));
+        let (from, to) = (
+            addresses::carrier(port, from.ip()),
+            (addresses::carrier(port, to.ip()), to.port()).into(),
+        );
+        let call = Call { port: 1, from, to, transport, traffic_class: id.options.traffic_class };
+        let port = id.port.take().expect("it is bound");
+        id.state = State::Connecting;
+        match Connection::dial(&device.context.device, port, &call, &offer) {
+            Ok(link) => self.adopt(pointer, link),
+            Err(error) => {
+                self.fail(pointer, error);
+                Ok(())
+            }
+        }
+    }
+
+    /// Says whether an event will follow.
+    fn accept(&mut self, pointer: IdPtr, param: Option<&rdma_conn_param>) -> Result<bool> {
+        let (device, id) = (self.device()?, self.id(pointer)?);
+        id.link()?;
+        id.expect(
+            &[State::Requested],
+            "accept on the id of a RDMA_CM_EVENT_CONNECT_REQUEST, once",
+        )?;
+        let (transport, mut default) = (id.transport(), most(&device));
+        let theirs = id.peer.as_ref().expect("a request has an offer").theirs.clone();
+        default.max_rd_atomic = default.max_rd_atomic.min(theirs.max_dest_rd_atomic);
+        default.max_dest_rd_atomic = default.max_dest_rd_atomic.min(theirs.max_rd_atomic);
+        let mut offer = id.offer(&device, param, default, contract::accept_bytes(transport))?;
+        // Both sides go by the count of the one that connects.
+        offer.retry_count = theirs.retry_count;
+        if transport == Transport::Ud {
+            id.link()?.accept(&offer)?;
+            self.hang_up(pointer, State::Over);
+            return Ok(false);
+        }
+        for step in id.peer.iter_mut().flat_map(|peer| &mut peer.steps) {
+            step.max_rd_atomic = step.max_rd_atomic.and(Some(offer.max_rd_atomic));
+            step.max_dest_rd_atomic = step.max_dest_rd_atomic.and(Some(offer.max_dest_rd_atomic));
+        }
+        id.connect_queue_pair()?;
+        if let Err(error) = id.link()?.accept(&offer) {
+            _ = id.fail_queue_pair();
+            return Err(error.into());
+        }
+        id.state = State::Accepted;
+        Ok(true)
+    }
+
+    /// Says whether an event will follow.
+    fn disconnect(&mut self, pointer: IdPtr) -> Result<bool> {
+        let id = self.id(pointer)?;
+        id.expect(
+            &[State::Accepted, State::Connected, State::Disconnected],
+            "only a connected id can disconnect",
+        )?;
+        id.fail_queue_pair()?;
+        let was_connected = id.state != State::Disconnected;
+        if was_connected {
+            self.end(pointer);
+        }
+        Ok(was_connected)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn rdma_connect(id: IdPtr, param: Option<&rdma_conn_param>) -> c_int {
+    operation("rdma_connect", id, |manager| manager.connect(id, param).map(|()| true))
+}
+
+/// The parameters may be those in the kept event, which the wait frees.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn rdma_accept(id: IdPtr, param: *const rdma_conn_param) -> c_int {
+    // SAFETY: they are the program's, or null.
+    let param = unsafe { param.as_ref() }.copied();
+    operation("rdma_accept", id, |manager| {
+        let has_event = manager.accept(id, param.as_ref())?;
+        manager.acknowledge_kept(id);
+        Ok(has_event)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_reject(pointer: IdPtr, data: *const u8, length: u8) -> c_int {
+    status("rdma_reject", || {
+        let mut manager = manager();
+        let id = manager.id(pointer)?;
+        id.expect(
+            &[State::Requested, State::Answered],
+            "only a request or a response can be rejected",
+        )?;
+        let room = contract::REJECT_BYTES.min(contract::accept_bytes(id.transport()));
+        check_limit(CONNECT, "private_data_len", length.into(), room)?;
+        // SAFETY: the program vouches for its data.
+        let rejected = id.link()?.reject(unsafe { array(data, length.into()) });
+        manager.hang_up(pointer, State::Over);
+        manager.acknowledge_kept(pointer);
+        Ok(rejected?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_reject_ece(id: IdPtr, data: *const u8, length: u8) -> c_int {
+    // SAFETY: the arguments are the caller's own.
+    unsafe { rdma_reject(id, data, length) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_establish(id: IdPtr) -> c_int {
+    status("rdma_establish", || manager().id(id)?.establish())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_notify(id: IdPtr, event: u32) -> c_int {
+    status("rdma_notify", || {
+        let mut manager = manager();
+        let id = manager.id(id)?;
+        match (event, id.state) {
+            (IBV_EVENT_COMM_EST, State::Connected) => Err(Failure::quiet(libc::EISCONN)),
+            (IBV_EVENT_COMM_EST, State::Accepted) => {
+                id.state = State::Connected;
+                id.tell(RDMA_CM_EVENT_ESTABLISHED, 0);
+                Ok(())
+            }
+            _ => Err(invalid("it takes IBV_EVENT_COMM_EST, on an id that has accepted")),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn rdma_disconnect(id: IdPtr) -> c_int {
+    operation("rdma_disconnect", id, |manager| manager.disconnect(id))
+}
+
+impl Peer {
+    pub(super) fn step(&self, to: QpState) -> Option<QpAttributes> {
+        self.steps.iter().find(|step| step.state == Some(to)).copied()
+    }
+}

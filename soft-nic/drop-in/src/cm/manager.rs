@@ -1,0 +1,90 @@
+//! What the connection manager keeps for a process.
+
+use super::channel::{Channel, ChannelPtr};
+use super::id::{Id, IdPtr};
+use super::watcher::Watcher;
+use crate::boundary::{Out, Result, invalid, list_of, pointer};
+use crate::hooks;
+use crate::object::{Held, Ptr};
+use crate::process::{PerProcess, lock};
+use crate::verbs::context::{self, Context};
+use crate::verbs::{events, memory};
+use ferroce_driver::abi::*;
+use libc::{c_int, c_void};
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+
+#[derive(Default)]
+pub(super) struct Manager {
+    pub(super) ids: HashMap<IdPtr, Id>,
+    pub(super) channels: HashMap<ChannelPtr, Arc<Channel>>,
+    pub(super) last_destroyed: Option<ChannelPtr>,
+    pub(super) watcher: Watcher,
+    device: Option<Device>,
+}
+
+// SAFETY: its pointers are to objects that any thread may use.
+unsafe impl Send for Manager {}
+
+/// The context that all identifiers share, and its default protection domain. Both stay for good.
+#[derive(Clone)]
+pub(super) struct Device {
+    pub(super) context: Held<Context>,
+    pub(super) pd: *mut ibv_pd,
+}
+
+static MANAGER: PerProcess<(Mutex<Manager>, Condvar)> = PerProcess::new();
+
+pub(super) fn manager() -> MutexGuard<'static, Manager> {
+    lock(&MANAGER.get().0)
+}
+
+/// The manager, once the program has acknowledged all events of `id` that it has been given.
+pub(super) fn settled(call: &str, id: IdPtr) -> Result<MutexGuard<'static, Manager>> {
+    let mut manager = manager();
+    manager.id(id)?;
+    manager.acknowledge_kept(id);
+    let pending = |manager: &Manager| manager.ids.get(&id).map_or(0, |id| id.unacknowledged);
+    Ok(events::await_acknowledgements(call, (manager, &MANAGER.get().1), pending))
+}
+
+impl Manager {
+    pub(super) fn id(&mut self, id: IdPtr) -> Result<&mut Id> {
+        self.ids
+            .get_mut(&id)
+            .ok_or_else(|| invalid("the id has been destroyed, or was made before a fork"))
+    }
+
+    pub(super) fn device(&mut self) -> Result<Device> {
+        if let Some(device) = &self.device {
+            return Ok(device.clone());
+        }
+        hooks::USES_MANAGER.store(true, Relaxed);
+        // SAFETY: it has just been opened, and is never closed.
+        let context = unsafe { Ptr::new(context::open()?) };
+        Ok(self
+            .device
+            .insert(Device { context: context.hold()?, pd: memory::alloc_pd(context)? })
+            .clone())
+    }
+
+    pub(super) fn count_acknowledgement(&mut self, id: IdPtr) {
+        if let Some(id) = self.ids.get_mut(&id) {
+            id.unacknowledged = id.unacknowledged.saturating_sub(1);
+            MANAGER.get().1.notify_all();
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_get_devices(mut count: Out<'_, c_int>) -> *mut *mut ibv_context {
+    count.as_mut().map(|count| count.write(0));
+    pointer("rdma_get_devices", || list_of(manager().device()?.context.as_c(), count))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_free_devices(list: *mut c_void) {
+    // SAFETY: it is from `list_of`.
+    unsafe { libc::free(list) }
+}

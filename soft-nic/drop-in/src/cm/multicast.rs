@@ -1,0 +1,149 @@
+//! Multicast groups. On RoCE v2, a group's GID is its IP address.
+
+use super::addresses::{self, Address};
+use super::channel::{Event, operation};
+use super::id::{Id, IdPtr, State};
+use super::manager::{Manager, manager};
+use crate::boundary::{Failure, Result, given, invalid, status};
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::DATAGRAM_QKEY;
+use ferroce_driver::{GlobalRoute, Path, QpNumber, Transport};
+use libc::{c_int, c_void};
+use std::net::IpAddr;
+
+#[derive(Clone, Copy)]
+pub(super) struct Group {
+    address: IpAddr,
+    only_sends: bool,
+    /// Whether we have attached the identifier's queue pair.
+    is_attached: bool,
+}
+
+impl Id {
+    /// The queue pair is attached when the program takes the event.
+    pub(super) fn follow_join(&mut self, event: &mut Event) {
+        let (qp, joined) = (self.queue_pair(), event.group.map(|group| group.address));
+        let group =
+            self.groups.iter_mut().find(|group| Some(group.address) == joined && !group.only_sends);
+        let (Some(qp), Some(group)) = (qp.optional(), group) else { return };
+        match qp.set_multicast(group.address.into(), true) {
+            Ok(()) => group.is_attached = true,
+            Err(failure) => {
+                event.face.event = RDMA_CM_EVENT_MULTICAST_ERROR;
+                event.face.status = -failure.report("rdma_join_multicast");
+            }
+        }
+    }
+
+    fn detach(&mut self, group: Group) {
+        let qp = self.queue_pair();
+        qp.optional()
+            .filter(|_| group.is_attached)
+            .map(|qp| qp.set_multicast(group.address.into(), false));
+    }
+
+    /// Takes its queue pair out of all groups.
+    pub(super) fn leave_groups(&mut self) {
+        for index in 0..self.groups.len() {
+            self.detach(self.groups[index]);
+            self.groups[index].is_attached = false;
+        }
+    }
+}
+
+impl Manager {
+    fn join(
+        &mut self,
+        id: IdPtr,
+        address: Address,
+        only_sends: bool,
+        context: *mut c_void,
+    ) -> Result<bool> {
+        let (device, id, address) =
+            (self.device()?, self.id(id)?, address.get()?.ip().to_canonical());
+        id.check_attached()?;
+        id.expect(
+            &[State::Bound, State::AddressResolved],
+            "join with an id that is bound or resolved",
+        )?;
+        if id.transport() != Transport::Ud || !address.is_multicast() {
+            return Err(invalid(format_args!(
+                "it takes an id of RDMA_PS_UDP and a multicast address, and has {address}"
+            )));
+        }
+        if id.groups.iter().any(|group| group.address == address) {
+            return Err(Failure::new(
+                libc::EADDRINUSE,
+                format_args!("the id is in {address} already"),
+            ));
+        }
+        let source = addresses::check_way(
+            device.context.port(),
+            id.source.expect("it is bound").ip(),
+            address,
+        )?;
+        let (mut path, mut route) = (Path::new(1), GlobalRoute::new(address.into(), source.index));
+        route.traffic_class = id.options.traffic_class.unwrap_or(0);
+        path.global = Some(route);
+        let group = Group { address, only_sends, is_attached: false };
+        let mut event = Event::new(id.pointer, RDMA_CM_EVENT_MULTICAST_JOIN, 0);
+        event.group = Some(group);
+        event.set_datagram(rdma_ud_param {
+            private_data: context,
+            private_data_len: 0,
+            ah_attr: (&path).into(),
+            qp_num: QpNumber::MAX.0,
+            qkey: DATAGRAM_QKEY,
+        });
+        id.groups.push(group);
+        id.channel.queue.push(event);
+        Ok(true)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn rdma_join_multicast(
+    id: IdPtr,
+    address: Address,
+    context: *mut c_void,
+) -> c_int {
+    operation("rdma_join_multicast", id, |manager| manager.join(id, address, false, context))
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn rdma_join_multicast_ex(
+    id: IdPtr,
+    wanted: Option<&rdma_cm_join_mc_attr_ex>,
+    context: *mut c_void,
+) -> c_int {
+    operation("rdma_join_multicast_ex", id, |manager| {
+        let &rdma_cm_join_mc_attr_ex { comp_mask, join_flags, addr } =
+            given(wanted, "mc_join_attr")?;
+        if comp_mask != RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS
+            || join_flags > RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER
+        {
+            return Err(invalid(
+                "comp_mask must name the address and the flags, and those be one RDMA_MC_JOIN_FLAG_*",
+            ));
+        }
+        // SAFETY: it is the program's pointer.
+        manager.join(id, unsafe { Address::new(addr) }, join_flags != 0, context)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_leave_multicast(id: IdPtr, address: Address) -> c_int {
+    status("rdma_leave_multicast", || {
+        let (mut manager, address) = (manager(), address.get()?.ip().to_canonical());
+        let id = manager.id(id)?;
+        let group = id.groups.extract_if(.., |group| group.address == address).next();
+        id.detach(group.ok_or_else(|| {
+            Failure::new(libc::EADDRNOTAVAIL, format_args!("the id is not in {address}"))
+        })?);
+        let is_its = |event: &Event| {
+            event.owner == id.pointer && event.group.is_some_and(|group| group.address == address)
+        };
+        id.channel.queue.remove(|event| is_its(event));
+        Ok(())
+    })
+}

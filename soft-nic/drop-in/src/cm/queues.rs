@@ -1,0 +1,354 @@
+//! The queues that an identifier makes and steers for its program, and endpoints, which do it all.
+
+use super::addresses::Address;
+use super::binding::{rdma_resolve_addr, rdma_resolve_route};
+use super::channel::{ChannelPtr, keep_next};
+use super::id::{Id, IdPtr, State, rdma_destroy_id};
+use super::manager::manager;
+use crate::boundary::{Failure, Out, Result, given, guard, invalid, status};
+use crate::object::Ptr;
+use crate::verbs::completions::{self, ibv_destroy_comp_channel, ibv_destroy_cq};
+use crate::verbs::queue_pair::{self, Qp, ibv_destroy_qp};
+use crate::verbs::shared_receives::{self, ibv_destroy_srq};
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::DATAGRAM_QKEY;
+use ferroce_driver::{Access, Psn, QpAttributes, QpState, Transport};
+use libc::c_int;
+use nix::errno::Errno;
+use std::{mem, ptr};
+
+/// A pointer in an identifier's face, or one that the program has passed.
+fn object<T: crate::object::Kind, C>(pointer: *mut C) -> Ptr<T> {
+    // SAFETY: the program leaves those alive until it is done with the identifier.
+    unsafe { Ptr::new(pointer) }
+}
+
+impl Id {
+    pub(super) fn queue_pair(&mut self) -> Ptr<Qp> {
+        object(self.face().qp)
+    }
+
+    /// The change that takes a queue pair for `transport` to `state`.
+    fn step(&mut self, transport: Transport, state: QpState) -> Result<QpAttributes> {
+        self.check_attached()?;
+        let plain = QpAttributes::to(state);
+        let mut step = match (state, transport) {
+            (QpState::Init, Transport::Ud) => plain.port(1).pkey_index(0).qkey(DATAGRAM_QKEY),
+            (QpState::Init, _) => plain.port(1).pkey_index(0).access(Access::REMOTE),
+            (QpState::ReadyToReceive, Transport::Ud) => plain,
+            (QpState::ReadyToSend, Transport::Ud) => plain.sq_psn(Psn(0)),
+            _ => self.peer.as_ref().and_then(|peer| peer.step(state)).ok_or_else(|| {
+                invalid(format_args!("there are no attributes for {state}; RTR and RTS need the peer's request or response"))
+            })?,
+        };
+        step.timeout = step.timeout.map(|usual| self.options.timeout.unwrap_or(usual));
+        if transport == Transport::Uc {
+            (step.max_rd_atomic, step.max_dest_rd_atomic, step.min_rnr_timer) = Default::default();
+            (step.timeout, step.retry_count, step.rnr_retry) = Default::default();
+        }
+        Ok(step)
+    }
+
+    fn advance(&mut self, states: &[QpState]) -> Result {
+        let qp = self.queue_pair();
+        let Some(qp) = qp.optional() else { return Ok(()) };
+        states.iter().try_for_each(|state| qp.modify(&self.step(qp.transport, *state)?))
+    }
+
+    pub(super) fn connect_queue_pair(&mut self) -> Result {
+        self.advance(&[QpState::ReadyToReceive, QpState::ReadyToSend])
+    }
+
+    pub(super) fn fail_queue_pair(&mut self) -> Result {
+        self.queue_pair()
+            .optional()
+            .map_or(Ok(()), |qp| qp.modify(&QpAttributes::to(QpState::Error)))
+    }
+
+    pub(super) fn check_attached(&mut self) -> Result {
+        let refusal =
+            || invalid("the id has no device; bind it to a particular address, or resolve one");
+        (!self.face().verbs.is_null()).then_some(()).ok_or_else(refusal)
+    }
+
+    fn domain(&mut self, pd: *mut ibv_pd) -> Result<*mut ibv_pd> {
+        self.check_attached()?;
+        // SAFETY: it is the program's pointer.
+        match unsafe { pd.as_ref() } {
+            None => Ok(self.face().pd),
+            Some(pd) if pd.context != self.face().verbs => Err(invalid(
+                "the protection domain is of another context; allocate it from id->verbs",
+            )),
+            Some(_) => Ok(pd),
+        }
+    }
+
+    fn create_queue_pair(
+        &mut self,
+        pd: *mut ibv_pd,
+        wanted: &mut ibv_qp_init_attr,
+        operations: Option<u64>,
+    ) -> Result {
+        let (pd, mut parts) = (self.domain(pd)?, *wanted);
+        if !self.face().qp.is_null() {
+            return Err(invalid("the id has a queue pair already"));
+        }
+        if self.face().ps != RDMA_PS_IB
+            && (parts.qp_type == Transport::Ud as u32) != (self.transport() == Transport::Ud)
+        {
+            return Err(invalid(format_args!(
+                "qp_type is {}, and the id's port space is for {}",
+                parts.qp_type,
+                self.transport()
+            )));
+        }
+        let mut create = || {
+            let (id, face) = (self.pointer.0, self.face());
+            if parts.srq.is_null() {
+                parts.srq = face.srq;
+            }
+            for (wanted, depth, cq, channel) in [
+                (
+                    &mut parts.send_cq,
+                    parts.cap.max_send_wr,
+                    &mut face.send_cq,
+                    &mut face.send_cq_channel,
+                ),
+                (
+                    &mut parts.recv_cq,
+                    parts.cap.max_recv_wr,
+                    &mut face.recv_cq,
+                    &mut face.recv_cq_channel,
+                ),
+            ] {
+                if wanted.is_null() {
+                    *channel = completions::create_channel(object(face.verbs))?;
+                    *cq = completions::create(
+                        object(face.verbs),
+                        depth.max(1) as c_int,
+                        id.cast(),
+                        object(*channel),
+                        0,
+                    )?;
+                    *wanted = *cq;
+                }
+            }
+            face.qp = queue_pair::create(object(pd), &mut parts, operations)?;
+            let all = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+            self.advance(if parts.qp_type == Transport::Ud as u32 { &all } else { &all[..1] })
+        };
+        create().inspect_err(|_| Queues::take(self.face()).destroy())?;
+        (*wanted, self.face().pd) = (parts, pd);
+        if self.face().ps == RDMA_PS_IB {
+            self.face().qp_type = parts.qp_type;
+        }
+        Ok(())
+    }
+
+    fn create_srq(
+        &mut self,
+        pd: *mut ibv_pd,
+        context: *mut libc::c_void,
+        size: &mut ibv_srq_attr,
+    ) -> Result {
+        let pd = self.domain(pd)?;
+        if !self.face().srq.is_null() {
+            return Err(invalid("the id has a shared receive queue already"));
+        }
+        (self.face().srq, self.face().pd) =
+            (shared_receives::create(object(pd), context, size)?, pd);
+        Ok(())
+    }
+}
+
+/// A queue pair and what was made for it. Destroying them may wait, so no lock is held then.
+struct Queues(*mut ibv_qp, [(*mut ibv_cq, *mut ibv_comp_channel); 2]);
+
+impl Queues {
+    fn take(face: &mut rdma_cm_id) -> Self {
+        let send = (mem::take(&mut face.send_cq), mem::take(&mut face.send_cq_channel));
+        let receive = (mem::take(&mut face.recv_cq), mem::take(&mut face.recv_cq_channel));
+        Self(mem::take(&mut face.qp), [send, receive])
+    }
+
+    fn destroy(self) {
+        (!self.0.is_null()).then(|| ibv_destroy_qp(object(self.0)));
+        for (cq, channel) in self.1.into_iter().filter(|(_, channel)| !channel.is_null()) {
+            (!cq.is_null()).then(|| ibv_destroy_cq(object(cq)));
+            ibv_destroy_comp_channel(object(channel));
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_init_qp_attr(
+    id: IdPtr,
+    attr: Option<&mut ibv_qp_attr>,
+    mask: Out<'_, c_int>,
+) -> c_int {
+    status("rdma_init_qp_attr", || {
+        let (mut manager, attr, mask) =
+            (manager(), given(attr, "qp_attr")?, given(mask, "qp_attr_mask")?);
+        let id = manager.id(id)?;
+        let transport = Transport::from_code(id.face().qp_type).unwrap_or_default();
+        let (filled, bits) = id.step(transport, QpState::from_code(attr.qp_state))?.to_c();
+        *attr = filled;
+        mask.write(bits);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_qp(
+    id: IdPtr,
+    pd: *mut ibv_pd,
+    wanted: Option<&mut ibv_qp_init_attr>,
+) -> c_int {
+    status("rdma_create_qp", || {
+        manager().id(id)?.create_queue_pair(pd, given(wanted, "qp_init_attr")?, None)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_qp_ex(id: IdPtr, wanted: Option<&mut ibv_qp_init_attr_ex>) -> c_int {
+    status("rdma_create_qp_ex", || {
+        let wanted = given(wanted, "qp_init_attr")?;
+        let pd =
+            if wanted.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { wanted.pd };
+        let (plain, operations) = queue_pair::split(wanted)?;
+        manager().id(id)?.create_queue_pair(pd, plain, operations)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_qp(id: IdPtr) {
+    _ = guard("rdma_destroy_qp", || {
+        let queues = {
+            let mut manager = manager();
+            let id = manager.id(id)?;
+            id.leave_groups();
+            Queues::take(id.face())
+        };
+        queues.destroy();
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_srq(
+    id: IdPtr,
+    pd: *mut ibv_pd,
+    wanted: Option<&mut ibv_srq_init_attr>,
+) -> c_int {
+    status("rdma_create_srq", || {
+        let wanted = given(wanted, "attr")?;
+        manager().id(id)?.create_srq(pd, wanted.srq_context, &mut wanted.attr)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_srq_ex(id: IdPtr, wanted: Option<&mut ibv_srq_init_attr_ex>) -> c_int {
+    status("rdma_create_srq_ex", || {
+        let wanted = given(wanted, "attr")?;
+        shared_receives::check_extended(wanted)?;
+        let pd =
+            if wanted.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 { ptr::null_mut() } else { wanted.pd };
+        manager().id(id)?.create_srq(pd, wanted.srq_context, &mut wanted.attr)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_srq(id: IdPtr) {
+    let srq = guard("rdma_destroy_srq", || Ok(mem::take(&mut manager().id(id)?.face().srq)));
+    srq.ok().filter(|srq| !srq.is_null()).map(|srq| ibv_destroy_srq(object(srq)));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_ep(id: IdPtr) {
+    rdma_destroy_qp(id);
+    rdma_destroy_srq(id);
+    rdma_destroy_id(id);
+}
+
+/// Destroys what a call that has failed has made, and keeps its `errno`.
+fn give_up(id: IdPtr) -> c_int {
+    let errno = Errno::last();
+    rdma_destroy_ep(id);
+    errno.set();
+    -1
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn rdma_create_ep(
+    into: Out<'_, IdPtr>,
+    info: Option<&rdma_addrinfo>,
+    pd: *mut ibv_pd,
+    mut wanted: Option<&mut ibv_qp_init_attr>,
+) -> c_int {
+    const CALL: &str = "rdma_create_ep";
+    let Ok((into, info, id)) = guard(CALL, || {
+        let (into, info, mut manager) = (given(into, "id")?, given(info, "res")?, manager());
+        let id = manager.create(ChannelPtr::NONE, ptr::null_mut(), info.ai_port_space as u32)?;
+        if info.ai_qp_type != 0 {
+            id.face().qp_type = info.ai_qp_type as u32;
+        }
+        if let Some(wanted) = &mut wanted {
+            wanted.qp_type = id.face().qp_type;
+        }
+        Ok((into, info, id.pointer))
+    }) else {
+        return -1;
+    };
+    // SAFETY: they are the program's pointers.
+    let [from, to] =
+        [info.ai_src_addr, info.ai_dst_addr].map(|address| unsafe { Address::new(address) });
+    let is_done = if info.ai_flags & RAI_PASSIVE != 0 {
+        let prepared = guard(CALL, || {
+            let mut manager = manager();
+            manager.id(id)?.template = wanted.map(|wanted| (pd, *wanted));
+            manager.bind(id, from.get()?)
+        });
+        prepared.is_ok()
+    } else {
+        rdma_resolve_addr(id, if info.ai_src_len == 0 { Address::NONE } else { from }, to, 0) == 0
+            && rdma_resolve_route(id, 0) == 0
+            && wanted.is_none_or(|wanted| rdma_create_qp(id, pd, Some(wanted)) == 0)
+    };
+    if !is_done {
+        return give_up(id);
+    }
+    into.write(id);
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn rdma_get_request(listener: IdPtr, into: Out<'_, IdPtr>) -> c_int {
+    const CALL: &str = "rdma_get_request";
+    let Ok((into, template)) = guard(CALL, || {
+        let mut manager = manager();
+        let listener = manager.id(listener)?;
+        listener.expect(&[State::Listening], "call rdma_listen first")?;
+        if !listener.is_synchronous {
+            return Err(Failure::new(
+                libc::EINVAL,
+                "the id has an event channel; call rdma_get_cm_event",
+            ));
+        }
+        Ok((given(into, "id")?, listener.template))
+    }) else {
+        return -1;
+    };
+    let mut id = listener;
+    let keeper = |event: &super::channel::Event| {
+        id = event.id();
+        id
+    };
+    if keep_next(CALL, listener, keeper) != 0 {
+        return -1;
+    }
+    if template.is_some_and(|(pd, mut wanted)| rdma_create_qp(id, pd, Some(&mut wanted)) != 0) {
+        return give_up(id);
+    }
+    into.write(id);
+    0
+}

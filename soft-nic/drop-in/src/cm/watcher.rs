@@ -1,0 +1,254 @@
+//! The thread that turns what peers do into events.
+
+use super::channel::Event;
+use super::connection::Peer;
+use super::id::{Id, IdPtr, State};
+use super::manager::{Manager, manager};
+use crate::boundary::{Failure, Result, guard};
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::{self, Connection as _, Listener as _, News, Offer};
+use ferroce_driver::{Error, ErrorKind, Transport};
+use ferroce_soft_nic::Connection;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
+
+/// From the end of a connection to `RDMA_CM_EVENT_TIMEWAIT_EXIT`, about as on RoCE.
+const TIME_WAIT: Duration = Duration::from_secs(1);
+/// After a listener has failed to take a request, as for want of descriptors.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// InfiniBand's reasons for a rejection, and the statuses of a failed lookup.
+const NO_SERVICE: i32 = 8;
+const CONSUMER: i32 = 28;
+const LOOKUP_UNKNOWN: i32 = 1;
+const LOOKUP_REJECTED: i32 = 2;
+
+#[derive(Default)]
+pub(super) struct Watcher {
+    /// The thread starts with the first listener or connection.
+    running: Option<Arc<(Epoll, EventFd)>>,
+    time_waits: VecDeque<(Instant, IdPtr)>,
+}
+
+impl Watcher {
+    pub(super) fn watch(&mut self, id: IdPtr, source: &impl AsFd) -> Result {
+        let running = self.running.clone().map_or_else(start, Ok)?;
+        let token = id.0.addr() as u64;
+        Ok(self
+            .running
+            .insert(running)
+            .0
+            .add(source, EpollEvent::new(EpollFlags::EPOLLIN, token))?)
+    }
+
+    /// Closing a descriptor is not enough: a forked child may have a copy.
+    pub(super) fn forget(&mut self, id: &Id) {
+        self.time_waits.retain(|(_, other)| *other != id.pointer);
+        let sources = [id.listener.as_ref().map(AsFd::as_fd), id.link.as_ref().map(AsFd::as_fd)];
+        for (running, source) in self.running.iter().zip(sources.into_iter().flatten()) {
+            _ = running.0.delete(source);
+        }
+    }
+}
+
+fn start() -> Result<Arc<(Epoll, EventFd)>> {
+    let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+    let running = Arc::new((epoll, bell));
+    // It starts with our mask, and must take none of the program's signals.
+    let (mask, own) = (SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?, running.clone());
+    let spawned = thread::Builder::new().name("ferroce-cm".to_owned()).spawn(move || run(&own.0));
+    mask.thread_set_mask()?;
+    Ok(spawned.map(|_| running)?)
+}
+
+fn run(epoll: &Epoll) {
+    let (mut ready, mut timeout) = ([EpollEvent::empty(); 32], EpollTimeout::NONE);
+    loop {
+        let count = epoll.wait(&mut ready, timeout).unwrap_or(0);
+        let turn = guard("the connection manager", || {
+            let mut manager = manager();
+            let mut ids = ready[..count]
+                .iter()
+                .map(|event| IdPtr(ptr::without_provenance_mut(event.data() as usize)));
+            let served = ids.try_for_each(|id| manager.serve(id));
+            timeout = manager.keep_time();
+            served
+        });
+        if turn.is_err() {
+            thread::sleep(PAUSE);
+        }
+    }
+}
+
+/// The peer's offer as an event has it, which is from this side's point of view.
+fn describe(event: &mut Event, theirs: &Offer, private_data: &[u8]) {
+    event.face.param = rdma_conn_param {
+        responder_resources: theirs.max_rd_atomic,
+        initiator_depth: theirs.max_dest_rd_atomic,
+        retry_count: theirs.retry_count,
+        rnr_retry_count: theirs.rnr_retry,
+        srq: theirs.srq.into(),
+        qp_num: theirs.number.0,
+        ..Default::default()
+    };
+    event.set_private_data(private_data);
+}
+
+impl Manager {
+    fn keep_time(&mut self) -> EpollTimeout {
+        while let Some((_, id)) =
+            self.watcher.time_waits.pop_front_if(|(due, _)| *due <= Instant::now())
+        {
+            self.ids.get(&id).inspect(|id| id.tell(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0));
+        }
+        let left = self
+            .watcher
+            .time_waits
+            .front()
+            .map(|(due, _)| due.saturating_duration_since(Instant::now()));
+        left.map(|left| left.as_millis() as u16 + 1).into()
+    }
+
+    /// Gives an identifier its connection.
+    pub(super) fn adopt(&mut self, id: IdPtr, link: Connection) -> Result {
+        self.watcher.watch(id, &link)?;
+        self.id(id)?.link = Some(link);
+        Ok(())
+    }
+
+    /// Lets go of the connection, which tells the peer.
+    pub(super) fn hang_up(&mut self, id: IdPtr, state: State) {
+        if let Some(id) = self.ids.get_mut(&id) {
+            self.watcher.forget(id);
+            (id.link, id.state) = (None, state);
+        }
+    }
+
+    /// Ends a connection that has been made.
+    pub(super) fn end(&mut self, id: IdPtr) {
+        self.hang_up(id, State::Disconnected);
+        self.ids.get(&id).inspect(|id| id.tell(RDMA_CM_EVENT_DISCONNECTED, 0));
+        self.watcher.time_waits.push_back((Instant::now() + TIME_WAIT, id));
+        self.watcher.running.as_ref().map(|running| running.1.write(1));
+    }
+
+    /// Ends one that has not.
+    pub(super) fn fail(&mut self, pointer: IdPtr, error: Error) {
+        let Some(id) = self.ids.get_mut(&pointer) else { return };
+        let (kind, data) = (error.kind(), error.rejection().map(<[u8]>::to_vec));
+        // A rejection is the other program's decision, and no failure of ours to explain.
+        let failure = if kind == ErrorKind::Rejected {
+            Failure::quiet(libc::ECONNREFUSED)
+        } else {
+            error.into()
+        };
+        let errno = failure.report(if id.state == State::Connecting {
+            "rdma_connect"
+        } else {
+            "rdma_accept"
+        });
+        let (event, status) = match (kind, id.transport()) {
+            (ErrorKind::Unreachable, _) => (RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
+            (ErrorKind::ConnectionRefused, Transport::Ud) => {
+                (RDMA_CM_EVENT_UNREACHABLE, LOOKUP_UNKNOWN)
+            }
+            (ErrorKind::ConnectionRefused, _) => (RDMA_CM_EVENT_REJECTED, NO_SERVICE),
+            (ErrorKind::Rejected | ErrorKind::ConnectionAborted, Transport::Ud) => {
+                (RDMA_CM_EVENT_UNREACHABLE, LOOKUP_REJECTED)
+            }
+            (ErrorKind::Rejected | ErrorKind::ConnectionAborted, _) => {
+                (RDMA_CM_EVENT_REJECTED, CONSUMER)
+            }
+            _ => (RDMA_CM_EVENT_CONNECT_ERROR, -errno),
+        };
+        let mut event = Event::new(pointer, event, status);
+        data.inspect(|data| event.set_private_data(data));
+        id.channel.queue.push(event);
+        self.hang_up(pointer, State::Over);
+    }
+
+    /// `token` has the address of an identifier, which may be gone by now.
+    fn serve(&mut self, token: IdPtr) -> Result {
+        let Some(id) = self.ids.get_mut(&token) else { return Ok(()) };
+        let pointer = id.pointer;
+        if let Some(listener) = &id.listener {
+            return listener.take()?.map_or(Ok(()), |(link, _)| self.admit(pointer, link));
+        }
+        let Some(link) = &mut id.link else { return Ok(()) };
+        let peer = link.addresses().1;
+        match (link.news(), id.state) {
+            (Ok(None), _) | (Ok(Some(News::Established)), State::Connected) => {}
+            (Ok(Some(News::Established)), State::Accepted) => {
+                id.state = State::Connected;
+                id.tell(RDMA_CM_EVENT_ESTABLISHED, 0);
+            }
+            (Ok(Some(News::Accepted(data))), State::Connecting) => {
+                self.take_answer(pointer, &data)?
+            }
+            (_, State::Connected) => self.end(pointer),
+            (news, _) => {
+                self.fail(pointer, news.err().unwrap_or_else(|| contract::abandoned(peer)))
+            }
+        }
+        Ok(())
+    }
+
+    fn take_answer(&mut self, pointer: IdPtr, private_data: &[u8]) -> Result {
+        let id = self.id(pointer)?;
+        let link = id.link.as_ref().expect("it has had news");
+        let peer = Peer { theirs: link.theirs().clone(), steps: link.steps()? };
+        let mut event = Event::new(pointer, RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+        if id.transport() == Transport::Ud {
+            let (way, _) = peer.steps[0].to_c();
+            let (ah_attr, qp_num, qkey) = (way.ah_attr, way.dest_qp_num, way.qkey);
+            event.set_datagram(rdma_ud_param { ah_attr, qp_num, qkey, ..Default::default() });
+            event.set_private_data(private_data);
+            event.face.event = RDMA_CM_EVENT_ESTABLISHED;
+            id.channel.queue.push(event);
+            self.hang_up(pointer, State::Over);
+        } else {
+            describe(&mut event, &peer.theirs, private_data);
+            (id.peer, id.state) = (Some(peer), State::Answered);
+            id.channel.queue.push(event);
+        }
+        Ok(())
+    }
+
+    /// Makes an identifier for a request. Dropping the link rejects it.
+    fn admit(&mut self, pointer: IdPtr, link: Connection) -> Result {
+        let (device, listener) = (self.device()?, self.id(pointer)?);
+        let (mut ours, mut theirs) = link.addresses();
+        let (named, options) = (listener.source.expect("it is bound").ip(), listener.options);
+        if options.only_ipv6 && named.is_ipv6() && ours.is_ipv4() {
+            return Ok(());
+        }
+        if !named.is_unspecified() && named != ours.ip() {
+            // Loopback stands in for the address that both sides know.
+            theirs.set_ip(if theirs.ip() == ours.ip() { named } else { theirs.ip() });
+            ours.set_ip(named);
+        }
+        let (channel, rdma_cm_id { ps, qp_type, .. }) =
+            (listener.channel.clone(), *listener.face());
+        let peer = Peer { theirs: link.theirs().clone(), steps: link.steps()? };
+        let id = self.create(channel.pointer(), ptr::null_mut(), ps)?;
+        let mut event = Event::new(id.pointer, RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+        (event.owner, event.face.listen_id, id.face().qp_type) = (pointer, pointer.0, qp_type);
+        describe(&mut event, &peer.theirs, &peer.theirs.private_data);
+        (id.source, id.destination, id.peer) = (Some(ours), Some(theirs), Some(peer));
+        (id.state, id.options) = (State::Requested, options);
+        id.attach(&device);
+        id.show_addresses(&device);
+        id.show_route(&device);
+        self.adopt(event.id(), link).inspect_err(|_| self.destroy(event.id()))?;
+        channel.queue.push(event);
+        Ok(())
+    }
+}

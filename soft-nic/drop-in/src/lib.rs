@@ -1,0 +1,33 @@
+//! The soft NIC as `libibverbs.so.1` and `librdmacm.so.1`, in one library. It only translates.
+//!
+//! This crate is internal. The build script of `ferroce-tools` links it, with the symbol versions in
+//! `versions.map`, and `ferroce run` unpacks and preloads the result.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `verbs`, `cm` | The two libraries' calls |
+//! | `refused` | The calls for what the soft NIC lacks, and those that only providers make |
+//! | `hooks` | The few paths and interfaces that programs look at behind the libraries' backs |
+//! | `boundary`, `object` | C's conventions for errors, and its pointers to our objects |
+//! | `cancellation` | Sleeping, in threads that may be cancelled |
+//! | `report` | The lines on standard error |
+//! | `process` | State that a forked child starts afresh |
+//!
+//! A C caller vouches for its pointers, as the man pages have it. So the exported functions take
+//! references and [`object::Ptr`]s, which have the ABI of a pointer, and check only for null.
+//!
+//! Every child of the program loads this library, so nothing starts before the first call.
+
+mod boundary;
+mod cancellation;
+mod cm;
+mod hooks;
+mod object;
+mod process;
+mod refused;
+mod report;
+mod verbs;
+
+/// Tells Ferroce's hardware driver that this library has no adapter behind it.
+#[unsafe(no_mangle)]
+static ferroce_drop_in: u8 = 1;

@@ -1,0 +1,103 @@
+//! The lines on standard error that say why something has failed.
+
+use crate::process::{PerProcess, lock};
+use ferroce_driver::contract::Device as _;
+use ferroce_driver::{Status, WorkCompletion};
+use std::fmt::{self, Write};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Level, Metadata, field};
+
+/// In each period there are so many lines at most, and none twice.
+const LINES: usize = 10;
+const PERIOD: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Period {
+    start: Option<Instant>,
+    lines: Vec<String>,
+}
+
+/// Whether a variable that is a switch is on.
+pub(crate) fn is_on(name: &str) -> bool {
+    let value = std::env::var(name).unwrap_or_default().trim().to_ascii_lowercase();
+    !["", "0", "no", "off", "false"].contains(&value.as_str())
+}
+
+/// One write, so that the lines of several processes do not mix.
+pub(crate) fn print(line: fmt::Arguments<'_>) {
+    let line = format!("ferroce[{}]: {line}\n", std::process::id());
+    _ = nix::unistd::write(std::io::stderr(), line.as_bytes());
+}
+
+#[cold]
+pub(crate) fn say(line: fmt::Arguments<'_>) {
+    static NOW: PerProcess<Mutex<Period>> = PerProcess::new();
+    if is_on("FERROCE_QUIET") {
+        return;
+    }
+    let (line, mut period) = (line.to_string(), lock(NOW.get()));
+    if period.start.is_none_or(|start| start.elapsed() > PERIOD) {
+        *period = Period { start: Some(Instant::now()), lines: Vec::new() };
+    }
+    if period.lines.len() < LINES && !period.lines.contains(&line) {
+        let is_last = period.lines.len() + 1 == LINES;
+        let note = if is_last { " (no more lines for a few seconds)" } else { "" };
+        print(format_args!("{line}{note}"));
+        period.lines.push(line);
+    }
+}
+
+/// A flush is the usual end of a connection, or follows a failure that has had its line.
+#[inline(always)]
+pub(crate) fn completions(all: &[WorkCompletion]) {
+    for work in all.iter().filter(|work| ![Status::SUCCESS, Status::FLUSHED].contains(&work.status))
+    {
+        failed(work);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn failed(&WorkCompletion { wr_id, qp_num, status, vendor_err, .. }: &WorkCompletion) {
+    let cause = ferroce_soft_nic::Device::explain(vendor_err).map(|cause| format!(": {cause}"));
+    let cause = cause.unwrap_or_default();
+    say(format_args!("work request {wr_id:#x} on QP {qp_num} failed: {status}{cause}"));
+}
+
+/// Turns the soft NIC's warnings into lines. The library has a `tracing` of its own.
+pub(crate) fn pass_warnings_on() {
+    _ = tracing::subscriber::set_global_default(Warnings);
+}
+
+struct Warnings;
+
+impl tracing::Subscriber for Warnings {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        *metadata.level() <= Level::WARN
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut line = String::new();
+        event.record(&mut |field: &field::Field, value: &dyn fmt::Debug| {
+            _ = match field.name() {
+                "message" => write!(line, "{value:?}"),
+                name => write!(line, " {name}={value:?}"),
+            };
+        });
+        say(format_args!("{}", line.trim_start()));
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+
+    fn enter(&self, _: &Id) {}
+
+    fn exit(&self, _: &Id) {}
+}

@@ -1,0 +1,128 @@
+//! Paths and address handles.
+//!
+//! The port is Ethernet, and yet has a LID: many programs address a peer by that alone unless they
+//! are told a GID. Such a path reaches this host.
+
+use super::context::Context;
+use super::memory::Pd;
+use crate::boundary::{Out, Result, code, given, invalid, pointer, status};
+use crate::object::{Held, Kind, Object, Ptr};
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::{AddressHandle as _, Device as _};
+use ferroce_driver::{
+    CompletionFlags, GRH_BYTES, GlobalRoute, Handle, NetworkHeader, Path, PortInfo, WorkCompletion,
+};
+use ferroce_soft_nic as soft;
+use libc::c_int;
+use std::net::{IpAddr, Ipv4Addr};
+
+const LOOPBACK_LID: u16 = 1;
+
+/// With an address, the LID follows from that, so that another host's is known not to be ours.
+pub(super) fn lid(port: &PortInfo) -> u16 {
+    match port.gids[0].gid {
+        gid if gid.to_ip() == Ipv4Addr::LOCALHOST => LOOPBACK_LID,
+        gid => 0x4000 | u16::from_be_bytes([gid.0[14], gid.0[15]]) & 0x3fff,
+    }
+}
+
+pub(super) fn path(port: &PortInfo, attributes: &ibv_ah_attr) -> Result<Path> {
+    let mut path = Path::from(attributes);
+    if path.global.is_none() {
+        let is_meant = |ip: IpAddr| match path.dlid {
+            LOOPBACK_LID => ip == Ipv4Addr::LOCALHOST,
+            dlid => dlid == lid(port),
+        };
+        let entry = port.gids.iter().find(|entry| is_meant(entry.gid.to_ip())).ok_or_else(|| {
+            invalid(format_args!(
+                "is_global is 0, and dlid {} is not this host's; address the peer by its GID, as \
+                 `-g 0` or `-x 0` makes many programs do",
+                path.dlid
+            ))
+        })?;
+        path.global = Some(GlobalRoute::new(entry.gid, entry.index));
+    }
+    Ok(path)
+}
+
+pub(super) struct Ah {
+    pub(super) handle: Handle,
+    _soft: soft::AddressHandle,
+    _pd: Held<Pd>,
+}
+
+impl Kind for Ah {
+    type Face = ibv_ah;
+    const NAME: &str = "the address handle";
+}
+
+fn create(pd: Ptr<Pd>, attributes: &ibv_ah_attr) -> Result<*mut ibv_ah> {
+    let pd = pd.hold()?;
+    let soft = pd.context.device.address_handle(&pd.soft, &path(pd.context.port(), attributes)?)?;
+    let face = ibv_ah { context: pd.context.as_c(), pd: pd.as_c(), handle: 0 };
+    Ok(Object::publish(face, Ah { handle: soft.handle(), _soft: soft, _pd: pd }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_ah(pd: Ptr<Pd>, attributes: Option<&ibv_ah_attr>) -> *mut ibv_ah {
+    pointer("ibv_create_ah", || create(pd, given(attributes, "attr")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_ah(ah: Ptr<Ah>) -> c_int {
+    code("ibv_destroy_ah", || ah.release())
+}
+
+type Grh = [u8; GRH_BYTES];
+
+/// The way back to the sender of a datagram.
+fn way_back(
+    port: &PortInfo,
+    number: u8,
+    work: Option<&WorkCompletion>,
+    grh: Option<&Grh>,
+) -> Result<ibv_ah_attr> {
+    if !given(work, "wc")?.flags.contains(CompletionFlags::GRH) {
+        return Err(invalid("the completion is not that of a datagram"));
+    }
+    let header = NetworkHeader::parse(given(grh, "grh")?);
+    let NetworkHeader { source, mut route } = header
+        .ok_or_else(|| invalid("grh is not the start of the buffer that the datagram came in"))?;
+    let to = route.dgid.to_ip();
+    let own = port.gids.iter().find(|entry| match entry.gid.to_ip() {
+        ip if to.is_multicast() => ip.is_ipv4() == to.is_ipv4(),
+        ip => ip == to,
+    });
+    let own = own
+        .ok_or_else(|| invalid(format_args!("the datagram was for {to}, which the port lacks")))?;
+    (route.dgid, route.sgid_index) = (source, own.index);
+    let mut path = Path::new(number);
+    path.global = Some(route);
+    Ok((&path).into())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_init_ah_from_wc(
+    context: Ptr<Context>,
+    port: u8,
+    work: Option<&WorkCompletion>,
+    grh: Option<&Grh>,
+    into: Out<'_, ibv_ah_attr>,
+) -> c_int {
+    status("ibv_init_ah_from_wc", || {
+        given(into, "ah_attr")?.write(way_back(context.get()?.port(), port, work, grh)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_ah_from_wc(
+    pd: Ptr<Pd>,
+    work: Option<&WorkCompletion>,
+    grh: Option<&Grh>,
+    port: u8,
+) -> *mut ibv_ah {
+    pointer("ibv_create_ah_from_wc", || {
+        create(pd, &way_back(pd.get()?.context.port(), port, work, grh)?)
+    })
+}

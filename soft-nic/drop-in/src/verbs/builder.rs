@@ -1,0 +1,270 @@
+//! `ibv_wr_*`: requests that are put together call by call, and then posted all or not at all.
+
+use super::address::Ah;
+use super::memory::Mw;
+use super::posting::translate_binding;
+use super::queue_pair::Qp;
+use crate::boundary::{Failure, Result, array, code, given, invalid, unsupported};
+use crate::object::{Object, Ptr, face};
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::QueuePair as _;
+use ferroce_driver::{
+    Binding, Error, LocalKey, Opcode, QpNumber, RemoteKey, SendFlags, SendRequest, Sge, Transport,
+    check_limit,
+};
+use libc::{c_int, c_void};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+const POST: &str = "post to the send queue";
+
+/// The vectors keep their room, so only the first batches allocate.
+#[derive(Default)]
+pub(super) struct Builder {
+    /// Each with its part of `sges`.
+    requests: Vec<(SendRequest, Range<usize>)>,
+    /// Until the post, an inline entry has its offset in `inline` for an address.
+    sges: Vec<Sge>,
+    inline: Vec<u8>,
+    /// The first mistake. The calls that build have no result, so it waits for the post.
+    mistake: Option<Failure>,
+}
+
+impl Builder {
+    fn last(&mut self) -> Result<&mut (SendRequest, Range<usize>)> {
+        self.requests
+            .last_mut()
+            .ok_or_else(|| invalid("an ibv_wr_set_* call has no request before it"))
+    }
+
+    fn set_sges(&mut self, sges: &[Sge], is_inline: bool) -> Result {
+        let start = self.sges.len();
+        let (request, part) = self.last()?;
+        request.flags.set(SendFlags::INLINE, is_inline);
+        *part = start..start + sges.len();
+        self.sges.extend_from_slice(sges);
+        Ok(())
+    }
+
+    fn post(&mut self, qp: &Qp) -> Result {
+        self.mistake.take().map_or(Ok(()), Err)?;
+        let (capacity, mut next) = (qp.soft.capacity(), ptr::null());
+        if self.requests.len() > qp.soft.send_room() as usize {
+            return Err(Error::queue_full(POST, "max_send_wr", capacity.send_depth).into());
+        }
+        for (request, part) in self.requests.iter_mut().rev() {
+            let sges = &mut self.sges[part.clone()];
+            if let ([sge], true) = (&mut *sges, request.flags.contains(SendFlags::INLINE)) {
+                sge.addr += self.inline.as_ptr() as u64;
+            }
+            // SAFETY: the list has just been set.
+            unsafe { capacity.check_request(POST, request.set_sges(sges))? };
+            if qp.transport == Transport::Ud
+                && request.opcode.is_send()
+                && request.destination().0.0 == 0
+            {
+                return Err(invalid("a datagram lacks ibv_wr_set_ud_addr"));
+            }
+            request.next = next;
+            next = &raw const *request;
+        }
+        // SAFETY: the chain and its lists are in our vectors, and the program vouches for the memory.
+        unsafe { next.as_ref().map_or(Ok(()), |first| qp.soft.post_send(first)) }
+            .map_err(|refusal| refusal.error.into())
+    }
+}
+
+/// Takes a step between `ibv_wr_start` and its end, which is where the program calls these.
+#[inline(always)]
+fn build(qp: Ptr<Qp>, step: impl FnOnce(&Object<Qp>, &mut Builder) -> Result) {
+    let Some((qp, turn)) = qp.optional().and_then(|qp| Some((qp, qp.builder.as_ref()?))) else {
+        return;
+    };
+    // SAFETY: see above.
+    let builder = unsafe { turn.value() };
+    if builder.mistake.is_none() {
+        let done = catch_unwind(AssertUnwindSafe(|| step(qp, builder)));
+        builder.mistake = done.unwrap_or_else(|_| Err(Failure::quiet(libc::EIO))).err();
+    }
+}
+
+#[inline(always)]
+fn add(qp: Ptr<Qp>, opcode: Opcode, describe: impl FnOnce(&mut SendRequest) -> &mut SendRequest) {
+    build(qp, |qp, builder| {
+        let depth = qp.soft.capacity().send_depth;
+        if builder.requests.len() == depth as usize {
+            return Err(Error::queue_full(POST, "max_send_wr", depth).into());
+        }
+        let mut request = SendRequest::new(face!(qp, wr_id), opcode, &[]);
+        request.flags =
+            qp.flags(SendFlags::from_bits_truncate(face!(qp, wr_flags))) - SendFlags::INLINE;
+        describe(&mut request);
+        builder.requests.push((request, 0..0));
+        Ok(())
+    });
+}
+
+extern "C" fn wr_atomic_cmp_swp(qp: Ptr<Qp>, key: RemoteKey, at: u64, compare: u64, swap: u64) {
+    add(qp, Opcode::COMPARE_AND_SWAP, |request| request.set_atomic(at, key, compare, swap));
+}
+
+extern "C" fn wr_atomic_fetch_add(qp: Ptr<Qp>, key: RemoteKey, at: u64, addend: u64) {
+    add(qp, Opcode::FETCH_AND_ADD, |request| request.set_atomic(at, key, addend, 0));
+}
+
+unsafe extern "C" fn wr_atomic_write(qp: Ptr<Qp>, key: RemoteKey, at: u64, word: *mut c_void) {
+    add(qp, Opcode::ATOMIC_WRITE, |request| request.set_remote(at, key));
+    // SAFETY: the program points to 8 bytes.
+    unsafe { wr_set_inline_data(qp, word, 8) }
+}
+
+extern "C" fn wr_bind_mw(qp: Ptr<Qp>, mw: Ptr<Mw>, key: RemoteKey, binding: Option<&Binding>) {
+    add(qp, Opcode::BIND_WINDOW, |request| request);
+    build(qp, |_, builder| {
+        // SAFETY: its region is the program's.
+        let binding = unsafe { translate_binding(given(binding, "bind_info")?) };
+        builder.last()?.0.set_binding(mw.get()?.handle, key, binding);
+        Ok(())
+    });
+}
+
+extern "C" fn wr_local_inv(qp: Ptr<Qp>, key: RemoteKey) {
+    add(qp, Opcode::LOCAL_INVALIDATE, |request| request.set_invalidate(key));
+}
+
+extern "C" fn wr_rdma_read(qp: Ptr<Qp>, key: RemoteKey, at: u64) {
+    add(qp, Opcode::READ, |request| request.set_remote(at, key));
+}
+
+extern "C" fn wr_rdma_write(qp: Ptr<Qp>, key: RemoteKey, at: u64) {
+    add(qp, Opcode::WRITE, |request| request.set_remote(at, key));
+}
+
+extern "C" fn wr_rdma_write_imm(qp: Ptr<Qp>, key: RemoteKey, at: u64, immediate: u32) {
+    add(qp, Opcode::WRITE_WITH_IMMEDIATE, |request| {
+        request.set_remote(at, key).set_immediate(u32::from_be(immediate))
+    });
+}
+
+extern "C" fn wr_send(qp: Ptr<Qp>) {
+    add(qp, Opcode::SEND, |request| request);
+}
+
+extern "C" fn wr_send_imm(qp: Ptr<Qp>, immediate: u32) {
+    add(qp, Opcode::SEND_WITH_IMMEDIATE, |request| request.set_immediate(u32::from_be(immediate)));
+}
+
+extern "C" fn wr_send_inv(qp: Ptr<Qp>, key: RemoteKey) {
+    add(qp, Opcode::SEND_WITH_INVALIDATE, |request| request.set_invalidate(key));
+}
+
+extern "C" fn wr_refused(qp: Ptr<Qp>) {
+    build(qp, |_, _| Err(unsupported("segmentation offload or XRC")));
+}
+
+extern "C" fn wr_set_ud_addr(qp: Ptr<Qp>, ah: Ptr<Ah>, number: QpNumber, qkey: u32) {
+    build(qp, |qp, builder| {
+        if qp.transport != Transport::Ud {
+            return Err(invalid(format_args!(
+                "ibv_wr_set_ud_addr is for UD, and this is {}",
+                qp.transport
+            )));
+        }
+        builder.last()?.0.set_destination(ah.get()?.handle, number, qkey);
+        Ok(())
+    });
+}
+
+unsafe extern "C" fn wr_set_inline_data(qp: Ptr<Qp>, addr: *mut c_void, length: usize) {
+    // SAFETY: the program vouches for its data.
+    unsafe { wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) }
+}
+
+unsafe extern "C" fn wr_set_inline_data_list(
+    qp: Ptr<Qp>,
+    count: usize,
+    first: *const ibv_data_buf,
+) {
+    build(qp, |qp, builder| {
+        // SAFETY: the program vouches for its list.
+        let (pieces, start) = (unsafe { array(first, count) }, builder.inline.len());
+        let length = pieces.iter().fold(0, |sum, piece| piece.length.saturating_add(sum));
+        check_limit(
+            POST,
+            "the inline data (max_inline_data)",
+            length,
+            qp.soft.capacity().inline_bytes as usize,
+        )?;
+        for piece in pieces {
+            // SAFETY: and for its data.
+            builder.inline.extend_from_slice(unsafe { array(piece.addr.cast(), piece.length) });
+        }
+        let length = (builder.inline.len() - start) as u32;
+        builder.set_sges(&[Sge { addr: start as u64, length, lkey: LocalKey(0) }], true)
+    });
+}
+
+extern "C" fn wr_set_sge(qp: Ptr<Qp>, lkey: LocalKey, addr: u64, length: u32) {
+    build(qp, |_, builder| builder.set_sges(&[Sge { addr, length, lkey }], false));
+}
+
+unsafe extern "C" fn wr_set_sge_list(qp: Ptr<Qp>, count: usize, first: *const Sge) {
+    build(qp, |qp, builder| {
+        check_limit(
+            POST,
+            "the number of SGEs (max_send_sge)",
+            count,
+            qp.soft.capacity().send_sges as usize,
+        )?;
+        // SAFETY: the program vouches for its list.
+        builder.set_sges(unsafe { array(first, count) }, false)
+    });
+}
+
+extern "C" fn wr_start(qp: Ptr<Qp>) {
+    qp.optional().and_then(|qp| qp.builder.as_ref()).inspect(|turn| turn.begin());
+}
+
+unsafe extern "C" fn wr_complete(qp: Ptr<Qp>) -> c_int {
+    let result = code("ibv_wr_complete", || {
+        let qp = qp.get()?;
+        let turn =
+            qp.builder.as_ref().ok_or_else(|| invalid("the queue pair has no send_ops_flags"))?;
+        // SAFETY: the program has called `ibv_wr_start`.
+        unsafe { turn.value() }.post(qp)
+    });
+    // SAFETY: as above.
+    unsafe { wr_abort(qp) };
+    result
+}
+
+unsafe extern "C" fn wr_abort(qp: Ptr<Qp>) {
+    let Some(turn) = qp.optional().and_then(|qp| qp.builder.as_ref()) else { return };
+    // SAFETY: the program has called `ibv_wr_start`.
+    unsafe {
+        let Builder { requests, sges, inline, mistake } = turn.value();
+        _ = (requests.clear(), sges.clear(), inline.clear(), mistake.take());
+        turn.end();
+    }
+}
+
+pub(super) fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
+    macro_rules! table {
+        ($($name:ident)*) => {
+            ibv_qp_ex {
+                qp_base,
+                wr_send_tso: wr_refused as Entry,
+                wr_set_xrc_srqn: wr_refused as Entry,
+                $($name: $name as Entry,)*
+                ..Default::default()
+            }
+        };
+    }
+    table! {
+        wr_atomic_cmp_swp wr_atomic_fetch_add wr_bind_mw wr_local_inv wr_rdma_read wr_rdma_write
+        wr_rdma_write_imm wr_send wr_send_imm wr_send_inv wr_set_ud_addr wr_set_inline_data
+        wr_set_inline_data_list wr_set_sge wr_set_sge_list wr_start wr_complete wr_abort
+        wr_atomic_write
+    }
+}

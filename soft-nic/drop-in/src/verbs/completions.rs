@@ -1,0 +1,213 @@
+//! Completion channels and completion queues.
+
+use super::context::Context;
+use super::events::{self, Subject};
+use super::poller;
+use crate::boundary::{Out, Result, code, given, guard, invalid, pointer, unsupported};
+use crate::cancellation::{Look, await_event, make_blocking};
+use crate::object::{Held, Kind, Object, Ptr, Turn, face};
+use crate::report;
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::{Channel as _, CompletionQueue as _, Device as _};
+use ferroce_driver::{Notify, WorkCompletion};
+use ferroce_soft_nic as soft;
+use libc::{c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+use std::{ptr, slice};
+
+/// They all act alike. Programs that spread their queues expect a few.
+pub(super) const VECTORS: u32 = 64;
+
+pub(crate) struct Channel {
+    soft: soft::Channel,
+    _context: Held<Context>,
+}
+
+impl Kind for Channel {
+    type Face = ibv_comp_channel;
+    const NAME: &str = "the completion channel";
+}
+
+pub(crate) fn create_channel(context: Ptr<Context>) -> Result<*mut ibv_comp_channel> {
+    let context = context.hold()?;
+    let soft = context.device.channel()?;
+    make_blocking(&soft)?;
+    let face =
+        ibv_comp_channel { context: context.as_c(), fd: soft.as_fd().as_raw_fd(), refcnt: 0 };
+    Ok(Object::publish(face, Channel { soft, _context: context }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_comp_channel(context: Ptr<Context>) -> *mut ibv_comp_channel {
+    pointer("ibv_create_comp_channel", || create_channel(context))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ibv_destroy_comp_channel(channel: Ptr<Channel>) -> c_int {
+    code("ibv_destroy_comp_channel", || {
+        channel.check_unused("completion queues")?;
+        channel.release()
+    })
+}
+
+pub(crate) struct Cq {
+    pub(super) soft: soft::CompletionQueue,
+    /// The completion that extended polling is at.
+    pub(super) current: Turn<WorkCompletion>,
+    _parents: (Held<Context>, Option<Held<Channel>>),
+}
+
+impl Kind for Cq {
+    type Face = ibv_cq_ex;
+    const NAME: &str = "the completion queue";
+}
+
+/// Adapters round a size up, which hides an overrun. This gives what was asked for.
+pub(crate) fn create(
+    context: Ptr<Context>,
+    entries: c_int,
+    cq_context: *mut c_void,
+    channel: Ptr<Channel>,
+    vector: u32,
+) -> Result<*mut ibv_cq> {
+    if vector >= VECTORS {
+        return Err(invalid(format_args!(
+            "comp_vector is {}, and must be below {VECTORS}",
+            vector as c_int
+        )));
+    }
+    let (context, channel) = (context.hold()?, channel.hold_optional());
+    let soft = context
+        .device
+        .completion_queue(count(entries)?, channel.as_ref().map(|channel| &channel.soft))?;
+    let plain = ibv_cq {
+        context: context.as_c(),
+        channel: channel.as_ref().map_or(ptr::null_mut(), |channel| channel.as_c()),
+        cq_context,
+        cqe: soft.capacity() as c_int,
+        ..Default::default()
+    };
+    let subject = Subject::Queue(soft.id());
+    let cq =
+        Cq { soft, current: Turn::new(WorkCompletion::default()), _parents: (context, channel) };
+    Ok(events::introduce(subject, Object::publish(poller::extend(plain), cq)))
+}
+
+fn count(entries: c_int) -> Result<u32> {
+    entries.try_into().map_err(|_| invalid(format_args!("cqe is {entries}")))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_cq(
+    context: Ptr<Context>,
+    entries: c_int,
+    cq_context: *mut c_void,
+    channel: Ptr<Channel>,
+    vector: u32,
+) -> *mut ibv_cq {
+    pointer("ibv_create_cq", || create(context, entries, cq_context, channel, vector))
+}
+
+pub(super) extern "C" fn create_cq_ex(
+    context: Ptr<Context>,
+    wanted: Option<&ibv_cq_init_attr_ex>,
+) -> *mut ibv_cq {
+    pointer("ibv_create_cq_ex", || {
+        let wanted = given(wanted, "cq_attr")?;
+        if wanted.wc_flags & !IBV_WC_STANDARD_FLAGS != 0 {
+            return Err(unsupported("timestamps, tags or VLANs in completions"));
+        }
+        if wanted.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 {
+            return Err(unsupported("parent domains"));
+        }
+        if wanted.comp_mask != 0 && wanted.flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0 {
+            return Err(unsupported("completion queues that ignore an overrun"));
+        }
+        // SAFETY: it is the program's pointer.
+        let channel = unsafe { Ptr::new(wanted.channel) };
+        create(context, wanted.cqe as c_int, wanted.cq_context, channel, wanted.comp_vector)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_resize_cq(cq: Ptr<Cq>, entries: c_int) -> c_int {
+    code("ibv_resize_cq", || {
+        let cq = cq.get()?;
+        cq.soft.set_capacity(count(entries)?)?;
+        face!(cq, _cq.cqe = cq.soft.capacity() as c_int);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ibv_destroy_cq(cq: Ptr<Cq>) -> c_int {
+    code("ibv_destroy_cq", || {
+        cq.check_unused("queue pairs")?;
+        events::retire("ibv_destroy_cq", Subject::Queue(cq.get()?.soft.id()), cq.get()?.face());
+        cq.release()
+    })
+}
+
+impl Cq {
+    #[inline(always)]
+    pub(super) fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize> {
+        let count = self.soft.poll(into)?;
+        report::completions(&into[..count]);
+        Ok(count)
+    }
+}
+
+pub(super) unsafe extern "C" fn poll_cq(
+    cq: Ptr<Cq>,
+    room: c_int,
+    into: *mut WorkCompletion,
+) -> c_int {
+    let count = guard("ibv_poll_cq", || {
+        let into = if room > 0 { into } else { ptr::dangling_mut() };
+        // SAFETY: the program has room for so many, and each is filled in before it is read.
+        cq.get()?.poll(unsafe { slice::from_raw_parts_mut(into, room.max(0) as usize) })
+    });
+    count.map_or_else(|errno| -errno, |count| count as c_int)
+}
+
+pub(super) extern "C" fn req_notify_cq(cq: Ptr<Cq>, solicited_only: c_int) -> c_int {
+    code("ibv_req_notify_cq", || {
+        let cq = cq.get()?;
+        // With no channel an adapter takes the request, and nobody hears of the event.
+        if cq._parents.1.is_some() {
+            cq.soft.arm(if solicited_only == 0 { Notify::Any } else { Notify::Solicited })?;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn ibv_get_cq_event(
+    channel: Ptr<Channel>,
+    mut cq: Out<'_, *mut ibv_cq>,
+    mut cq_context: Out<'_, *mut c_void>,
+) -> c_int {
+    await_event("ibv_get_cq_event", || {
+        let channel = &channel.get()?.soft;
+        let (cq, cq_context) =
+            (given(cq.as_mut(), "cq")?, given(cq_context.as_mut(), "cq_context")?);
+        while let Some(id) = channel.next(Duration::ZERO)? {
+            if let Some(found) = events::deliver::<ibv_cq>(Subject::Queue(id)) {
+                cq.write(found);
+                // SAFETY: an event that is not acknowledged keeps its queue alive.
+                cq_context.write(unsafe { (*found).cq_context });
+                return Ok(Look::Found);
+            }
+        }
+        Ok(Look::Await(channel.as_fd().as_raw_fd()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_ack_cq_events(cq: Ptr<Cq>, count: u32) {
+    _ = guard("ibv_ack_cq_events", || {
+        events::acknowledge(Subject::Queue(cq.get()?.soft.id()), count);
+        Ok(())
+    });
+}

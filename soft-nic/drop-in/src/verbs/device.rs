@@ -1,0 +1,131 @@
+//! The list of devices, which has one.
+
+use crate::boundary::{Out, Result, guard, invalid, list_of, pointer};
+use ferroce_driver::Gid;
+use ferroce_driver::abi::*;
+use ferroce_soft_nic::{NAME, Settings};
+use libc::{c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::LazyLock;
+use std::{env, fs, ptr};
+
+/// libmlx5 reads past the end of the public part, to see whether the device is its own.
+#[repr(C)]
+struct Padded(ibv_device, [usize; 32]);
+
+static DEVICE: LazyLock<Padded> = LazyLock::new(|| {
+    let name = env::var("FERROCE_NAME").ok().filter(|name| !name.trim().is_empty());
+    let name = name.as_deref().map_or(NAME, str::trim);
+    let device = ibv_device {
+        node_type: IBV_NODE_CA,
+        transport_type: IBV_TRANSPORT_IB,
+        name: text(name),
+        dev_name: text("uverbs0"),
+        dev_path: text("/sys/class/infiniband_verbs/uverbs0"),
+        ibdev_path: text(&format!("/sys/class/infiniband/{name}")),
+        ..Default::default()
+    };
+    Padded(device, [0; 32])
+});
+
+pub(super) fn the_device() -> *mut ibv_device {
+    ptr::from_ref::<Padded>(&DEVICE).cast_mut().cast()
+}
+
+pub(super) fn text<const N: usize>(text: &str) -> [c_char; N] {
+    let mut bytes = text.bytes().take(N - 1);
+    std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
+}
+
+/// A locally administered GUID that follows from the first GID, in network byte order.
+pub(super) fn guid(gid: Gid) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    gid.hash(&mut hasher);
+    (0x02fe_0c00_0000_0000 | hasher.finish() >> 24).to_be()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_list(count: Out<'_, c_int>) -> *mut *mut ibv_device {
+    pointer("ibv_get_device_list", || list_of(the_device(), count))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_free_device_list(list: *mut c_void) {
+    // SAFETY: it is from `list_of`.
+    unsafe { libc::free(list) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_name(device: Option<&ibv_device>) -> *const c_char {
+    device.map_or(ptr::null(), |device| device.name.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_guid(_: *mut ibv_device) -> u64 {
+    let first_gid =
+        || Ok(ferroce_soft_nic::describe_at(Settings::from_env()?.addr)?.ports[0].gids[0].gid);
+    guard("ibv_get_device_guid", first_gid).map_or(0, guid)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_device_index(_: *mut ibv_device) -> c_int {
+    0
+}
+
+pub(super) fn check(device: *mut ibv_device) -> Result {
+    (device == the_device()).then_some(()).ok_or_else(|| invalid("the device is not from the list"))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_sysfs_path() -> *const c_char {
+    c"/sys".as_ptr()
+}
+
+/// Gives the length of a file's text without its last newline, or -1.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_read_sysfs_file(
+    folder: *const c_char,
+    file: *const c_char,
+    into: *mut u8,
+    size: usize,
+) -> c_int {
+    // SAFETY: both names are C strings.
+    let [folder, file] =
+        [folder, file].map(|name| OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()));
+    let Ok(content) = fs::read(Path::new(folder).join(file)) else { return -1 };
+    let content = content.strip_suffix(b"\n").unwrap_or(&content);
+    if content.len() >= size {
+        return -1;
+    }
+    // SAFETY: there is room for the text and its end.
+    unsafe {
+        into.copy_from(content.as_ptr(), content.len());
+        into.add(content.len()).write(0);
+    }
+    content.len() as c_int
+}
+
+// Memory is not pinned, so a fork needs no preparation.
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_fork_init() -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_is_fork_initialized() -> c_int {
+    IBV_FORK_UNNEEDED
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dontfork_range(_: *mut c_void, _: usize) -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dofork_range(_: *mut c_void, _: usize) -> c_int {
+    0
+}

@@ -1,0 +1,220 @@
+//! Protection domains, memory regions and memory windows.
+
+use super::context::Context;
+use crate::boundary::{Failure, Result, code, given, guard, invalid, pointer, unsupported};
+use crate::object::{Held, Kind, Object, Ptr, face};
+use crate::process::lock;
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::{Device as _, Region as _, Window as _};
+use ferroce_driver::{Access, ErrorKind, Handle, WindowType, check_iova, page_size};
+use ferroce_soft_nic as soft;
+use libc::{c_int, c_void};
+use std::ptr::NonNull;
+use std::sync::Mutex;
+
+pub(crate) struct Pd {
+    pub(super) soft: soft::ProtectionDomain,
+    pub(super) context: Held<Context>,
+}
+
+impl Kind for Pd {
+    type Face = ibv_pd;
+    const NAME: &str = "the protection domain";
+}
+
+pub(crate) fn alloc_pd(context: Ptr<Context>) -> Result<*mut ibv_pd> {
+    let context = context.hold()?;
+    let face = ibv_pd { context: context.as_c(), handle: 0 };
+    Ok(Object::publish(face, Pd { soft: context.device.protection_domain()?, context }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_alloc_pd(context: Ptr<Context>) -> *mut ibv_pd {
+    pointer("ibv_alloc_pd", || alloc_pd(context))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dealloc_pd(pd: Ptr<Pd>) -> c_int {
+    code("ibv_dealloc_pd", || {
+        pd.check_unused("regions, windows, queues and address handles")?;
+        pd.release()
+    })
+}
+
+pub(super) struct Mr(Mutex<Registration>);
+
+impl Kind for Mr {
+    type Face = ibv_mr;
+    const NAME: &str = "the memory region";
+}
+
+impl Mr {
+    pub(super) fn handle(&self) -> Handle {
+        lock(&self.0).region.handle()
+    }
+}
+
+struct Registration {
+    region: soft::Region,
+    terms: Terms,
+}
+
+#[derive(Clone)]
+struct Terms {
+    pd: Held<Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: u32,
+}
+
+impl Terms {
+    fn register(self) -> Result<Registration> {
+        let Self { addr, length, flags, .. } = self;
+        if flags & IBV_ACCESS_ON_DEMAND != 0 {
+            return Err(unsupported("on-demand paging"));
+        }
+        let access = Access::from_bits(flags & !(IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE));
+        let access = access.ok_or_else(|| {
+            invalid(format_args!("access is {flags:#x}, which has unknown flags"))
+        })?;
+        let iova = if access.contains(Access::ZERO_BASED) { 0 } else { self.iova };
+        let access = access - Access::ZERO_BASED;
+        access.check_for_region()?;
+        check_iova(addr as u64, length as u64, iova, page_size())?;
+        // An empty region may be at NULL, and any page stands in for that.
+        let start = NonNull::new(addr.cast())
+            .or(NonNull::new(page_size() as *mut u8).filter(|_| length == 0));
+        let start = start.ok_or_else(|| Failure::new(libc::EFAULT, "addr is NULL"))?;
+        let memory = NonNull::slice_from_raw_parts(start, length);
+        // SAFETY: the program keeps the memory mapped, and has asked for that access.
+        let region =
+            unsafe { self.pd.context.device.register(&self.pd.soft, memory, access, Some(iova)) };
+        let region = region.map_err(|error| match error.kind() {
+            // All else has been checked above.
+            ErrorKind::InvalidInput => Failure::new(libc::EFAULT, error.explanation()),
+            _ => error.into(),
+        })?;
+        Ok(Registration { region, terms: self })
+    }
+}
+
+impl Registration {
+    fn face(&self) -> ibv_mr {
+        let (Terms { pd, addr, length, .. }, lkey) = (&self.terms, self.region.lkey().0);
+        let (context, rkey) = (pd.context.as_c(), self.region.rkey().0);
+        ibv_mr { context, pd: pd.as_c(), addr: *addr, length: *length, handle: lkey, lkey, rkey }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova2(
+    pd: Ptr<Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> *mut ibv_mr {
+    pointer("ibv_reg_mr", || {
+        let registration = Terms { pd: pd.hold()?, addr, length, iova, flags }.register()?;
+        Ok(Object::publish(registration.face(), Mr(registration.into())))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova(
+    pd: Ptr<Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> *mut ibv_mr {
+    ibv_reg_mr_iova2(pd, addr, length, iova, flags)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr(pd: Ptr<Pd>, addr: *mut c_void, length: usize, flags: u32) -> *mut ibv_mr {
+    ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags)
+}
+
+/// The region gets new keys. After a failure it is as it was, which is more than is promised.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_rereg_mr(
+    mr: Ptr<Mr>,
+    changes: c_int,
+    pd: Ptr<Pd>,
+    addr: *mut c_void,
+    length: usize,
+    flags: u32,
+) -> c_int {
+    let mut outcome = IBV_REREG_MR_ERR_INPUT;
+    let done = guard("ibv_rereg_mr", || {
+        let mr = mr.get()?;
+        let mut registration = lock(&mr.0);
+        let mut terms = registration.terms.clone();
+        if changes == 0 || changes & !IBV_REREG_MR_FLAGS_SUPPORTED != 0 {
+            return Err(invalid(format_args!("flags is {changes:#x}, and must name what changes")));
+        }
+        if changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
+            given((!addr.is_null() && length > 0).then_some(()), "addr or length")?;
+            (terms.addr, terms.length, terms.iova) = (addr, length, addr as u64);
+        }
+        if changes & IBV_REREG_MR_CHANGE_PD != 0 {
+            terms.pd = pd.hold()?;
+        }
+        if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 {
+            terms.flags = flags;
+        } else if flags != 0 {
+            return Err(invalid("access is set, and flags lacks IBV_REREG_MR_CHANGE_ACCESS"));
+        }
+        outcome = IBV_REREG_MR_ERR_CMD;
+        let new = terms.register()?;
+        registration.region.deregister()?;
+        *registration = new;
+        // SAFETY: the program does not use a region while it changes it.
+        unsafe { mr.face().write(registration.face()) };
+        Ok(())
+    });
+    done.map_or(outcome, |()| 0)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dereg_mr(mr: Ptr<Mr>) -> c_int {
+    code("ibv_dereg_mr", || {
+        lock(&mr.get()?.0).region.deregister()?;
+        mr.release()
+    })
+}
+
+pub(super) struct Mw {
+    soft: Mutex<soft::Window>,
+    pub(super) handle: Handle,
+    _pd: Held<Pd>,
+}
+
+impl Kind for Mw {
+    type Face = ibv_mw;
+    const NAME: &str = "the memory window";
+}
+
+pub(super) extern "C" fn alloc_mw(pd: Ptr<Pd>, type_: u32) -> *mut ibv_mw {
+    pointer("ibv_alloc_mw", || {
+        let kind = match type_ {
+            IBV_MW_TYPE_1 => WindowType::Type1,
+            IBV_MW_TYPE_2 => WindowType::Type2,
+            _ => return Err(invalid(format_args!("the type is {type_}, and must be 1 or 2"))),
+        };
+        let pd = pd.hold()?;
+        let soft = pd.context.device.window(&pd.soft, kind)?;
+        let rkey = soft.initial_rkey().0;
+        let face = ibv_mw { context: face!(pd, context), pd: pd.as_c(), rkey, handle: rkey, type_ };
+        Ok(Object::publish(face, Mw { handle: soft.handle(), soft: soft.into(), _pd: pd }))
+    })
+}
+
+pub(super) extern "C" fn dealloc_mw(mw: Ptr<Mw>) -> c_int {
+    code("ibv_dealloc_mw", || {
+        lock(&mw.get()?.soft).deallocate()?;
+        mw.release()
+    })
+}

@@ -1,0 +1,78 @@
+//! Extended polling: `ibv_start_poll` and the calls that read the current completion.
+//!
+//! Each step takes one completion from the queue, so ending a poll loses none.
+
+use super::completions::Cq;
+use crate::boundary::{Failure, code, invalid};
+use crate::object::{Ptr, face};
+use ferroce_driver::abi::*;
+use libc::c_int;
+use std::slice;
+
+macro_rules! readers {
+    ($($name:ident: $field:expr,)*) => {
+        pub(super) fn extend(_cq: ibv_cq) -> ibv_cq_ex {
+            $(unsafe extern "C" fn $name(cq: Ptr<Cq>) -> u32 {
+                let read: fn(&ferroce_driver::WorkCompletion) -> u32 = $field;
+                // SAFETY: the program reads only between the start and the end of its poll.
+                cq.optional().map_or(0, |cq| read(unsafe { cq.current.value() }))
+            })*
+            ibv_cq_ex {
+                _cq,
+                start_poll: start_poll as Entry,
+                next_poll: next_poll as Entry,
+                end_poll: end_poll as Entry,
+                $($name: $name as Entry,)*
+                ..Default::default()
+            }
+        }
+    };
+}
+
+readers! {
+    read_opcode: |work| work.operation.0,
+    read_vendor_err: |work| work.vendor_err,
+    read_byte_len: |work| work.byte_len,
+    read_imm_data: |work| work.extra,
+    read_qp_num: |work| work.qp_num.0,
+    read_src_qp: |work| work.src_qp.0,
+    read_wc_flags: |work| work.flags.bits(),
+    read_slid: |work| work.slid.into(),
+    read_sl: |work| work.sl.into(),
+    read_dlid_path_bits: |work| work.dlid_path_bits.into(),
+}
+
+/// After a failure, the program does not call `end_poll`.
+unsafe extern "C" fn start_poll(cq: Ptr<Cq>, comp_mask: Option<&u32>) -> c_int {
+    let Some(this) = cq.optional().filter(|_| comp_mask.is_none_or(|mask| *mask == 0)) else {
+        return invalid("comp_mask must be 0").report("ibv_start_poll");
+    };
+    this.current.begin();
+    // SAFETY: the turn has just begun.
+    unsafe {
+        let result = next_poll(cq);
+        if result != 0 {
+            this.current.end();
+        }
+        result
+    }
+}
+
+unsafe extern "C" fn next_poll(cq: Ptr<Cq>) -> c_int {
+    code("ibv_next_poll", || {
+        let cq = cq.get()?;
+        // SAFETY: the program has started a poll.
+        let current = unsafe { cq.current.value() };
+        if cq.poll(slice::from_mut(current))? == 0 {
+            return Err(Failure::quiet(libc::ENOENT));
+        }
+        face!(cq, wr_id = current.wr_id);
+        face!(cq, status = current.status.0);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn end_poll(cq: Ptr<Cq>) {
+    // SAFETY: the program has started a poll.
+    cq.optional().inspect(|cq| unsafe { cq.current.end() });
+}

@@ -1,0 +1,189 @@
+//! Posting. The soft NIC reads libibverbs' own requests, so most chains go to it as they are. Those
+//! that point to objects, or whose queue pair signals everything, are copied.
+
+use super::address::Ah;
+use super::memory::{Mr, Mw};
+use super::queue_pair::Qp;
+use super::shared_receives::Srq;
+use crate::boundary::{Failure, Out, Result, code, given};
+use crate::object::{Ptr, face};
+use crate::process::lock;
+use ferroce_driver::abi::ibv_mw_bind;
+use ferroce_driver::contract::{PostError, QueuePair as _, SharedReceiveQueue as _};
+use ferroce_driver::{Binding, Handle, Opcode, ReceiveRequest, SendFlags, SendRequest, Transport};
+use libc::c_int;
+use std::mem::MaybeUninit;
+use std::{iter, ptr};
+
+/// The requests that are copied at a time.
+const COPIES: usize = 32;
+
+/// A pointer in a request, which the soft NIC takes for a handle.
+///
+/// # Safety
+/// It must be the program's pointer to such an object.
+unsafe fn object<T: crate::object::Kind>(pointer: Handle) -> Ptr<T> {
+    // SAFETY: passed on from the caller.
+    unsafe { Ptr::new(ptr::with_exposed_provenance_mut::<u8>(pointer.0 as usize)) }
+}
+
+/// # Safety
+/// Its region must be the program's pointer to one, or null.
+pub(super) unsafe fn translate_binding(binding: &Binding) -> Binding {
+    // SAFETY: passed on from the caller.
+    let region =
+        unsafe { object::<Mr>(binding.region) }.optional().map_or(Handle(0), |mr| mr.handle());
+    Binding { region, ..*binding }
+}
+
+impl Qp {
+    #[inline(always)]
+    pub(super) fn flags(&self, flags: SendFlags) -> SendFlags {
+        if self.signals_all { flags | SendFlags::SIGNALED } else { flags }
+    }
+
+    /// A null pointer becomes a handle that the soft NIC refuses.
+    ///
+    /// # Safety
+    /// The request's pointers must be the program's.
+    unsafe fn translate_request(&self, request: &SendRequest) -> SendRequest {
+        let mut copy = *request;
+        (copy.next, copy.flags) = (ptr::null(), self.flags(request.flags));
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if request.opcode == Opcode::BIND_WINDOW {
+                let (window, key, binding) = request.binding();
+                let window = object::<Mw>(window).optional().map_or(Handle(0), |mw| mw.handle);
+                copy.set_binding(window, key, translate_binding(binding));
+            } else if self.transport == Transport::Ud && request.opcode.is_send() {
+                let (ah, number, qkey) = request.destination();
+                let ah = object::<Ah>(ah).optional().map_or(Handle(0), |ah| ah.handle);
+                copy.set_destination(ah, number, qkey);
+            }
+        }
+        copy
+    }
+
+    /// # Safety
+    /// As for `ibv_post_send`.
+    #[inline(never)]
+    unsafe fn post_copies(&self, first: &SendRequest) -> std::result::Result<(), PostError> {
+        let mut copies = [const { MaybeUninit::<SendRequest>::uninit() }; COPIES];
+        let (copies, mut posted) = (copies.as_mut_ptr().cast::<SendRequest>(), 0);
+        // SAFETY: passed on from the caller. Each copy is written before it is linked or read.
+        unsafe {
+            let mut rest = sends(first).peekable();
+            while rest.peek().is_some() {
+                for (index, request) in (0..COPIES).zip(&mut rest) {
+                    copies.add(index).write(self.translate_request(request));
+                    if index > 0 {
+                        (*copies.add(index - 1)).next = copies.add(index);
+                    }
+                }
+                let done = self.soft.post_send(&*copies);
+                done.map_err(|refusal| PostError { posted: posted + refusal.posted, ..refusal })?;
+                posted += COPIES;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// The chain must stay in place.
+#[inline(always)]
+unsafe fn sends(first: &SendRequest) -> impl Iterator<Item = &SendRequest> {
+    // SAFETY: passed on from the caller.
+    iter::successors(Some(first), |request| unsafe { request.next.as_ref() })
+}
+
+/// Points the program to the request that was refused.
+#[cold]
+fn blame<'a, T: 'a>(
+    refusal: PostError,
+    mut chain: impl Iterator<Item = &'a T>,
+    bad: Out<'_, *const T>,
+) -> Failure {
+    if let (Some(bad), Some(request)) = (bad, chain.nth(refusal.posted)) {
+        bad.write(request);
+    }
+    refusal.error.into()
+}
+
+pub(super) unsafe extern "C" fn post_send(
+    qp: Ptr<Qp>,
+    first: Option<&SendRequest>,
+    bad: Out<'_, *const SendRequest>,
+) -> c_int {
+    code("ibv_post_send", || {
+        let (qp, Some(first)) = (qp.get()?, first) else { return Ok(()) };
+        // SAFETY: the program vouches for its chain.
+        unsafe {
+            let is_plain = !qp.signals_all
+                && qp.transport != Transport::Ud
+                && sends(first).all(|request| request.opcode != Opcode::BIND_WINDOW);
+            let posted = if is_plain { qp.soft.post_send(first) } else { qp.post_copies(first) };
+            posted.map_err(|refusal| blame(refusal, sends(first), bad))
+        }
+    })
+}
+
+/// # Safety
+/// The chain must stay in place.
+#[inline(always)]
+unsafe fn receive(
+    first: Option<&ReceiveRequest>,
+    bad: Out<'_, *const ReceiveRequest>,
+    post: impl FnOnce(&ReceiveRequest) -> std::result::Result<(), PostError>,
+) -> Result {
+    // SAFETY: passed on from the caller.
+    let chain = || iter::successors(first, |request| unsafe { request.next.as_ref() });
+    first.map_or(Ok(()), post).map_err(|refusal| blame(refusal, chain(), bad))
+}
+
+pub(super) unsafe extern "C" fn post_recv(
+    qp: Ptr<Qp>,
+    first: Option<&ReceiveRequest>,
+    bad: Out<'_, *const ReceiveRequest>,
+) -> c_int {
+    code("ibv_post_recv", || {
+        let qp = qp.get()?;
+        let _turn = lock(&qp.receiving);
+        // SAFETY: the program vouches for its chain, and the lock keeps other threads out.
+        unsafe { receive(first, bad, |first| qp.soft.post_receive(first)) }
+    })
+}
+
+pub(super) unsafe extern "C" fn post_srq_recv(
+    srq: Ptr<Srq>,
+    first: Option<&ReceiveRequest>,
+    bad: Out<'_, *const ReceiveRequest>,
+) -> c_int {
+    code("ibv_post_srq_recv", || {
+        let srq = srq.get()?;
+        // SAFETY: the program vouches for its chain, and the queue has a lock.
+        unsafe { receive(first, bad, |first| srq.soft.post(first)) }
+    })
+}
+
+pub(super) unsafe extern "C" fn bind_mw(
+    qp: Ptr<Qp>,
+    mw: Ptr<Mw>,
+    bind: Option<&ibv_mw_bind>,
+) -> c_int {
+    code("ibv_bind_mw", || {
+        let (qp, mw, bind) = (qp.get()?, mw.get()?, given(bind, "mw_bind")?);
+        let flags = qp.flags(SendFlags::from_bits_truncate(bind.send_flags));
+        // SAFETY: the region and the window are the program's.
+        let key = unsafe {
+            qp.soft.bind_window(
+                bind.wr_id,
+                flags,
+                mw.handle,
+                &translate_binding(&bind.bind_info),
+            )?
+        };
+        face!(mw, rkey = key.0);
+        Ok(())
+    })
+}

@@ -1,0 +1,285 @@
+//! Queue pairs: making, changing and destroying them.
+
+use super::builder::{self, Builder};
+use super::completions::Cq;
+use super::context::Context;
+use super::events::{self, Subject};
+use super::memory::Pd;
+use super::shared_receives::Srq;
+use super::{address, totals};
+use crate::boundary::{Failure, Out, Result, code, given, invalid, pointer, unsupported};
+use crate::object::{Held, Kind, Object, Ptr, Turn, face};
+use crate::process::lock;
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::{Device as _, QpParts, QueuePair as _};
+use ferroce_driver::{Capacity, Gid, QpAttributes, QpState, Transport};
+use ferroce_soft_nic as soft;
+use libc::c_int;
+use std::collections::HashSet;
+use std::ptr;
+use std::sync::Mutex;
+
+/// Adapters have this much room in any request, and programs use it unasked.
+const LEAST_INLINE: u32 = 64;
+
+const UD_OPERATIONS: u64 = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+const UC_OPERATIONS: u64 = UD_OPERATIONS
+    | IBV_QP_EX_WITH_SEND_WITH_INV
+    | IBV_QP_EX_WITH_RDMA_WRITE
+    | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+    | IBV_QP_EX_WITH_LOCAL_INV
+    | IBV_QP_EX_WITH_BIND_MW;
+const RC_OPERATIONS: u64 = UC_OPERATIONS
+    | IBV_QP_EX_WITH_RDMA_READ
+    | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
+    | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
+    | IBV_QP_EX_WITH_ATOMIC_WRITE;
+
+pub(crate) struct Qp {
+    pub(super) soft: soft::QueuePair,
+    pub(crate) transport: Transport,
+    pub(super) signals_all: bool,
+    /// One thread at a time may post receives.
+    pub(super) receiving: Mutex<()>,
+    /// It has one if it was made for `ibv_wr_*`.
+    pub(super) builder: Option<Turn<Builder>>,
+    /// The path as the program gave it.
+    path: Mutex<ibv_ah_attr>,
+    groups: Mutex<HashSet<Gid>>,
+    pub(super) pd: Held<Pd>,
+    _queues: ([Held<Cq>; 2], Option<Held<Srq>>),
+}
+
+impl Kind for Qp {
+    type Face = ibv_qp_ex;
+    const NAME: &str = "the queue pair";
+}
+
+fn describe(capacity: Capacity) -> ibv_qp_cap {
+    ibv_qp_cap {
+        max_send_wr: capacity.send_depth,
+        max_recv_wr: capacity.receive_depth,
+        max_send_sge: capacity.send_sges,
+        max_recv_sge: capacity.receive_sges,
+        max_inline_data: capacity.inline_bytes,
+    }
+}
+
+/// `operations` are those that it is to have builders for.
+pub(crate) fn create(
+    pd: Ptr<Pd>,
+    wanted: &mut ibv_qp_init_attr,
+    operations: Option<u64>,
+) -> Result<*mut ibv_qp> {
+    let transport = Transport::from_code(wanted.qp_type).ok_or_else(|| match wanted.qp_type {
+        0 | 1 => invalid(format_args!("qp_type is {}", wanted.qp_type)),
+        _ => unsupported("XRC, raw packets or any type but RC, UC and UD"),
+    })?;
+    let offered = match transport {
+        Transport::Ud => UD_OPERATIONS,
+        Transport::Uc => UC_OPERATIONS,
+        _ => RC_OPERATIONS,
+    };
+    if let lacking @ 1.. = operations.unwrap_or(0) & !offered {
+        return Err(unsupported(format_args!("the send_ops_flags {lacking:#x} on {transport}")));
+    }
+    // SAFETY: they are the program's pointers.
+    let (cqs, srq) = unsafe {
+        ([wanted.send_cq, wanted.recv_cq].map(|cq| Ptr::<Cq>::new(cq)), Ptr::<Srq>::new(wanted.srq))
+    };
+    let (pd, cqs, srq) = (pd.hold()?, [cqs[0].hold()?, cqs[1].hold()?], srq.hold_optional());
+    let (mut capacity, cap) = (Capacity::default(), wanted.cap);
+    (capacity.send_depth, capacity.send_sges) = (cap.max_send_wr, cap.max_send_sge.max(1));
+    capacity.inline_bytes = cap.max_inline_data.max(LEAST_INLINE);
+    if srq.is_none() {
+        (capacity.receive_depth, capacity.receive_sges) =
+            (cap.max_recv_wr, cap.max_recv_sge.max(1));
+    }
+    let soft = pd.context.device.queue_pair(QpParts {
+        pd: &pd.soft,
+        send_cq: &cqs[0].soft,
+        receive_cq: &cqs[1].soft,
+        srq: srq.as_ref().map(|srq| &srq.soft),
+        transport,
+        capacity,
+    })?;
+    wanted.cap = describe(soft.capacity());
+    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, qp_type, .. } = *wanted;
+    let plain = ibv_qp {
+        context: pd.context.as_c(),
+        qp_context,
+        pd: pd.as_c(),
+        send_cq,
+        recv_cq,
+        srq: wanted.srq,
+        qp_num: soft.number().0,
+        qp_type,
+        ..Default::default()
+    };
+    let subject = Subject::Qp(soft.number());
+    let qp = Qp {
+        soft,
+        transport,
+        signals_all: wanted.sq_sig_all != 0,
+        receiving: Mutex::default(),
+        builder: operations.map(|_| Turn::new(Builder::default())),
+        path: Mutex::default(),
+        groups: Mutex::default(),
+        pd,
+        _queues: (cqs, srq),
+    };
+    Ok(events::introduce(subject, Object::publish(builder::extend(plain), qp)))
+}
+
+/// The plain part of what is wanted, which the structure starts with, and the operations.
+pub(crate) fn split(
+    wanted: &mut ibv_qp_init_attr_ex,
+) -> Result<(&mut ibv_qp_init_attr, Option<u64>)> {
+    let (mask, known) = (wanted.comp_mask, IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+    if mask & !(known | IBV_QP_INIT_ATTR_CREATE_FLAGS) != 0 {
+        return Err(unsupported("XRC, segmentation offload or receive-side scaling"));
+    }
+    if mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && wanted.create_flags != 0 {
+        return Err(unsupported(format_args!("the create_flags {:#x}", wanted.create_flags)));
+    }
+    let operations = (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then_some(wanted.send_ops_flags);
+    // SAFETY: the fields of the plain structure are the first of the extended one.
+    Ok((unsafe { &mut *ptr::from_mut(wanted).cast() }, operations))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_qp(pd: Ptr<Pd>, wanted: Option<&mut ibv_qp_init_attr>) -> *mut ibv_qp {
+    pointer("ibv_create_qp", || create(pd, given(wanted, "qp_init_attr")?, None))
+}
+
+pub(super) extern "C" fn create_qp_ex(
+    _: Ptr<Context>,
+    wanted: Option<&mut ibv_qp_init_attr_ex>,
+) -> *mut ibv_qp {
+    pointer("ibv_create_qp_ex", || {
+        let wanted = given(wanted, "qp_init_attr_ex")?;
+        let pd = (wanted.comp_mask & IBV_QP_INIT_ATTR_PD != 0).then_some(wanted.pd);
+        let (plain, operations) = split(wanted)?;
+        // SAFETY: it is the program's pointer.
+        create(unsafe { Ptr::new(given(pd, "pd")?) }, plain, operations)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_qp_to_qp_ex(qp: Ptr<Qp>) -> *mut ibv_qp_ex {
+    qp.optional().filter(|qp| qp.builder.is_some()).map_or(ptr::null_mut(), Object::face)
+}
+
+impl Object<Qp> {
+    pub(crate) fn modify(&self, changes: &QpAttributes) -> Result {
+        self.soft.modify(changes)?;
+        changes.path.inspect(|path| *lock(&self.path) = path.into());
+        changes.state.inspect(|state| face!(self, qp_base.state = *state as u32));
+        Ok(())
+    }
+
+    pub(crate) fn set_multicast(&self, group: Gid, is_member: bool) -> Result {
+        let mut groups = lock(&self.groups);
+        self.soft.set_multicast(group, 0, is_member)?;
+        _ = if is_member { groups.insert(group) } else { groups.remove(&group) };
+        Ok(())
+    }
+
+    fn translate(&self, attr: &ibv_qp_attr, mask: c_int) -> Result<QpAttributes> {
+        if mask & IBV_QP_STATE != 0 && attr.qp_state > QpState::Error as u32 {
+            return Err(invalid(format_args!("qp_state is {}", attr.qp_state)));
+        }
+        if mask & IBV_QP_PATH_MTU != 0 && !(1..=5).contains(&attr.path_mtu) {
+            return Err(invalid(format_args!(
+                "path_mtu is {}, which is no IBV_MTU_*",
+                attr.path_mtu
+            )));
+        }
+        let mut changes = QpAttributes::from_c(attr, mask);
+        let mut left = mask & !changes.to_c().1 & !IBV_QP_CUR_STATE;
+        if attr.path_mig_state == IBV_MIG_MIGRATED {
+            left &= !IBV_QP_PATH_MIG_STATE;
+        }
+        if left != 0 {
+            let what = "alternate paths, rate limits or resizing";
+            return Err(unsupported(format_args!("{what}, and the mask has {left:#x}")));
+        }
+        if changes.path.is_some() {
+            changes.path = Some(address::path(self.pd.context.port(), &attr.ah_attr)?);
+        }
+        Ok(changes)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_modify_qp(qp: Ptr<Qp>, attr: Option<&ibv_qp_attr>, mask: c_int) -> c_int {
+    code("ibv_modify_qp", || {
+        let (qp, attr) = (qp.get()?, given(attr, "attr")?);
+        let changes = qp.translate(attr, mask)?;
+        qp.modify(&changes)?;
+        changes.path.inspect(|_| *lock(&qp.path) = attr.ah_attr);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_qp(
+    qp: Ptr<Qp>,
+    into: Out<'_, ibv_qp_attr>,
+    _mask: c_int,
+    made_from: Out<'_, ibv_qp_init_attr>,
+) -> c_int {
+    code("ibv_query_qp", || {
+        let qp = qp.get()?;
+        let ((mut attr, mask), cap) = (qp.soft.query()?.to_c(), describe(qp.soft.capacity()));
+        (attr.cur_qp_state, attr.cap) = (attr.qp_state, cap);
+        if mask & IBV_QP_AV != 0 {
+            attr.ah_attr = *lock(&qp.path);
+        }
+        face!(qp, qp_base.state = attr.qp_state);
+        given(into, "attr")?.write(attr);
+        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = face!(qp, qp_base);
+        let sq_sig_all = qp.signals_all.into();
+        given(made_from, "init_attr")?.write(ibv_qp_init_attr {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            sq_sig_all,
+        });
+        Ok(())
+    })
+}
+
+/// Only the last word of a write is sure to land last.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_qp_data_in_order(_: Ptr<Qp>, _opcode: u32, _flags: u32) -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_attach_mcast(qp: Ptr<Qp>, group: Option<&Gid>, _lid: u16) -> c_int {
+    code("ibv_attach_mcast", || qp.get()?.set_multicast(*given(group, "gid")?, true))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_detach_mcast(qp: Ptr<Qp>, group: Option<&Gid>, _lid: u16) -> c_int {
+    code("ibv_detach_mcast", || qp.get()?.set_multicast(*given(group, "gid")?, false))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ibv_destroy_qp(qp: Ptr<Qp>) -> c_int {
+    code("ibv_destroy_qp", || {
+        let this = qp.get()?;
+        if let Some(group) = lock(&this.groups).iter().next() {
+            let why =
+                format_args!("it is in the multicast group {}; detach it first", group.to_ip());
+            return Err(Failure::new(libc::EBUSY, why));
+        }
+        events::retire("ibv_destroy_qp", Subject::Qp(this.soft.number()), this.face());
+        totals::add(this);
+        qp.release()
+    })
+}

@@ -1,0 +1,101 @@
+//! Shared receive queues.
+
+use super::context::Context;
+use super::events::{self, Subject};
+use super::memory::Pd;
+use crate::boundary::{Out, Result, code, given, invalid, pointer, unsupported};
+use crate::object::{Held, Kind, Object, Ptr};
+use ferroce_driver::abi::*;
+use ferroce_driver::contract::{Device as _, SharedReceiveQueue as _};
+use ferroce_soft_nic as soft;
+use libc::{c_int, c_void};
+
+pub(crate) struct Srq {
+    pub(super) soft: soft::SharedReceiveQueue,
+    sges: u32,
+    _pd: Held<Pd>,
+}
+
+impl Kind for Srq {
+    type Face = ibv_srq;
+    const NAME: &str = "the shared receive queue";
+}
+
+pub(crate) fn create(
+    pd: Ptr<Pd>,
+    srq_context: *mut c_void,
+    size: &mut ibv_srq_attr,
+) -> Result<*mut ibv_srq> {
+    if size.max_wr == 0 {
+        return Err(invalid("max_wr is 0"));
+    }
+    let (pd, sges) = (pd.hold()?, size.max_sge.max(1));
+    let soft = pd.context.device.shared_receive_queue(&pd.soft, size.max_wr, sges)?;
+    (size.max_wr, size.max_sge) = (soft.depth(), sges);
+    let face =
+        ibv_srq { context: pd.context.as_c(), srq_context, pd: pd.as_c(), ..Default::default() };
+    Ok(events::introduce(
+        Subject::Queue(soft.id()),
+        Object::publish(face, Srq { soft, sges, _pd: pd }),
+    ))
+}
+
+/// Refuses all but a plain one.
+pub(crate) fn check_extended(wanted: &ibv_srq_init_attr_ex) -> Result {
+    let is_plain = wanted.comp_mask & !(IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_TYPE) == 0
+        && (wanted.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 || wanted.srq_type == IBV_SRQT_BASIC);
+    is_plain.then_some(()).ok_or_else(|| unsupported("XRC or tag matching"))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_srq(pd: Ptr<Pd>, wanted: Option<&mut ibv_srq_init_attr>) -> *mut ibv_srq {
+    pointer("ibv_create_srq", || {
+        let wanted = given(wanted, "srq_init_attr")?;
+        create(pd, wanted.srq_context, &mut wanted.attr)
+    })
+}
+
+pub(super) extern "C" fn create_srq_ex(
+    _: Ptr<Context>,
+    wanted: Option<&mut ibv_srq_init_attr_ex>,
+) -> *mut ibv_srq {
+    pointer("ibv_create_srq_ex", || {
+        let wanted = given(wanted, "srq_init_attr_ex")?;
+        check_extended(wanted)?;
+        let pd = given((wanted.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0).then_some(wanted.pd), "pd")?;
+        // SAFETY: it is the program's pointer.
+        create(unsafe { Ptr::new(pd) }, wanted.srq_context, &mut wanted.attr)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_modify_srq(srq: Ptr<Srq>, changes: Option<&ibv_srq_attr>, mask: c_int) -> c_int {
+    code("ibv_modify_srq", || match mask {
+        0 => Ok(()),
+        IBV_SRQ_LIMIT => Ok(srq.get()?.soft.set_limit(given(changes, "srq_attr")?.srq_limit)?),
+        _ if mask & IBV_SRQ_MAX_WR != 0 => Err(unsupported("resizing a shared receive queue")),
+        _ => Err(invalid(format_args!("the mask is {mask:#x}, which has unknown flags"))),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_srq(srq: Ptr<Srq>, into: Out<'_, ibv_srq_attr>) -> c_int {
+    code("ibv_query_srq", || {
+        let Srq { soft, sges, .. } = &**srq.get()?;
+        given(into, "srq_attr")?.write(ibv_srq_attr {
+            max_wr: soft.depth(),
+            max_sge: *sges,
+            srq_limit: soft.limit(),
+        });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ibv_destroy_srq(srq: Ptr<Srq>) -> c_int {
+    code("ibv_destroy_srq", || {
+        srq.check_unused("queue pairs")?;
+        events::retire("ibv_destroy_srq", Subject::Queue(srq.get()?.soft.id()), srq.get()?.face());
+        srq.release()
+    })
+}

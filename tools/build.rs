@@ -1,0 +1,74 @@
+//! Builds the library that `ferroce run` carries: `cargo install` copies only executables.
+//!
+//! Cargo cannot make a `cdylib` with symbol versions that GNU ld accepts. So a second Cargo makes a
+//! static library, and the C linker makes the shared one, with the flags in `LDFLAGS`.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+/// The releases of rdma-core whose providers may be loaded beside it.
+const RELEASES: std::ops::Range<u32> = 25..100;
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("Cargo sets {name}"))
+}
+
+fn read(file: &Path) -> String {
+    println!("cargo::rerun-if-changed={}", file.display());
+    fs::read_to_string(file).unwrap_or_else(|error| panic!("{}: {error}", file.display()))
+}
+
+fn run(command: &mut Command) {
+    let status = command.status().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(status.success(), "{command:?}: {status}");
+}
+
+fn archive(source: &Path, out: &Path) -> PathBuf {
+    // OUT_DIR is PROFILE/build/PACKAGE/out. All builds of one profile share the work.
+    let work = out.ancestors().nth(3).unwrap_or(out).join("drop-in");
+    let (target, profile) = (variable("TARGET"), variable("PROFILE"));
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo.args(["rustc", "--locked", "--crate-type", "staticlib", "--target", &target]);
+    cargo.arg("--manifest-path").arg(source.join("Cargo.toml")).arg("--target-dir").arg(&work);
+    cargo.args((profile == "release").then_some("--release"));
+    // Clippy lints that crate in its own right. And one that aborts could not catch a panic.
+    cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env("CARGO_PROFILE_RELEASE_PANIC", "unwind");
+    run(cargo.env("CARGO_BUILD_BUILD_DIR", &work));
+
+    let archive = work.join(target).join(profile).join("libferroce_drop_in.a");
+    let inputs = fs::read_to_string(archive.with_extension("d")).expect("Cargo lists the inputs");
+    for input in inputs.replace("\\ ", "\0").split_whitespace().skip(1) {
+        println!("cargo::rerun-if-changed={}", input.replace('\0', " "));
+    }
+    read(&source.join("../../Cargo.lock"));
+    archive
+}
+
+fn main() {
+    let source = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../soft-nic/drop-in");
+    let out = PathBuf::from(variable("OUT_DIR"));
+    let mut linker = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()));
+    linker.current_dir(&out).args(["-shared", "-o", "libibverbs.so.1"]);
+
+    let mut versions = read(&source.join("versions.map"));
+    for release in RELEASES {
+        writeln!(versions, "IBVERBS_PRIVATE_{release} {{ verbs_register_driver_{release}; }};")
+            .unwrap();
+        linker.arg(format!("-Wl,--defsym=verbs_register_driver_{release}=ibv_register_driver"));
+    }
+    fs::write(out.join("versions.map"), versions).expect("OUT_DIR is writable");
+
+    let wrappers = read(&source.join("src/cancellation.rs"));
+    let (_, names) = wrappers.split_once("\nwrap! {").expect("it has the list");
+    let names = names.split('}').next().unwrap_or_default().split('"').skip(1).step_by(2);
+    linker.args(names.map(|name| format!("-Wl,--wrap={name}")));
+
+    println!("cargo::rerun-if-env-changed=LDFLAGS");
+    linker.arg("-Wl,--whole-archive").arg(archive(&source, &out)).arg("-Wl,--no-whole-archive");
+    linker.args(["-Wl,-soname,libibverbs.so.1", "-Wl,--version-script=versions.map"]);
+    linker.args(["-Wl,--gc-sections,--strip-debug,-z,defs,-z,nodelete,-z,now,-z,relro"]);
+    linker.args(["-lgcc_s", "-lpthread", "-ldl", "-lm"]);
+    run(linker.args(env::var("LDFLAGS").unwrap_or_default().split_whitespace()));
+}

@@ -1,0 +1,145 @@
+//! `ferroce run`: unpacks the soft NIC's C library, and becomes the program, with that preloaded.
+//! No process stands in between, so signals and the exit status are the program's own.
+
+mod folder;
+mod sysfs;
+
+use crate::device_flags::NetworkFlags;
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{self, Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+const EXAMPLES: &str = "\
+Examples:
+  ferroce run -- ib_write_bw                    a server, and in another terminal:
+  ferroce run -- ib_write_bw localhost
+  ferroce run --loss 1% -- make test            every program that it starts
+  eval \"$(ferroce run --print-env)\"             every program that this shell starts";
+
+#[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Options {
+    /// The device's name, for programs that insist on one such as mlx5_0
+    #[arg(long, env = "FERROCE_NAME", default_value = "soft0", value_parser = parse_name)]
+    name: String,
+    /// Print the variables instead of running a program
+    #[arg(long, value_name = "FORM", num_args = 0..=1, default_missing_value = "shell", ignore_case = true, conflicts_with = "program")]
+    print_env: Option<Form>,
+    /// Do not say on standard error why calls and work requests fail
+    #[arg(short, long)]
+    quiet: bool,
+    /// Have each process say at its exit what it has carried
+    #[arg(long)]
+    totals: bool,
+    /// The program, and its arguments
+    #[arg(trailing_var_arg = true, required_unless_present = "print_env")]
+    program: Vec<OsString>,
+    #[command(flatten)]
+    network: NetworkFlags,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Form {
+    /// export NAME='value', for eval
+    Shell,
+    /// NAME=value, for $GITHUB_ENV and env files
+    Plain,
+}
+
+/// It becomes a folder's name, and has the room of the kernel's.
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    let (name, is_plain) = (text.trim(), |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c));
+    match name {
+        "" => Ok("soft0".to_owned()),
+        _ if name.len() < 64 && name.chars().all(is_plain) && !name.starts_with('.') => {
+            Ok(name.to_owned())
+        }
+        _ => Err("use up to 63 letters, digits, _ and -, as in mlx5_0"),
+    }
+}
+
+/// A list of paths with `ours` in it once. The user's own preloads stay first, as sanitizers need.
+fn with_path(name: &'static str, ours: &Path, is_first: bool) -> (&'static str, OsString) {
+    let theirs = env::var_os(name).unwrap_or_default();
+    let mut all: Vec<PathBuf> =
+        env::split_paths(&theirs).filter(|path| path != ours && !theirs.is_empty()).collect();
+    all.insert(if is_first { 0 } else { all.len() }, ours.to_owned());
+    (name, env::join_paths(all).expect("the folder has no colon"))
+}
+
+fn print(variables: &[(&str, OsString)], form: Form) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    for (name, value) in variables {
+        let (name, value) = (name.as_bytes(), value.as_bytes());
+        out.write_all(&match form {
+            Form::Plain => [name, b"=", value, b"\n"].concat(),
+            Form::Shell => {
+                let quoted =
+                    value.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..]);
+                [b"export ", name, b"='", &quoted, b"'\n"].concat()
+            }
+        })?;
+    }
+    Ok(())
+}
+
+/// While a process has this lock, others add to the capture instead of replacing it.
+fn hold_capture(file: &OsStr) -> Result<File> {
+    let file = File::open(file)?;
+    file.lock_shared()?;
+    fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
+    Ok(file)
+}
+
+pub(crate) fn run(options: Options) -> Result<ExitCode> {
+    let Options { name, print_env, quiet, totals, program, mut network } = options;
+    // Children may change their folder.
+    let pcap = env::var_os("FERROCE_PCAP").filter(|file| !file.is_empty()).map(PathBuf::from);
+    network.pcap = network.pcap.or(pcap).map(path::absolute).transpose()?;
+    if network.has_chances() && network.seed.is_none() && env::var_os("FERROCE_SEED").is_none() {
+        let seed = network.seed.insert(fastrand::u32(..).into());
+        if !quiet {
+            eprintln!("ferroce: the faults are those of --seed {seed}");
+        }
+    }
+    // A wrong setting is told here, and not by whichever child first opens the device.
+    let device = network.builder().device("soft0").open()?;
+    let capture = network
+        .pcap
+        .as_ref()
+        .filter(|file| file.is_file())
+        .map(|file| hold_capture(file.as_os_str()));
+    let _capture = capture.transpose().context("cannot lock the capture")?;
+
+    let folder = folder::find()?;
+    let (library, sysfs) =
+        (folder::library(&folder)?, sysfs::unpack(&folder, &name, device.port())?);
+    drop(device);
+    let mut variables = vec![
+        with_path("LD_LIBRARY_PATH", &library, true),
+        with_path("LD_PRELOAD", &library.join(folder::LIBRARY), false),
+        ("FERROCE_SYSFS", sysfs.into()),
+        ("FERROCE_NAME", name.into()),
+    ];
+    variables.extend(network.variables());
+    let switches = [("FERROCE_QUIET", quiet), ("FERROCE_TOTALS", totals)];
+    variables.extend(
+        switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| (name, "1".into())),
+    );
+    let Some((program, arguments)) = program.split_first() else {
+        print(&variables, print_env.unwrap_or(Form::Shell))?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let error = Command::new(program).args(arguments).envs(variables).exec();
+    eprintln!("ferroce: cannot run {program:?}: {error}");
+    // As a shell has it.
+    Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }))
+}
