@@ -26,7 +26,7 @@ impl Failure {
         Self { errno, why: Some(why.to_string()) }
     }
 
-    pub(crate) fn quiet(errno: c_int) -> Self {
+    pub(crate) const fn quiet(errno: c_int) -> Self {
         Self { errno, why: None }
     }
 

@@ -48,7 +48,8 @@ refuse! {
     // libmlx5 and libefa import these, and call them only for their own devices.
     "providers", NULL: _verbs_init_and_alloc_context verbs_open_device verbs_init_cq verbs_set_ops
         verbs_uninit_context __verbs_log __ioctl_final_num_attrs ibv_dmabuf_heap_alloc
-        ibv_dmabuf_heap_cc_shared_init ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free;
+        ibv_dmabuf_heap_cc_shared_init ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free
+        ibv_wr_opcode_str;
     "providers", MINUS_ONE: ibv_read_ibdev_sysfs_file;
     "providers", CODE: execute_ioctl
         ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_dmah ibv_cmd_alloc_mw ibv_cmd_alloc_pd

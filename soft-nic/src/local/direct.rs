@@ -265,7 +265,7 @@ impl Link {
         if length > INLINE_BYTES {
             return Err(Obstacle::Relay);
         }
-        if self.ahead.count == 0 || !self.peer.keys.has(self.ahead.key) {
+        if self.ahead.count == 0 || !self.peer.keys.still_receives(self.ahead.key, self.scope.pd) {
             self.check_ahead();
         }
         if length > self.ahead.length as usize || self.ahead.count == 0 || !self.reserve_slot() {

@@ -108,8 +108,13 @@ impl Keys {
 
     pub(crate) fn add_region(&self, permit: Permit) -> Result<u32> {
         let key = self.add("register memory", |_| Kind::Region { windows: 0 })?;
-        self.publish(key, &Permit { access: permit.access | LOCAL_READ, ..permit });
+        self.publish_region(key, permit);
         Ok(key)
+    }
+
+    /// The key must be new, or withdrawn and no longer in use.
+    pub(crate) fn publish_region(&self, key: u32, permit: Permit) {
+        self.publish(key, &Permit { access: permit.access | LOCAL_READ, ..permit });
     }
 
     pub(crate) fn add_window(&self, pd: u32, kind: WindowType) -> Result<u32> {

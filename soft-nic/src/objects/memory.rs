@@ -18,6 +18,7 @@ const REGISTER: &str = "register memory";
 /// Registered memory.
 pub struct Region {
     memory: NonNull<[u8]>,
+    iova: u64,
     key: u32,
     registered: bool,
     /// The pages, if the library allocated them.
@@ -57,6 +58,39 @@ impl Region {
         access: Access,
         iova: Option<u64>,
     ) -> Result<Self> {
+        let (nic, permit) =
+            (&device.nic, Self::permit(device, pd, memory, block.as_ref(), access, iova)?);
+        let (key, iova) = (nic.keys.add_region(permit)?, permit.iova);
+        Ok(Self {
+            memory,
+            iova,
+            key,
+            registered: true,
+            block: block.map(Arc::new),
+            nic: nic.clone(),
+        })
+    }
+
+    /// Gives it other rights, or another protection domain, under the same key.
+    pub fn change(&mut self, device: &Device, pd: &ProtectionDomain, access: Access) -> Result<()> {
+        self.nic.check_owner(REGISTER)?;
+        assert!(self.registered, "its key is another's by now");
+        let permit =
+            Self::permit(device, pd, self.memory, self.block.as_deref(), access, Some(self.iova))?;
+        self.revoke()?;
+        self.nic.keys.publish_region(self.key, permit);
+        Ok(())
+    }
+
+    /// Checks what is asked for, and faults the pages in.
+    fn permit(
+        device: &Device,
+        pd: &ProtectionDomain,
+        memory: NonNull<[u8]>,
+        block: Option<&Block>,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Permit> {
         let (nic, pd) = (&device.nic, device.domain(REGISTER, pd)?);
         let (address, length) = (memory.addr().get() as u64, memory.len() as u64);
         let iova = iova.unwrap_or(address);
@@ -72,9 +106,26 @@ impl Region {
                 Error::new(ErrorKind::InvalidInput, REGISTER, cause)
             }
         })?;
-        let place = Place { address, offset: block.as_ref().map_or(0, Block::offset) };
-        let key = nic.keys.add_region(Permit { pd, access, qp: 0, iova, length, place })?;
-        Ok(Self { memory, key, registered: true, block: block.map(Arc::new), nic: nic.clone() })
+        let place = Place { address, offset: block.map_or(0, Block::offset) };
+        Ok(Permit { pd, access, qp: 0, iova, length, place })
+    }
+
+    /// Withdraws the key, and returns once no access through it can land.
+    fn revoke(&self) -> Result<()> {
+        let nic = &self.nic;
+        // Sends that have completed at their sender must land while they still can.
+        datagram::sort(nic);
+        nic.cqs.all().iter().for_each(|cq| cq.settle());
+        nic.keys.withdraw_region(self.key)?;
+        nic.qps.all().iter().for_each(|qp| qp.pass_sender());
+        for visitor in visitors::everyone(nic) {
+            if !visitor.wait_until_gone(nic, Some(self.key)) {
+                let block =
+                    self.block.clone().ok_or_else(|| visitors::stalled("deregister memory"))?;
+                nic.retired.keep(visitor, Some(self.key), block);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -100,18 +151,7 @@ impl contract::Region for Region {
         if !self.registered || nic.generation.is_inherited() {
             return Ok(());
         }
-        // Sends that have completed at their sender must land while they still can.
-        datagram::sort(nic);
-        nic.cqs.all().iter().for_each(|cq| cq.settle());
-        nic.keys.withdraw_region(self.key)?;
-        nic.qps.all().iter().for_each(|qp| qp.pass_sender());
-        for visitor in visitors::everyone(nic) {
-            if !visitor.wait_until_gone(nic, Some(self.key)) {
-                let block =
-                    self.block.clone().ok_or_else(|| visitors::stalled("deregister memory"))?;
-                nic.retired.keep(visitor, Some(self.key), block);
-            }
-        }
+        self.revoke()?;
         nic.keys.remove(self.key);
         nic.retired.sweep();
         (self.registered, self.block) = (false, None);

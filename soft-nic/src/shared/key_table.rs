@@ -113,10 +113,13 @@ impl KeyTable {
         self.entries[self.index_of(key)].key.store(0, SeqCst);
     }
 
-    /// Whether `key`, which was there, still is.
+    /// Whether receives in `pd` may still use `key`, as they once could. A region keeps its bytes
+    /// for as long as its key, but not its rights.
     #[inline(always)]
-    pub(crate) fn has(&self, key: u32) -> bool {
-        self.entries[self.index_of(key)].key.load(Relaxed) == key
+    pub(crate) fn still_receives(&self, key: u32, pd: u32) -> bool {
+        let entry = &self.entries[self.index_of(key)];
+        let lacking = !entry.access.load(Relaxed) & Access::LOCAL_WRITE.bits();
+        (entry.key.load(Relaxed) ^ key) | (entry.pd.load(Relaxed) ^ pd) | lacking == 0
     }
 
     /// Whether `key` is, or last was, for memory that peers map.

@@ -13,7 +13,7 @@ pub struct Side {
     pub pd: ProtectionDomain,
 }
 
-/// The name of the guest's device. These tests change the system, so they run nowhere else.
+/// The name of the guest's device. Some tests change the system, so none runs unless it is set.
 pub fn device_name() -> String {
     std::env::var("GUEST_DEVICE").expect("this test is for the guest; use tests/interop/run")
 }

@@ -14,7 +14,7 @@ fn by_address_a_peer_on_the_ibverbs_crate_is_written_read_and_answers() {
     let mut side = Side::open();
     let (ours, device) = (side.qp.address(), side.pd.device().clone());
     let numbers = [ours.number().0, ours.psn().0, device.gid().index.into()];
-    let mut peer = Command::new(env!("CARGO_BIN_EXE_ibverbs_peer"));
+    let mut peer = Command::new("./ibverbs_peer");
     let mut peer =
         peer.args(numbers.map(|n| n.to_string())).stdout(Stdio::piped()).spawn().unwrap();
     let line = BufReader::new(peer.stdout.take().unwrap()).lines().next().unwrap().unwrap();

@@ -7,9 +7,13 @@ use super::manager::{Device, Manager, manager};
 use crate::boundary::{Failure, Result, array, invalid, status};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{self, CONNECT, Call, Connection as _, Device as _, Offer};
-use ferroce_driver::{QpAttributes, QpNumber, QpState, Transport, check_limit};
-use ferroce_soft_nic::Connection;
+use ferroce_driver::{ErrorKind, QpAttributes, QpNumber, QpState, Transport, check_limit};
+use ferroce_soft_nic::{Connection, PortHold};
 use libc::c_int;
+use std::thread;
+use std::time::{Duration, Instant};
+
+const GRACE: Duration = Duration::from_millis(50);
 
 /// What the two sides have agreed on. It outlasts the connection.
 pub(super) struct Peer {
@@ -87,6 +91,28 @@ impl Id {
     }
 }
 
+/// Programs tell their peer a port and only then listen on it, since resolving takes an adapter a
+/// while. So a listener on this host gets a moment.
+fn dial(
+    device: &Device,
+    mut port: PortHold,
+    call: &Call,
+    offer: &Offer,
+) -> ferroce_driver::Result<Connection> {
+    let (start, own) = (Instant::now(), (call.from, port.number()).into());
+    loop {
+        match Connection::dial(&device.context.device, port, call, offer) {
+            Err(error)
+                if error.kind() == ErrorKind::ConnectionRefused && start.elapsed() < GRACE =>
+            {
+                thread::sleep(GRACE / 50);
+                port = PortHold::new(CONNECT, own, call.transport).or(Err(error))?;
+            }
+            result => return result,
+        }
+    }
+}
+
 fn most(device: &Device) -> Offer {
     let limits = &device.context.device.info().limits;
     let (max_rd_atomic, max_dest_rd_atomic) = (limits.max_rd_atomic, limits.max_dest_rd_atomic);
@@ -107,7 +133,7 @@ impl Manager {
         let call = Call { port: 1, from, to, transport, traffic_class: id.options.traffic_class };
         let port = id.port.take().expect("it is bound");
         id.state = State::Connecting;
-        match Connection::dial(&device.context.device, port, &call, &offer) {
+        match dial(&device, port, &call, &offer) {
             Ok(link) => self.adopt(pointer, link),
             Err(error) => {
                 self.fail(pointer, error);

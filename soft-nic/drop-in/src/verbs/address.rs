@@ -28,6 +28,8 @@ pub(super) fn lid(port: &PortInfo) -> u16 {
 
 pub(super) fn path(port: &PortInfo, attributes: &ibv_ah_attr) -> Result<Path> {
     let mut path = Path::from(attributes);
+    // UCX sets all 32 bits, of which adapters read 20.
+    path.global.iter_mut().for_each(|route| route.flow_label &= 0xf_ffff);
     if path.global.is_none() {
         let is_meant = |ip: IpAddr| match path.dlid {
             LOOPBACK_LID => ip == Ipv4Addr::LOCALHOST,

@@ -65,7 +65,8 @@ fn tables(async_fd: c_int) -> verbs_context {
     let context = ibv_context {
         device: device::the_device(),
         ops,
-        cmd_fd: -1,
+        // There is no such file, and programs expect a descriptor that they can duplicate.
+        cmd_fd: async_fd,
         async_fd,
         num_comp_vectors: completions::VECTORS as c_int,
         // It says that the rest stands before it.

@@ -6,7 +6,7 @@ use crate::object::{Held, Kind, Object, Ptr, face};
 use crate::process::lock;
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{Device as _, Region as _, Window as _};
-use ferroce_driver::{Access, ErrorKind, Handle, WindowType, check_iova, page_size};
+use ferroce_driver::{Access, Error, ErrorKind, Handle, WindowType, check_iova, page_size};
 use ferroce_soft_nic as soft;
 use libc::{c_int, c_void};
 use std::ptr::NonNull;
@@ -69,8 +69,9 @@ struct Terms {
 }
 
 impl Terms {
-    fn register(self) -> Result<Registration> {
-        let Self { addr, length, flags, .. } = self;
+    /// The rights and the iova that they come to.
+    fn check(&self) -> Result<(Access, u64)> {
+        let Self { addr, length, flags, .. } = *self;
         if flags & IBV_ACCESS_ON_DEMAND != 0 {
             return Err(unsupported("on-demand paging"));
         }
@@ -82,6 +83,11 @@ impl Terms {
         let access = access - Access::ZERO_BASED;
         access.check_for_region()?;
         check_iova(addr as u64, length as u64, iova, page_size())?;
+        Ok((access, iova))
+    }
+
+    fn register(self) -> Result<Registration> {
+        let (Self { addr, length, .. }, (access, iova)) = (self.clone(), self.check()?);
         // An empty region may be at NULL, and any page stands in for that.
         let start = NonNull::new(addr.cast())
             .or(NonNull::new(page_size() as *mut u8).filter(|_| length == 0));
@@ -90,12 +96,15 @@ impl Terms {
         // SAFETY: the program keeps the memory mapped, and has asked for that access.
         let region =
             unsafe { self.pd.context.device.register(&self.pd.soft, memory, access, Some(iova)) };
-        let region = region.map_err(|error| match error.kind() {
-            // All else has been checked above.
-            ErrorKind::InvalidInput => Failure::new(libc::EFAULT, error.explanation()),
-            _ => error.into(),
-        })?;
-        Ok(Registration { region, terms: self })
+        Ok(Registration { region: region.map_err(blame_memory)?, terms: self })
+    }
+}
+
+/// For what is refused after `Terms::check`.
+fn blame_memory(error: Error) -> Failure {
+    match error.kind() {
+        ErrorKind::InvalidInput => Failure::new(libc::EFAULT, error.explanation()),
+        _ => error.into(),
     }
 }
 
@@ -137,7 +146,7 @@ extern "C" fn ibv_reg_mr(pd: Ptr<Pd>, addr: *mut c_void, length: usize, flags: u
     ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags)
 }
 
-/// The region gets new keys. After a failure it is as it was, which is more than is promised.
+/// The region keeps its keys unless it gets other bytes.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_rereg_mr(
     mr: Ptr<Mr>,
@@ -168,9 +177,16 @@ extern "C" fn ibv_rereg_mr(
             return Err(invalid("access is set, and flags lacks IBV_REREG_MR_CHANGE_ACCESS"));
         }
         outcome = IBV_REREG_MR_ERR_CMD;
-        let new = terms.register()?;
-        registration.region.deregister()?;
-        *registration = new;
+        let (access, iova) = terms.check()?;
+        if changes & IBV_REREG_MR_CHANGE_TRANSLATION == 0 && iova == registration.terms.check()?.1 {
+            let Pd { soft, context } = &**terms.pd;
+            registration.region.change(&context.device, soft, access).map_err(blame_memory)?;
+            registration.terms = terms;
+        } else {
+            let new = terms.register()?;
+            registration.region.deregister()?;
+            *registration = new;
+        }
         // SAFETY: the program does not use a region while it changes it.
         unsafe { mr.face().write(registration.face()) };
         Ok(())

@@ -22,6 +22,8 @@ const HUNDREDS_OF_MEGABITS: u64 = 1000;
 /// The physical states of a port.
 const DISABLED: u8 = 3;
 const LINK_UP: u8 = 5;
+/// As an adapter's, the table has empty entries.
+const GID_TABLE: u32 = 8;
 /// The code of RoCE v2 in `ibv_query_gid_type`, which has its own.
 const SYSFS_ROCE_V2: u32 = 1;
 
@@ -123,7 +125,7 @@ pub(super) unsafe extern "C" fn query_port(
             phys_state: if is_up { LINK_UP } else { DISABLED },
             max_mtu: Mtu::B4096.code().into(),
             active_mtu: port.mtu.code().into(),
-            gid_tbl_len: port.gids.len() as c_int,
+            gid_tbl_len: GID_TABLE as c_int,
             port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
             max_msg_sz: port.message_bytes,
             pkey_tbl_len: port.pkeys.len() as u16,
@@ -164,8 +166,11 @@ extern "C" fn ibv_query_port_speed(
 }
 
 /// Programs find the end of a table by asking, so a wrong index has no line.
-fn entry<T>(table: &[T], index: u32) -> Result<&T> {
-    table.get(index as usize).ok_or(Failure::quiet(libc::EINVAL))
+const BEYOND_THE_TABLE: Failure = Failure::quiet(libc::EINVAL);
+
+fn gid(context: &Ptr<Context>, number: impl Into<u32>, index: u32) -> Result<Option<&GidEntry>> {
+    let gids = &port(context, number)?.gids;
+    (index < GID_TABLE).then(|| gids.get(index as usize)).ok_or(BEYOND_THE_TABLE)
 }
 
 fn describe_gid(entry: &GidEntry) -> ibv_gid_entry {
@@ -190,7 +195,8 @@ extern "C" fn ibv_query_gid(
     into: Out<'_, [u8; 16]>,
 ) -> c_int {
     status("ibv_query_gid", || {
-        given(into, "gid")?.write(entry(&port(&context, number)?.gids, index)?.gid.0);
+        given(into, "gid")?
+            .write(gid(&context, number, index)?.map_or([0; 16], |entry| entry.gid.0));
         Ok(())
     })
 }
@@ -203,8 +209,7 @@ extern "C" fn ibv_query_gid_type(
     into: Out<'_, u32>,
 ) -> c_int {
     status("ibv_query_gid_type", || {
-        entry(&port(&context, number)?.gids, index)?;
-        given(into, "type")?.write(SYSFS_ROCE_V2);
+        given(into, "type")?.write(gid(&context, number, index)?.map_or(0, |_| SYSFS_ROCE_V2));
         Ok(())
     })
 }
@@ -224,10 +229,9 @@ unsafe extern "C" fn _ibv_query_gid_ex(
 ) -> c_int {
     code("ibv_query_gid_ex", || {
         check_no_flags(flags)?;
+        let entry = gid(&context, number, index)?.ok_or(Failure::quiet(libc::ENODATA))?;
         // SAFETY: the header passes the size of its structure.
-        unsafe {
-            fill_sized(into, size, &describe_gid(entry(&port(&context, number)?.gids, index)?))
-        }
+        unsafe { fill_sized(into, size, &describe_gid(entry)) }
     })
 }
 
@@ -267,7 +271,8 @@ extern "C" fn ibv_query_pkey(
     into: Out<'_, u16>,
 ) -> c_int {
     status("ibv_query_pkey", || {
-        given(into, "pkey")?.write(entry(&port(&context, number)?.pkeys, index)?.to_be());
+        let pkey = port(&context, number)?.pkeys.get(index as usize).ok_or(BEYOND_THE_TABLE)?;
+        given(into, "pkey")?.write(pkey.to_be());
         Ok(())
     })
 }
