@@ -1,5 +1,6 @@
 //! How a failure reaches C: as `errno`, in one of three conventions, with a line that says why.
 
+use crate::cancellation::held_back;
 use crate::report;
 use ferroce_driver::{Error, ErrorKind};
 use libc::c_int;
@@ -80,8 +81,16 @@ impl From<Errno> for Failure {
 }
 
 /// Runs the body of the C function `call`. A failure or a panic sets `errno`, and gives it.
-#[inline(always)]
 pub(crate) fn guard<T>(
+    call: &str,
+    body: impl FnOnce() -> Result<T>,
+) -> std::result::Result<T, c_int> {
+    held_back(|| hot_guard(call, body))
+}
+
+/// The same for posting and polling, which see to cancellation in another way.
+#[inline(always)]
+pub(crate) fn hot_guard<T>(
     call: &str,
     body: impl FnOnce() -> Result<T>,
 ) -> std::result::Result<T, c_int> {
@@ -99,6 +108,12 @@ pub(crate) fn pointer<T>(call: &str, body: impl FnOnce() -> Result<*mut T>) -> *
 #[inline(always)]
 pub(crate) fn code(call: &str, body: impl FnOnce() -> Result) -> c_int {
     guard(call, body).err().unwrap_or(0)
+}
+
+/// The same for posting and polling.
+#[inline(always)]
+pub(crate) fn hot_code(call: &str, body: impl FnOnce() -> Result) -> c_int {
+    hot_guard(call, body).err().unwrap_or(0)
 }
 
 /// For one that returns -1.

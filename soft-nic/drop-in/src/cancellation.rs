@@ -1,19 +1,37 @@
 //! Programs end their event threads with `pthread_cancel`, which unwinds the stack from inside a
 //! libc call. That must never start under a lock of ours.
 //!
-//! The linker sends the library's own use of such calls through the wrappers here, which hold a
-//! cancellation back. The one place where it acts is [`await_event`], whose frame owns nothing.
+//! Most of our functions hold a cancellation back from start to end. Posting and polling cannot
+//! spare the time, so the linker sends the few libc calls that they may make through the wrappers
+//! here. The one place where it acts is [`await_event`], whose frames own nothing.
 
-use crate::boundary::{Result, guard};
+use crate::boundary::{Failure, Result, guard};
+use ferroce_soft_nic::EventQueue;
 use libc::c_int;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
+const PTHREAD_CANCEL_ASYNCHRONOUS: c_int = 1;
 
 unsafe extern "C" {
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+}
+
+unsafe extern "C-unwind" {
+    fn pthread_setcanceltype(kind: c_int, old: &mut c_int) -> c_int;
+}
+
+/// `work` must not unwind. This leaves `errno` alone.
+#[inline(always)]
+pub(crate) fn held_back<T>(work: impl FnOnce() -> T) -> T {
+    let mut state = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+    let result = work();
+    pthread_setcancelstate(state, &mut 0);
+    result
 }
 
 /// No call here takes more than six integers or pointers, and both of our targets pass that many in
@@ -28,25 +46,18 @@ macro_rules! wrap {
         const _: () = {
             #[unsafe(export_name = concat!("__wrap_", $name))]
             unsafe extern "C" fn wrapper(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
-                let mut state = 0;
-                // SAFETY: the arguments are the caller's own. Setting the state leaves `errno` alone.
-                unsafe {
-                    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
-                    let result = $real(a, b, c, d, e, f);
-                    pthread_setcancelstate(state, &mut state);
-                    result
-                }
+                // SAFETY: the arguments are the caller's own.
+                held_back(|| unsafe { $real(a, b, c, d, e, f) })
             }
         };
     )*};
 }
 
 wrap! {
-    "accept4" as accept4, "clock_nanosleep" as clock_nanosleep, "close" as close,
-    "connect" as connect, "epoll_wait" as epoll_wait, "fallocate" as fallocate,
-    "getaddrinfo" as getaddrinfo, "nanosleep" as nanosleep, "poll" as poll, "ppoll" as ppoll,
-    "pthread_join" as pthread_join, "read" as read, "recvmsg" as recvmsg, "select" as select,
-    "sendmsg" as sendmsg, "write" as write
+    "clock_nanosleep" as clock_nanosleep, "close" as close, "connect" as connect,
+    "fallocate" as fallocate, "nanosleep" as nanosleep, "poll" as poll, "read" as read,
+    "recvmsg" as recvmsg, "select" as select, "sendmsg" as sendmsg, "write" as write,
+    "writev" as writev
 }
 
 /// A descriptor that a program is given blocks, until the program says otherwise.
@@ -57,35 +68,53 @@ pub(crate) fn make_blocking(fd: &impl AsFd) -> Result {
 /// What a look for an event has led to.
 pub(crate) enum Look {
     Found,
-    /// This event queue's descriptor will be readable when there is one.
-    Await(RawFd),
-    /// None will ever come.
-    Never,
+    /// This futex is 1 until another look is worth while.
+    Await(*const AtomicU32),
 }
 
-/// The body of the C function `call`, which waits for an event and returns 0 or -1.
-///
-/// It sleeps in `read`, as rdma-core does: a signal then ends the wait exactly if its handler lacks
-/// `SA_RESTART`. Its callers must be `C-unwind`, and own nothing.
+impl Look {
+    /// For a channel that will never have an event.
+    pub(crate) fn never() -> Self {
+        static NEVER: AtomicU32 = AtomicU32::new(1);
+        Self::Await(&NEVER)
+    }
+
+    /// For a queue that has been found empty.
+    pub(crate) fn at<T>(queue: &EventQueue<T>) -> Result<Self> {
+        match fcntl(queue, FcntlArg::F_GETFL)? & libc::O_NONBLOCK {
+            0 => Ok(Self::Await(queue.futex())),
+            _ => Err(Failure::quiet(libc::EAGAIN)),
+        }
+    }
+}
+
+/// The body of the C function `call`, which waits for an event and returns 0 or -1. Its callers must
+/// be `C-unwind`, and own nothing.
 pub(crate) fn await_event(call: &str, mut look: impl FnMut() -> Result<Look>) -> c_int {
     loop {
-        let mut count = 0u64;
-        let count = (&raw mut count).expose_provenance();
-        // SAFETY: the count has 8 bytes, and a descriptor that is not open gives an error.
-        unsafe {
-            match guard(call, &mut look) {
-                Ok(Look::Found) => return 0,
-                Ok(Look::Await(fd)) if libc::fcntl(fd, libc::F_GETFL) & libc::O_NONBLOCK != 0 => {
-                    Errno::EAGAIN.set();
-                    return -1;
-                }
-                // The queue silences its descriptor itself, so what was read is put back.
-                Ok(Look::Await(fd)) if read(fd as usize, count, 8, 0, 0, 0) == 8 => {
-                    libc::write(fd, std::ptr::with_exposed_provenance(count), 8);
-                }
-                Ok(Look::Never) => _ = poll(0, 0, usize::MAX, 0, 0, 0),
-                _ => return -1,
-            }
+        match guard(call, &mut look) {
+            Ok(Look::Found) => return 0,
+            Ok(Look::Await(futex)) if sleep(futex) != Errno::EINTR => {}
+            _ => return -1,
         }
+    }
+}
+
+/// Like rdma-core's `read`, it ends at a signal exactly if the handler lacks `SA_RESTART`. Unlike a
+/// `read`, it takes nothing that a cancellation could lose.
+#[inline(never)]
+fn sleep(futex: *const AtomicU32) -> Errno {
+    let mut kind = 0;
+    // SAFETY: the kernel checks the address. This frame can be unwound at any instruction, since
+    // it has nothing to clean up.
+    unsafe {
+        pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &mut kind);
+        let result = libc::syscall(libc::SYS_futex, futex, libc::FUTEX_WAIT, 1, 0usize);
+        pthread_setcanceltype(kind, &mut 0);
+        let errno = if result == 0 { Errno::EAGAIN } else { Errno::last() };
+        // A cancellation's signal may still be on its way, and glibc would act on it even while
+        // that is held back. Any cancellation point waits for it.
+        poll(0, 0, 0, 0, 0, 0);
+        errno
     }
 }

@@ -119,8 +119,8 @@ hooks! {
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = find_all;
 
-/// Whether the process has asked the connection manager for its devices.
-pub(crate) static USES_MANAGER: AtomicBool = AtomicBool::new(false);
+/// Whether the process has opened the device.
+pub(crate) static HAS_OPENED: AtomicBool = AtomicBool::new(false);
 
 /// libfabric passes over loopback when it looks for the device's addresses. Where a host has no
 /// other, it loses that flag.
@@ -131,7 +131,7 @@ unsafe extern "C-unwind" fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int {
     // SAFETY: after a success, the list is the caller's to change.
     unsafe {
         let result = NEXT.call([list.expose_provenance(), 0, 0, 0, 0]) as c_int;
-        if result != 0 || !USES_MANAGER.load(Relaxed) {
+        if result != 0 || !HAS_OPENED.load(Relaxed) {
             return result;
         }
         let all = || std::iter::successors((*list).as_mut(), |entry| entry.ifa_next.as_mut());

@@ -47,7 +47,7 @@ refuse! {
 
     // libmlx5 and libefa import these, and call them only for their own devices.
     "providers", NULL: _verbs_init_and_alloc_context verbs_open_device verbs_init_cq verbs_set_ops
-        verbs_uninit_context __verbs_log __ioctl_final_num_attrs ibv_dmabuf_heap_alloc
+        verbs_uninit_context __ioctl_final_num_attrs ibv_dmabuf_heap_alloc
         ibv_dmabuf_heap_cc_shared_init ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free
         ibv_wr_opcode_str;
     "providers", MINUS_ONE: ibv_read_ibdev_sysfs_file;
@@ -79,6 +79,10 @@ static mut verbs_allow_disassociate_destroy: bool = false;
 /// A provider's constructor calls this, under a name that the build script makes for each release.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_register_driver() {}
+
+/// A provider has a note for its log, such as that the device is not its own.
+#[unsafe(no_mangle)]
+extern "C" fn __verbs_log() {}
 
 /// Programs ask these of every device, and do without.
 #[unsafe(no_mangle)]

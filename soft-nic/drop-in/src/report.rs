@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, field};
 
-/// In each period there are so many lines at most, and none twice.
+/// In each period there are so many lines at most, and none twice. Programs find a limit by trying, so
+/// lines that differ only in their numbers count as the same.
 const LINES: usize = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 
@@ -41,11 +42,13 @@ pub(crate) fn say(line: fmt::Arguments<'_>) {
     if period.start.is_none_or(|start| start.elapsed() > PERIOD) {
         *period = Period { start: Some(Instant::now()), lines: Vec::new() };
     }
-    if period.lines.len() < LINES && !period.lines.contains(&line) {
+    let words = line.split(' ').filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
+    let gist: String = words.collect();
+    if period.lines.len() < LINES && !period.lines.contains(&gist) {
         let is_last = period.lines.len() + 1 == LINES;
         let note = if is_last { " (no more lines for a few seconds)" } else { "" };
         print(format_args!("{line}{note}"));
-        period.lines.push(line);
+        period.lines.push(gist);
     }
 }
 

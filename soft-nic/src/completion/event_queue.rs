@@ -1,12 +1,13 @@
 //! A queue whose descriptor is readable exactly while it is not empty.
 
-use crate::os::Bell;
+use crate::os::{Bell, futex_wake};
 use ferroce_driver::await_readable;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 /// So many events take no allocation.
@@ -16,13 +17,19 @@ const ROOM: usize = 16;
 #[expect(missing_debug_implementations, reason = "events need not be printable")]
 pub struct EventQueue<T> {
     bell: Bell,
+    /// 1 while a thread may sleep on it.
+    futex: AtomicU32,
     events: Mutex<VecDeque<T>>,
 }
 
 impl<T> EventQueue<T> {
     /// An empty one.
     pub fn new() -> io::Result<Self> {
-        Ok(Self { bell: Bell::new()?, events: Mutex::new(VecDeque::with_capacity(ROOM)) })
+        Ok(Self {
+            bell: Bell::new()?,
+            futex: 0.into(),
+            events: Mutex::new(VecDeque::with_capacity(ROOM)),
+        })
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
@@ -30,11 +37,22 @@ impl<T> EventQueue<T> {
         let was_empty = events.is_empty();
         let result = change(&mut events);
         match (was_empty, events.is_empty()) {
-            (true, false) => self.bell.ring(),
+            (true, false) => {
+                self.bell.ring();
+                if self.futex.swap(0, Relaxed) == 1 {
+                    futex_wake(&self.futex);
+                }
+            }
             (false, true) => self.bell.silence(),
             _ => {}
         }
         result
+    }
+
+    /// For a thread that sleeps in its own way: a futex that is 1 until there is an event.
+    pub fn futex(&self) -> &AtomicU32 {
+        self.change(|events| self.futex.store(events.is_empty().into(), Relaxed));
+        &self.futex
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -47,6 +47,11 @@ impl Device {
         Ok(Self { opening: Opening::new(&nic, settings)?.into(), nic, events: Arc::new(events) })
     }
 
+    /// The queue behind its descriptor.
+    pub fn events(&self) -> &EventQueue<Event> {
+        &self.events
+    }
+
     /// What this process has counted of packets, by name.
     pub fn counts(&self) -> Vec<(&'static str, u64)> {
         self.nic.wire.counts()

@@ -28,6 +28,11 @@ impl Channel {
         let queue = EventQueue::new().map_err(|e| out_of_resources(OPERATION, "eventfd", e))?;
         Ok(Self { queue: Arc::new(queue), device: device.clone() })
     }
+
+    /// The queue behind its descriptor.
+    pub fn events(&self) -> &EventQueue<QueueId> {
+        &self.queue
+    }
 }
 
 impl AsFd for Channel {

@@ -334,6 +334,13 @@ impl Wire {
         self.with_exchange((id, None), |exchange| exchange.close(Instant::now(), &[]));
     }
 
+    /// Lets go of `news` and its descriptor, while the exchange lingers.
+    pub(crate) fn stop_telling(&self, id: u32, news: &Arc<EventQueue<Notice>>) {
+        if let Some(entry) = self.manager.lock().unwrap().entries.get_mut(&id) {
+            entry.news.take_if(|theirs| Arc::ptr_eq(theirs, news));
+        }
+    }
+
     /// Acts on an exchange, if it is still known. Its notices must still go to `news`: a name that
     /// has been forgotten may be given out again.
     pub(crate) fn with_exchange<R>(

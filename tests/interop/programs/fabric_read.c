@@ -1,4 +1,5 @@
 /* Each fi_read gives a completion while its target sleeps in read(2), and calls nothing. */
+#include <netinet/in.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
@@ -30,7 +31,7 @@ static struct fi_info *start(uint64_t flags)
     hints->caps = FI_MSG | FI_RMA;
     hints->mode = FI_CONTEXT | FI_RX_CQ_DATA;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-    MUST(!fi_getinfo(FI_VERSION(1, 11), "127.0.0.1", "7500", flags, hints, &info));
+    MUST(!fi_getinfo(FI_VERSION(1, 11), "127.0.0.1", "0", flags, hints, &info));
     MUST(!fi_fabric(info->fabric_attr, &fabric, NULL));
     MUST(!fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &events, NULL));
     return info;
@@ -67,7 +68,9 @@ static void target(int line)
         memset(memory[i], i % 255 + 1, BYTES);
     MUST(!fi_passive_ep(fabric, info, &listener, NULL));
     MUST(!fi_pep_bind(listener, &events->fid, 0) && !fi_listen(listener));
-    MUST(write(line, "", 1) == 1);
+    char name[128];
+    size_t length = sizeof name;
+    MUST(!fi_getname(&listener->fid, name, &length) && write(line, name, length) > 0);
     MUST(!fi_accept(endpoint(await(FI_CONNREQ)), NULL, 0));
     await(FI_CONNECTED);
     uint64_t key = fi_mr_key(region);
@@ -79,10 +82,10 @@ static void reader(int line)
 {
     static struct fi_context contexts[READS];
     uint64_t key;
-    MUST(read(line, &key, 1) == 1);
-    struct fi_info *info = start(0);
-    struct fid_ep *peer = endpoint(info);
-    MUST(!fi_connect(peer, info->dest_addr, NULL, 0));
+    struct sockaddr_in name;
+    MUST(read(line, &name, sizeof name) == sizeof name);
+    struct fid_ep *peer = endpoint(start(0));
+    MUST(!fi_connect(peer, &name, NULL, 0));
     await(FI_CONNECTED);
     MUST(read(line, &key, sizeof key) == sizeof key);
     for (int i = 0; i < READS; i++) {

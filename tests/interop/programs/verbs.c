@@ -337,10 +337,16 @@ static void a_failure_has_one_line_and_a_flush_none(void) {
     EQUAL(lines_with(fd, ""), 3);
 }
 
-static void lines_stop_after_ten(void) {
+static void lines_that_differ_in_numbers_are_one_and_all_stop_after_ten(void) {
     int fd = capture_stderr();
     open_device();
     for (int port = 2; port < 40; port++) EQUAL(ibv_query_port(context, port, &(struct ibv_port_attr){0}), EINVAL);
+    EQUAL(lines_with(fd, ""), 1);
+    /* Each of these fails in other words. */
+    CHECK(!ibv_alloc_pd(NULL) && !ibv_create_comp_channel(NULL) && !ibv_import_device(-1));
+    CHECK(!ibv_create_cq(context, -1, NULL, NULL, 0) && !ibv_create_cq(context, 1, NULL, NULL, -1));
+    CHECK(ibv_dealloc_pd(NULL) && ibv_dereg_mr(NULL) && ibv_destroy_ah(NULL) && ibv_destroy_cq(NULL));
+    CHECK(ibv_destroy_qp(NULL) && ibv_destroy_srq(NULL) && ibv_destroy_comp_channel(NULL));
     EQUAL(lines_with(fd, ""), 10);
 }
 
@@ -372,5 +378,5 @@ MAIN(CASE(failures_follow_each_calls_convention),
      CASE(a_datagram_can_be_answered_from_its_completion),
      CASE(what_is_absent_is_refused_and_not_advertised),
      CASE(a_failure_has_one_line_and_a_flush_none),
-     CASE(lines_stop_after_ten),
+     CASE(lines_that_differ_in_numbers_are_one_and_all_stop_after_ten),
      CASE(quiet_means_no_lines))

@@ -58,12 +58,17 @@ impl Address {
 
 /// The address in C's form, and its length.
 pub(super) fn to_c(address: SocketAddr) -> (sockaddr_storage, u32) {
+    let length = if address.is_ipv4() {
+        size_of::<libc::sockaddr_in>()
+    } else {
+        size_of::<libc::sockaddr_in6>()
+    };
     let address = SockaddrStorage::from(address);
     // SAFETY: the storage is plain bytes, and has room for any address.
     unsafe {
         let mut storage: sockaddr_storage = std::mem::zeroed();
-        (&raw mut storage).cast::<u8>().copy_from(address.as_ptr().cast(), address.len() as usize);
-        (storage, address.len())
+        (&raw mut storage).cast::<u8>().copy_from(address.as_ptr().cast(), length);
+        (storage, length as u32)
     }
 }
 

@@ -8,11 +8,15 @@ use libc::{c_char, c_int, sockaddr};
 use std::net::SocketAddr;
 use std::ptr;
 
-/// A result, in one allocation with its two addresses.
-#[repr(C)]
-struct Found {
-    info: rdma_addrinfo,
-    addresses: [libc::sockaddr_storage; 2],
+/// libfabric replaces parts of a result with its own, so each part is from `malloc`.
+fn allocate<T>(value: T) -> *mut T {
+    // SAFETY: `malloc` aligns for any type, and its result is checked.
+    unsafe {
+        let place = libc::malloc(size_of::<T>()).cast::<T>();
+        assert!(!place.is_null(), "there is no memory");
+        place.write(value);
+        place
+    }
 }
 
 /// `Err` is a code of `getaddrinfo`'s.
@@ -86,15 +90,11 @@ unsafe fn find(
     let ai_family = ends.iter().flatten().next_back().map_or(hints.ai_family, family);
     let info =
         rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, ..Default::default() };
-    let addresses = ends.map(|end| to_c(end.unwrap_or(([0; 4], 0).into())).0);
-    let Found { info, addresses: [from, to] } = Box::leak(Box::new(Found { info, addresses }));
-    if let Some(end) = ends[0] {
-        (info.ai_src_addr, info.ai_src_len) = (ptr::from_mut(from).cast(), to_c(end).1);
-    }
-    if let Some(end) = ends[1] {
-        (info.ai_dst_addr, info.ai_dst_len) = (ptr::from_mut(to).cast(), to_c(end).1);
-    }
-    Ok(Ok(info))
+    let [(ai_src_addr, ai_src_len), (ai_dst_addr, ai_dst_len)] = ends.map(|end| {
+        end.map(to_c)
+            .map_or((ptr::null_mut(), 0), |(storage, length)| (allocate(storage).cast(), length))
+    });
+    Ok(Ok(allocate(rdma_addrinfo { ai_src_addr, ai_src_len, ai_dst_addr, ai_dst_len, ..info })))
 }
 
 #[unsafe(no_mangle)]
@@ -118,8 +118,14 @@ unsafe extern "C" fn rdma_getaddrinfo(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_freeaddrinfo(mut next: *mut rdma_addrinfo) {
-    while !next.is_null() {
-        // SAFETY: `find` leaked this box. A program may have chained several.
-        next = unsafe { Box::from_raw(next.cast::<Found>()) }.info.ai_next;
+    // SAFETY: each part is null, or from `malloc`.
+    unsafe {
+        while let Some(&info) = next.as_ref() {
+            let addresses = [info.ai_src_addr, info.ai_dst_addr].map(<*mut _>::cast);
+            let names = [info.ai_src_canonname, info.ai_dst_canonname].map(<*mut _>::cast);
+            let rest = [info.ai_route, info.ai_connect, next.cast()];
+            addresses.into_iter().chain(names).chain(rest).for_each(|part| libc::free(part));
+            next = info.ai_next;
+        }
     }
 }

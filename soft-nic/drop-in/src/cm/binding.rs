@@ -4,12 +4,13 @@ use super::addresses::{self, Address};
 use super::channel::operation;
 use super::id::{Id, IdPtr, State};
 use super::manager::{Device, Manager, manager};
-use crate::boundary::{Result, guard, status};
+use crate::boundary::{Failure, Result, guard, status};
 use ferroce_driver::Gid;
 use ferroce_driver::abi::*;
 use ferroce_soft_nic::{Listener, PortHold};
 use libc::c_int;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
 
 /// The selector of a path record that says "exactly".
 const EXACTLY: u8 = 2;
@@ -61,13 +62,19 @@ impl Id {
         (route.path_rec, route.num_paths) = (record.cast(), 1);
     }
 
-    fn bind(&mut self, device: &Device, address: SocketAddr) -> Result {
+    fn bind(
+        &mut self,
+        device: &Device,
+        address: SocketAddr,
+        shared: Option<Rc<PortHold>>,
+    ) -> Result {
         self.expect(&[State::Idle], "an id is bound once")?;
         let is_any = address.ip().is_unspecified();
         if !is_any {
             addresses::own(device.context.port(), address.ip())?;
         }
-        let port = PortHold::new("bind", address, self.transport())?;
+        let port = shared
+            .map_or_else(|| PortHold::new("bind", address, self.transport()).map(Rc::new), Ok)?;
         self.source = Some((address.ip(), port.number()).into());
         (self.port, self.state) = (Some(port), State::Bound);
         self.show_addresses(device);
@@ -80,17 +87,22 @@ impl Id {
 
 impl Manager {
     pub(super) fn bind(&mut self, id: IdPtr, address: SocketAddr) -> Result {
-        let device = self.device()?;
-        self.id(id)?.bind(&device, address)
+        let (device, this) = (self.device()?, self.id(id)?);
+        let (shares, transport) = (this.options.shares_port, this.transport());
+        let sharers = self.ids.values_mut().filter(|other| shares && other.options.shares_port);
+        let mut ports = sharers
+            .filter_map(|other| other.port.clone().filter(|_| other.transport() == transport));
+        let shared = ports.find(|port| port.number() == address.port());
+        self.id(id)?.bind(&device, address, shared)
     }
 
     fn resolve(&mut self, id: IdPtr, from: Option<SocketAddr>, to: SocketAddr) -> Result {
+        if self.id(id)?.state == State::Idle {
+            self.bind(id, from.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()))?;
+        }
         let (device, id) = (self.device()?, self.id(id)?);
         let (port, to) = (device.context.port(), addresses::concrete(to));
-        id.expect(&[State::Idle, State::Bound], "an id resolves one address")?;
-        if id.state == State::Idle {
-            id.bind(&device, from.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()))?;
-        }
+        id.expect(&[State::Bound], "an id resolves one address")?;
         let mut from = id.source.expect("it is bound");
         if from.ip().is_unspecified() {
             from.set_ip(addresses::source_for(port, to.ip()));
@@ -110,12 +122,15 @@ impl Manager {
         let (device, id) = (self.device()?, self.id(pointer)?);
         match id.state {
             State::Listening => return Ok(()),
-            State::Idle => id.bind(&device, (Ipv4Addr::UNSPECIFIED, 0).into())?,
+            State::Idle => id.bind(&device, (Ipv4Addr::UNSPECIFIED, 0).into(), None)?,
             _ => id.expect(&[State::Bound], "listen on an id that is only bound")?,
         }
         let ip: IpAddr =
             addresses::carrier(device.context.port(), id.source.expect("it is bound").ip());
-        let port = id.port.take().expect("it is bound");
+        let port = Rc::try_unwrap(id.port.take().expect("it is bound")).map_err(|port| {
+            id.port = Some(port);
+            Failure::new(libc::EADDRINUSE, "the id shares its port with another")
+        })?;
         id.state = State::Over;
         let listener = Listener::new(&device.context.device, ip, port)?;
         self.watcher.watch(pointer, &listener)?;

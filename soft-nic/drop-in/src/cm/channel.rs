@@ -105,16 +105,16 @@ impl Manager {
     ) -> Result<Look> {
         let queue = &self.channel(channel)?.queue;
         let Some(mut event) = queue.pop(Duration::ZERO) else {
-            return Ok(Look::Await(queue.as_fd().as_raw_fd()));
+            return Look::at(queue);
         };
         let owner = self.id(event.owner)?;
-        owner.unacknowledged += 1;
         match event.face.event {
             RDMA_CM_EVENT_CONNECT_REQUEST => {
                 let (context, is_synchronous) = (owner.face().context, owner.is_synchronous);
                 self.id(event.id())?.face().context = context;
                 if is_synchronous {
-                    self.migrate(event.id(), ChannelPtr::NONE)?;
+                    self.migrate(event.id(), ChannelPtr::NONE)
+                        .inspect_err(|_| self.destroy(event.id()))?;
                 }
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE => owner.follow_answer(&mut event),
@@ -122,6 +122,7 @@ impl Manager {
             RDMA_CM_EVENT_MULTICAST_JOIN => owner.follow_join(&mut event),
             _ => {}
         }
+        self.id(event.owner)?.unacknowledged += 1;
         take(self, Box::leak(event)).map(|()| Look::Found)
     }
 
@@ -193,7 +194,7 @@ extern "C-unwind" fn rdma_get_cm_event(
         let (mut manager, into) = (manager(), given(into.as_mut(), "event")?);
         // Programs destroy a channel under their event thread, and count on its sleeping on.
         if manager.last_destroyed == Some(channel) && !manager.channels.contains_key(&channel) {
-            return Ok(Look::Never);
+            return Ok(Look::never());
         }
         manager.look(channel, |_, event| Ok(_ = into.write(ptr::from_mut(event).cast())))
     })

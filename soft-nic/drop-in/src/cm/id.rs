@@ -12,6 +12,7 @@ use libc::{c_int, c_void};
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ptr;
+use std::rc::Rc;
 use std::sync::Arc;
 
 /// The program's pointer. It is followed only after the manager has been found to know it.
@@ -43,6 +44,7 @@ pub(super) struct Options {
     pub(super) traffic_class: Option<u8>,
     pub(super) timeout: Option<u8>,
     pub(super) only_ipv6: bool,
+    pub(super) shares_port: bool,
 }
 
 pub(super) struct Id {
@@ -57,7 +59,7 @@ pub(super) struct Id {
     pub(super) destination: Option<SocketAddr>,
     pub(super) record: Box<ibv_sa_path_rec>,
     /// It holds its port through one of these three.
-    pub(super) port: Option<soft::PortHold>,
+    pub(super) port: Option<Rc<soft::PortHold>>,
     pub(super) listener: Option<soft::Listener>,
     pub(super) link: Option<soft::Connection>,
     pub(super) peer: Option<Peer>,
@@ -240,8 +242,9 @@ unsafe extern "C" fn rdma_set_option(
             (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, flag @ [_, _, _, _]) => {
                 options.only_ipv6 = flag != [0; 4]
             }
-            // A port is free as soon as its holder has let go.
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, [_, _, _, _]) => {}
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, flag @ [_, _, _, _]) => {
+                options.shares_port = flag != [0; 4]
+            }
             (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS..=RDMA_OPTION_ID_ACK_TIMEOUT, value) => {
                 return Err(invalid(format_args!("option {name} cannot be the bytes {value:?}")));
             }

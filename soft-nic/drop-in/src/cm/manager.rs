@@ -4,7 +4,6 @@ use super::channel::{Channel, ChannelPtr};
 use super::id::{Id, IdPtr};
 use super::watcher::Watcher;
 use crate::boundary::{Out, Result, invalid, list_of, pointer};
-use crate::hooks;
 use crate::object::{Held, Ptr};
 use crate::process::{PerProcess, lock};
 use crate::verbs::context::{self, Context};
@@ -12,7 +11,6 @@ use crate::verbs::{events, memory};
 use ferroce_driver::abi::*;
 use libc::{c_int, c_void};
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
 #[derive(Default)]
@@ -24,7 +22,7 @@ pub(super) struct Manager {
     device: Option<Device>,
 }
 
-// SAFETY: its pointers are to objects that any thread may use.
+// SAFETY: its pointers are to objects that any thread may use, and no `Rc` leaves it.
 unsafe impl Send for Manager {}
 
 /// The context that all identifiers share, and its default protection domain. Both stay for good.
@@ -60,7 +58,6 @@ impl Manager {
         if let Some(device) = &self.device {
             return Ok(device.clone());
         }
-        hooks::USES_MANAGER.store(true, Relaxed);
         // SAFETY: it has just been opened, and is never closed.
         let context = unsafe { Ptr::new(context::open()?) };
         Ok(self

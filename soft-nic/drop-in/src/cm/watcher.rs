@@ -75,12 +75,13 @@ fn run(epoll: &Epoll) {
         let count = epoll.wait(&mut ready, timeout).unwrap_or(0);
         let turn = guard("the connection manager", || {
             let mut manager = manager();
-            let mut ids = ready[..count]
+            let ids = ready[..count]
                 .iter()
                 .map(|event| IdPtr(ptr::without_provenance_mut(event.data() as usize)));
-            let served = ids.try_for_each(|id| manager.serve(id));
+            // One that fails must not keep the others waiting.
+            let served: Vec<_> = ids.map(|id| manager.serve(id)).collect();
             timeout = manager.keep_time();
-            served
+            served.into_iter().collect::<Result>()
         });
         if turn.is_err() {
             thread::sleep(PAUSE);

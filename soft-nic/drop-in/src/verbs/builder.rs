@@ -4,7 +4,7 @@ use super::address::Ah;
 use super::memory::Mw;
 use super::posting::translate_binding;
 use super::queue_pair::Qp;
-use crate::boundary::{Failure, Result, array, code, given, invalid, unsupported};
+use crate::boundary::{Failure, Result, array, given, hot_code, invalid, unsupported};
 use crate::object::{Object, Ptr, face};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::QueuePair as _;
@@ -227,7 +227,7 @@ extern "C" fn wr_start(qp: Ptr<Qp>) {
 }
 
 unsafe extern "C" fn wr_complete(qp: Ptr<Qp>) -> c_int {
-    let result = code("ibv_wr_complete", || {
+    let result = hot_code("ibv_wr_complete", || {
         let qp = qp.get()?;
         let turn =
             qp.builder.as_ref().ok_or_else(|| invalid("the queue pair has no send_ops_flags"))?;

@@ -3,7 +3,7 @@
 use super::context::Context;
 use super::events::{self, Subject};
 use super::poller;
-use crate::boundary::{Out, Result, code, given, guard, invalid, pointer, unsupported};
+use crate::boundary::{Out, Result, code, given, guard, hot_guard, invalid, pointer, unsupported};
 use crate::cancellation::{Look, await_event, make_blocking};
 use crate::object::{Held, Kind, Object, Ptr, Turn, face};
 use crate::report;
@@ -163,7 +163,7 @@ pub(super) unsafe extern "C" fn poll_cq(
     room: c_int,
     into: *mut WorkCompletion,
 ) -> c_int {
-    let count = guard("ibv_poll_cq", || {
+    let count = hot_guard("ibv_poll_cq", || {
         let into = if room > 0 { into } else { ptr::dangling_mut() };
         // SAFETY: the program has room for so many, and each is filled in before it is read.
         cq.get()?.poll(unsafe { slice::from_raw_parts_mut(into, room.max(0) as usize) })
@@ -200,7 +200,7 @@ extern "C-unwind" fn ibv_get_cq_event(
                 return Ok(Look::Found);
             }
         }
-        Ok(Look::Await(channel.as_fd().as_raw_fd()))
+        Look::at(channel.events())
     })
 }
 

@@ -7,7 +7,7 @@ use crate::boundary::{Result, pointer, status};
 use crate::cancellation::make_blocking;
 use crate::object::{Kind, Object, Ptr};
 use crate::refused::{CODE, NULL, refuse};
-use crate::report;
+use crate::{hooks, report};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{Device as _, QueuePair as _};
 use ferroce_driver::{PortInfo, QpAttributes, QpState};
@@ -16,6 +16,7 @@ use libc::c_int;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) struct Context {
     pub(crate) device: Device,
@@ -103,6 +104,7 @@ fn tables(async_fd: c_int) -> verbs_context {
 pub(crate) fn open() -> Result<*mut ibv_context> {
     report::pass_warnings_on();
     totals::print_at_exit();
+    hooks::HAS_OPENED.store(true, Relaxed);
     let device = Device::open(&Settings::from_env()?)?;
     make_blocking(&device)?;
     Ok(Object::publish(tables(device.as_fd().as_raw_fd()), Context { device }))

@@ -16,7 +16,6 @@ use ferroce_driver::contract::{
 use ferroce_driver::{Event, QpNumber, QueueId};
 use libc::{c_int, c_void};
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -133,7 +132,7 @@ extern "C-unwind" fn ibv_get_async_event(
                 return Ok(Look::Found);
             }
         }
-        Ok(Look::Await(device.as_fd().as_raw_fd()))
+        Look::at(device.events())
     })
 }
 

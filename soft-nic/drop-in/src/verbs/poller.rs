@@ -3,7 +3,7 @@
 //! Each step takes one completion from the queue, so ending a poll loses none.
 
 use super::completions::Cq;
-use crate::boundary::{Failure, code, invalid};
+use crate::boundary::{Failure, hot_code, invalid};
 use crate::object::{Ptr, face};
 use ferroce_driver::abi::*;
 use libc::c_int;
@@ -59,7 +59,7 @@ unsafe extern "C" fn start_poll(cq: Ptr<Cq>, comp_mask: Option<&u32>) -> c_int {
 }
 
 unsafe extern "C" fn next_poll(cq: Ptr<Cq>) -> c_int {
-    code("ibv_next_poll", || {
+    hot_code("ibv_next_poll", || {
         let cq = cq.get()?;
         // SAFETY: the program has started a poll.
         let current = unsafe { cq.current.value() };

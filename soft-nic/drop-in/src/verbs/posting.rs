@@ -5,7 +5,7 @@ use super::address::Ah;
 use super::memory::{Mr, Mw};
 use super::queue_pair::Qp;
 use super::shared_receives::Srq;
-use crate::boundary::{Failure, Out, Result, code, given};
+use crate::boundary::{Failure, Out, Result, given, hot_code};
 use crate::object::{Ptr, face};
 use crate::process::lock;
 use ferroce_driver::abi::ibv_mw_bind;
@@ -115,7 +115,7 @@ pub(super) unsafe extern "C" fn post_send(
     first: Option<&SendRequest>,
     bad: Out<'_, *const SendRequest>,
 ) -> c_int {
-    code("ibv_post_send", || {
+    hot_code("ibv_post_send", || {
         let (qp, Some(first)) = (qp.get()?, first) else { return Ok(()) };
         // SAFETY: the program vouches for its chain.
         unsafe {
@@ -146,7 +146,7 @@ pub(super) unsafe extern "C" fn post_recv(
     first: Option<&ReceiveRequest>,
     bad: Out<'_, *const ReceiveRequest>,
 ) -> c_int {
-    code("ibv_post_recv", || {
+    hot_code("ibv_post_recv", || {
         let qp = qp.get()?;
         let _turn = lock(&qp.receiving);
         // SAFETY: the program vouches for its chain, and the lock keeps other threads out.
@@ -159,7 +159,7 @@ pub(super) unsafe extern "C" fn post_srq_recv(
     first: Option<&ReceiveRequest>,
     bad: Out<'_, *const ReceiveRequest>,
 ) -> c_int {
-    code("ibv_post_srq_recv", || {
+    hot_code("ibv_post_srq_recv", || {
         let srq = srq.get()?;
         // SAFETY: the program vouches for its chain, and the queue has a lock.
         unsafe { receive(first, bad, |first| srq.soft.post(first)) }
@@ -171,7 +171,7 @@ pub(super) unsafe extern "C" fn bind_mw(
     mw: Ptr<Mw>,
     bind: Option<&ibv_mw_bind>,
 ) -> c_int {
-    code("ibv_bind_mw", || {
+    hot_code("ibv_bind_mw", || {
         let (qp, mw, bind) = (qp.get()?, mw.get()?, given(bind, "mw_bind")?);
         let flags = qp.flags(SendFlags::from_bits_truncate(bind.send_flags));
         // SAFETY: the region and the window are the program's.

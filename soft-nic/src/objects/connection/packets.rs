@@ -284,6 +284,9 @@ impl super::Link for Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        _ = super::Link::reject(self, &[]);
+        if !self.device.nic.generation.is_inherited() {
+            _ = super::Link::reject(self, &[]);
+            self.device.nic.wire.stop_telling(self.id, &self.news);
+        }
     }
 }
