@@ -23,7 +23,7 @@ static struct fid_eq *events;
 static struct fid_cq *completions;
 static struct fid_mr *region;
 
-static struct fi_info *start(uint64_t flags)
+static struct fi_info *start(const char *port, uint64_t flags)
 {
     struct fi_info *hints = fi_allocinfo(), *info;
     hints->fabric_attr->prov_name = strdup("verbs");
@@ -31,7 +31,7 @@ static struct fi_info *start(uint64_t flags)
     hints->caps = FI_MSG | FI_RMA;
     hints->mode = FI_CONTEXT | FI_RX_CQ_DATA;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-    MUST(!fi_getinfo(FI_VERSION(1, 11), "127.0.0.1", "0", flags, hints, &info));
+    MUST(!fi_getinfo(FI_VERSION(1, 11), "127.0.0.1", port, flags, hints, &info));
     MUST(!fi_fabric(info->fabric_attr, &fabric, NULL));
     MUST(!fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &events, NULL));
     return info;
@@ -63,7 +63,7 @@ static struct fi_info *await(uint32_t due)
 static void target(int line)
 {
     struct fid_pep *listener;
-    struct fi_info *info = start(FI_SOURCE);
+    struct fi_info *info = start("0", FI_SOURCE);
     for (int i = 0; i < READS; i++)
         memset(memory[i], i % 255 + 1, BYTES);
     MUST(!fi_passive_ep(fabric, info, &listener, NULL));
@@ -84,7 +84,9 @@ static void reader(int line)
     uint64_t key;
     struct sockaddr_in name;
     MUST(read(line, &name, sizeof name) == sizeof name);
-    struct fid_ep *peer = endpoint(start(0));
+    char port[8];
+    snprintf(port, sizeof port, "%d", ntohs(name.sin_port));
+    struct fid_ep *peer = endpoint(start(port, 0));
     MUST(!fi_connect(peer, &name, NULL, 0));
     await(FI_CONNECTED);
     MUST(read(line, &key, sizeof key) == sizeof key);
