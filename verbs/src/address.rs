@@ -83,7 +83,8 @@ impl QpAddress {
     /// Refuses a peer that would drop every packet from `device`, and never say why.
     pub(crate) fn check_reachable(&self, operation: &'static str, device: &Device) -> Result<()> {
         let (name, ours, pkey) = (&device.info().name, device.gid(), device.pkey());
-        let (cause, remedy) = if self.gid.to_ip().is_loopback() && device.link().is_none() {
+        let has_loopback = device.port().addresses.iter().any(|ip| ip.is_loopback());
+        let (cause, remedy) = if self.gid.to_ip().is_loopback() && !has_loopback {
             (
                 format!(
                     "the peer is on a soft NIC at {}, and this end on {name}",

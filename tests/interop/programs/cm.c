@@ -100,6 +100,17 @@ static void reuseaddr_lets_ids_share_a_port(void) {
     }
 }
 
+static void each_address_of_a_port_can_have_its_own_listener(void) {
+    __be16 port = listen_at("127.0.0.1", RDMA_PS_TCP);
+    struct rdma_cm_id *first = listener;
+    listener = new_id(&passive, RDMA_PS_TCP);
+    GIVES_MINUS_ONE(rdma_bind_addr(listener, address("0.0.0.0", port)), EADDRINUSE);
+    OK(rdma_bind_addr(listener, address("::1", port)));
+    OK(rdma_listen(listener, 1));
+    OK(rdma_destroy_id(first));
+    connect_to("::1", port), carries(client, server);
+}
+
 static void calls_out_of_order_are_invalid(void) {
     client = new_id(&active, RDMA_PS_TCP), make_nonblocking(active->fd);
     GIVES_MINUS_ONE(rdma_resolve_route(client, 10), EINVAL);
@@ -274,6 +285,7 @@ MAIN(CASE(private_data_goes_both_ways_up_to_its_limit),
      CASE(a_port_has_one_holder_in_each_space),
      CASE(a_listener_can_return_to_its_port),
      CASE(reuseaddr_lets_ids_share_a_port),
+     CASE(each_address_of_a_port_can_have_its_own_listener),
      CASE(calls_out_of_order_are_invalid),
      CASE(both_ends_agree_on_ipv4_addresses),
      CASE(both_ends_agree_on_ipv6_addresses),

@@ -5,6 +5,7 @@ use serde_json::Value;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::thread;
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Unit {
@@ -36,6 +37,8 @@ pub(crate) enum Contender {
     Ucx(&'static str),
     /// The same, over TCP on loopback.
     UcxTcp(&'static str),
+    /// A perftest program and its arguments, under `ferroce run`.
+    Perftest(&'static str),
     Floor(fn() -> f64),
 }
 
@@ -52,6 +55,7 @@ impl Contender {
             }
             Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
+            Self::Perftest(arguments) => perftest(arguments),
             Self::Floor(floor) => Ok(floor()),
         }
     }
@@ -105,4 +109,30 @@ fn ucx(transports: &str, arguments: &str, unit: Unit) -> Result<f64> {
     };
     let found = names.split(',').zip(values.split(',')).find(|(name, _)| *name == column);
     Ok(found.with_context(|| format!("no {column} in {table:?}"))?.1.trim().parse::<f64>()? * scale)
+}
+
+/// The mean of a latency test.
+fn perftest(arguments: &str) -> Result<f64> {
+    let ferroce = std::env::current_exe()?.with_file_name("ferroce");
+    let command = |cpu| {
+        let mut command = Command::new(&ferroce);
+        command.args(["run", "--", "taskset", "-c", cpu, "stdbuf", "-oL"]);
+        command.args(arguments.split(' ')).arg("-F");
+        command
+    };
+    let mut server = command("1").stdout(Stdio::piped()).spawn()?;
+    // It says that it waits just before it listens.
+    let mut says = BufReader::new(server.stdout.take().context("no pipe")?).lines();
+    says.find(|line| line.as_ref().is_ok_and(|line| line.contains("Waiting")));
+    thread::sleep(Duration::from_millis(50));
+    let table = output(command("0").arg("127.0.0.1"));
+    if table.is_err() {
+        server.kill()?;
+    }
+    server.wait()?;
+
+    let table = table?;
+    let values = table.lines().skip_while(|line| !line.contains("t_avg")).nth(1);
+    let mean = values.and_then(|line| line.split_whitespace().nth(5));
+    Ok(mean.with_context(|| format!("no t_avg in {table:?}"))?.parse::<f64>()? * 1e3)
 }

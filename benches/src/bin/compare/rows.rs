@@ -1,6 +1,6 @@
 //! What is compared with what, and the targets.
 
-use crate::contenders::Contender::{self, Ferroce, Floor, Sandboxed, Ucx, UcxTcp};
+use crate::contenders::Contender::{self, Ferroce, Floor, Perftest, Sandboxed, Ucx, UcxTcp};
 use crate::contenders::Unit::{self, Bandwidth, Latency, Rate};
 use crate::floors;
 
@@ -72,6 +72,12 @@ pub(crate) fn all() -> Vec<Row> {
             Bandwidth,
             Sandboxed("send-bw -s 1M --memory heap"),
             &[ring],
+        ),
+        row(
+            "`ib_send_lat` at 8 B",
+            Latency,
+            Perftest("ib_send_lat -s 8 -n 500000"),
+            &[("`ferroce bench send-lat`", Ferroce("send-lat -s 8"), AtMost(1.5))],
         ),
         row("udp: 8 B send latency", Latency, Ferroce("send-lat -s 8 --link udp"), &[ping_pong]),
         row("udp: 8 B write rate", Rate, Ferroce("write-bw -s 8 --link udp"), &[over_tcp]),

@@ -2,15 +2,16 @@
 
 use super::addresses::{self, Address};
 use super::channel::operation;
-use super::id::{Id, IdPtr, State};
+use super::id::{Id, IdPtr, Options, State};
 use super::manager::{Device, Manager, manager};
-use crate::boundary::{Failure, Result, guard, status};
+use super::port::{Claim, Port};
+use super::watcher::Source;
+use crate::boundary::{Result, guard, status};
 use ferroce_driver::Gid;
 use ferroce_driver::abi::*;
-use ferroce_soft_nic::{Listener, PortHold};
+use ferroce_soft_nic::PortHold;
 use libc::c_int;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::rc::Rc;
+use std::net::{Ipv4Addr, SocketAddr};
 
 /// The selector of a path record that says "exactly".
 const EXACTLY: u8 = 2;
@@ -61,39 +62,46 @@ impl Id {
         let route = &mut self.face().route;
         (route.path_rec, route.num_paths) = (record.cast(), 1);
     }
-
-    fn bind(
-        &mut self,
-        device: &Device,
-        address: SocketAddr,
-        shared: Option<Rc<PortHold>>,
-    ) -> Result {
-        self.expect(&[State::Idle], "an id is bound once")?;
-        let is_any = address.ip().is_unspecified();
-        if !is_any {
-            addresses::own(device.context.port(), address.ip())?;
-        }
-        let port = shared
-            .map_or_else(|| PortHold::new("bind", address, self.transport()).map(Rc::new), Ok)?;
-        self.source = Some((address.ip(), port.number()).into());
-        (self.port, self.state) = (Some(port), State::Bound);
-        self.show_addresses(device);
-        if !is_any {
-            self.attach(device);
-        }
-        Ok(())
-    }
 }
 
 impl Manager {
-    pub(super) fn bind(&mut self, id: IdPtr, address: SocketAddr) -> Result {
-        let (device, this) = (self.device()?, self.id(id)?);
-        let (shares, transport) = (this.options.shares_port, this.transport());
-        let sharers = self.ids.values_mut().filter(|other| shares && other.options.shares_port);
-        let mut ports = sharers
-            .filter_map(|other| other.port.clone().filter(|_| other.transport() == transport));
-        let shared = ports.find(|port| port.number() == address.port());
-        self.id(id)?.bind(&device, address, shared)
+    pub(super) fn bind(&mut self, pointer: IdPtr, address: SocketAddr) -> Result {
+        let (device, id) = (self.device()?, self.id(pointer)?);
+        id.expect(&[State::Idle], "an id is bound once")?;
+        let is_any = address.ip().is_unspecified();
+        let ip = match is_any {
+            true => address.ip(),
+            false => addresses::own(device.context.port(), address.ip())?.gid.to_ip(),
+        };
+        let (Options { only_ipv6, shares_port, .. }, mut name) =
+            (id.options, (id.transport(), address.port()));
+        let port = match self.ports.get_mut(&name) {
+            Some(port) => port,
+            None => {
+                let port;
+                (name, port) = Port::open(address, name.0)?;
+                self.ports.entry(name).or_insert(port)
+            }
+        };
+        let claim = Claim { id: pointer, ip, only_ipv6, is_shared: shares_port, listens: false };
+        port.claim(claim)?;
+        let id = self.id(pointer)?;
+        (id.source, id.port, id.state) =
+            (Some((address.ip(), name.1).into()), Some(name), State::Bound);
+        id.show_addresses(&device);
+        if !is_any {
+            id.attach(&device);
+        }
+        Ok(())
+    }
+
+    /// Gives the hold on the port, unless another identifier has it too.
+    pub(super) fn release_port(&mut self, id: IdPtr) -> Option<PortHold> {
+        let name = self.ids.get_mut(&id)?.port.take()?;
+        let is_last = self.ports.get_mut(&name)?.release(id);
+        let port = is_last.then(|| self.ports.remove(&name))??;
+        port.listener.as_ref().inspect(|listener| self.watcher.unwatch(listener));
+        port.into_hold()
     }
 
     fn resolve(&mut self, id: IdPtr, from: Option<SocketAddr>, to: SocketAddr) -> Result {
@@ -119,24 +127,19 @@ impl Manager {
     }
 
     fn listen(&mut self, pointer: IdPtr) -> Result {
-        let (device, id) = (self.device()?, self.id(pointer)?);
-        match id.state {
-            State::Listening => return Ok(()),
-            State::Idle => id.bind(&device, (Ipv4Addr::UNSPECIFIED, 0).into(), None)?,
-            _ => id.expect(&[State::Bound], "listen on an id that is only bound")?,
+        if self.id(pointer)?.state == State::Idle {
+            self.bind(pointer, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        let ip: IpAddr =
-            addresses::carrier(device.context.port(), id.source.expect("it is bound").ip());
-        let port = Rc::try_unwrap(id.port.take().expect("it is bound")).map_err(|port| {
-            id.port = Some(port);
-            Failure::new(libc::EADDRINUSE, "the id shares its port with another")
-        })?;
-        id.state = State::Over;
-        let listener = Listener::new(&device.context.device, ip, port)?;
-        self.watcher.watch(pointer, &listener)?;
-        let id = self.id(pointer)?;
-        (id.listener, id.state) = (Some(listener), State::Listening);
-        Ok(())
+        let (device, id) = (self.device()?, self.id(pointer)?);
+        id.expect(&[State::Bound, State::Listening], "listen on an id that is only bound")?;
+        let name = id.port.expect("it is bound");
+        let port = self.ports.get_mut(&name).expect("it is open");
+        let is_first = port.listener.is_none();
+        let listener = port.listen(&device.context.device, pointer)?;
+        if is_first {
+            self.watcher.watch(Source::Port(name), listener)?;
+        }
+        self.id(pointer).map(|id| id.state = State::Listening)
     }
 }
 

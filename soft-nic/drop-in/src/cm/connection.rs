@@ -10,7 +10,6 @@ use ferroce_driver::contract::{self, CONNECT, Call, Connection as _, Device as _
 use ferroce_driver::{ErrorKind, QpAttributes, QpNumber, QpState, Transport, check_limit};
 use ferroce_soft_nic::{Connection, PortHold};
 use libc::c_int;
-use std::rc::Rc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -133,9 +132,9 @@ impl Manager {
         );
         let call = Call { port: 1, from, to, transport, traffic_class: id.options.traffic_class };
         // A port that others share stays theirs.
-        let port = id.port.take().and_then(Rc::into_inner);
+        let port = self.release_port(pointer);
         let port = port.map_or_else(|| PortHold::new(CONNECT, (from, 0).into(), transport), Ok)?;
-        id.state = State::Connecting;
+        self.id(pointer)?.state = State::Connecting;
         match dial(&device, port, &call, &offer) {
             Ok(link) => self.adopt(pointer, link),
             Err(error) => {

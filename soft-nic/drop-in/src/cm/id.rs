@@ -4,6 +4,7 @@ use super::channel::{Channel, ChannelPtr, Event};
 use super::connection::Peer;
 use super::manager::{Device, Manager, manager, settled};
 use super::multicast::Group;
+use super::port::PortName;
 use crate::boundary::{Failure, Out, Result, array, given, invalid, status, unsupported};
 use ferroce_driver::Transport;
 use ferroce_driver::abi::*;
@@ -12,7 +13,6 @@ use libc::{c_int, c_void};
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ptr;
-use std::rc::Rc;
 use std::sync::Arc;
 
 /// The program's pointer. It is followed only after the manager has been found to know it.
@@ -58,9 +58,8 @@ pub(super) struct Id {
     pub(super) source: Option<SocketAddr>,
     pub(super) destination: Option<SocketAddr>,
     pub(super) record: Box<ibv_sa_path_rec>,
-    /// It holds its port through one of these three.
-    pub(super) port: Option<Rc<soft::PortHold>>,
-    pub(super) listener: Option<soft::Listener>,
+    /// Its connection takes that over.
+    pub(super) port: Option<PortName>,
     pub(super) link: Option<soft::Connection>,
     pub(super) peer: Option<Peer>,
     pub(super) groups: Vec<Group>,
@@ -133,7 +132,6 @@ impl Manager {
             destination,
             record,
             port,
-            listener,
             link,
             peer,
             groups,
@@ -151,7 +149,6 @@ impl Manager {
             destination,
             record,
             port,
-            listener,
             link,
             peer,
             groups,
@@ -169,6 +166,7 @@ impl Manager {
     }
 
     pub(super) fn destroy(&mut self, id: IdPtr) {
+        self.release_port(id);
         let Some(mut id) = self.ids.remove(&id) else { return };
         id.leave_groups();
         self.watcher.forget(&id);

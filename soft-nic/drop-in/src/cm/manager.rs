@@ -2,6 +2,7 @@
 
 use super::channel::{Channel, ChannelPtr};
 use super::id::{Id, IdPtr};
+use super::port::{Port, PortName};
 use super::watcher::Watcher;
 use crate::boundary::{Out, Result, invalid, list_of, pointer};
 use crate::object::{Held, Ptr};
@@ -17,12 +18,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 pub(super) struct Manager {
     pub(super) ids: HashMap<IdPtr, Id>,
     pub(super) channels: HashMap<ChannelPtr, Arc<Channel>>,
+    pub(super) ports: HashMap<PortName, Port>,
     pub(super) last_destroyed: Option<ChannelPtr>,
     pub(super) watcher: Watcher,
     device: Option<Device>,
 }
 
-// SAFETY: its pointers are to objects that any thread may use, and no `Rc` leaves it.
+// SAFETY: its pointers are to objects that any thread may use.
 unsafe impl Send for Manager {}
 
 /// The context that all identifiers share, and its default protection domain. Both stay for good.

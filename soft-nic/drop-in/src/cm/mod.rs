@@ -12,5 +12,6 @@ mod connection;
 mod id;
 mod manager;
 mod multicast;
+mod port;
 mod queues;
 mod watcher;

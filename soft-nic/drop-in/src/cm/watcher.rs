@@ -4,6 +4,7 @@ use super::channel::Event;
 use super::connection::Peer;
 use super::id::{Id, IdPtr, State};
 use super::manager::{Manager, manager};
+use super::port::PortName;
 use crate::boundary::{Failure, Result, guard};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{self, Connection as _, Listener as _, News, Offer};
@@ -36,24 +37,47 @@ pub(super) struct Watcher {
     time_waits: VecDeque<(Instant, IdPtr)>,
 }
 
+/// Whose descriptor is readable. It may be gone by the time that is looked at.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Id(IdPtr),
+    Port(PortName),
+}
+
+impl Source {
+    /// The tokens below this are those of ports.
+    const PORTS: u64 = 1 << 20;
+
+    fn token(self) -> u64 {
+        match self {
+            Self::Id(id) => Self::PORTS + id.0.addr() as u64,
+            Self::Port((transport, number)) => (transport as u64) << 16 | u64::from(number),
+        }
+    }
+
+    fn of(token: u64) -> Option<Self> {
+        Some(match token.checked_sub(Self::PORTS) {
+            Some(address) => Self::Id(IdPtr(ptr::without_provenance_mut(address as usize))),
+            None => Self::Port((Transport::from_code(token as u32 >> 16)?, token as u16)),
+        })
+    }
+}
+
 impl Watcher {
-    pub(super) fn watch(&mut self, id: IdPtr, source: &impl AsFd) -> Result {
+    pub(super) fn watch(&mut self, source: Source, fd: &impl AsFd) -> Result {
         let running = self.running.clone().map_or_else(start, Ok)?;
-        let token = id.0.addr() as u64;
-        Ok(self
-            .running
-            .insert(running)
-            .0
-            .add(source, EpollEvent::new(EpollFlags::EPOLLIN, token))?)
+        let interest = EpollEvent::new(EpollFlags::EPOLLIN, source.token());
+        Ok(self.running.insert(running).0.add(fd, interest)?)
     }
 
     /// Closing a descriptor is not enough: a forked child may have a copy.
+    pub(super) fn unwatch(&self, fd: &impl AsFd) {
+        self.running.as_ref().map(|running| running.0.delete(fd));
+    }
+
     pub(super) fn forget(&mut self, id: &Id) {
         self.time_waits.retain(|(_, other)| *other != id.pointer);
-        let sources = [id.listener.as_ref().map(AsFd::as_fd), id.link.as_ref().map(AsFd::as_fd)];
-        for (running, source) in self.running.iter().zip(sources.into_iter().flatten()) {
-            _ = running.0.delete(source);
-        }
+        id.link.as_ref().inspect(|link| self.unwatch(link));
     }
 }
 
@@ -75,11 +99,14 @@ fn run(epoll: &Epoll) {
         let count = epoll.wait(&mut ready, timeout).unwrap_or(0);
         let turn = guard("the connection manager", || {
             let mut manager = manager();
-            let ids = ready[..count]
-                .iter()
-                .map(|event| IdPtr(ptr::without_provenance_mut(event.data() as usize)));
+            let sources = ready[..count].iter().filter_map(|event| Source::of(event.data()));
             // One that fails must not keep the others waiting.
-            let served: Vec<_> = ids.map(|id| manager.serve(id)).collect();
+            let served: Vec<_> = sources
+                .map(|source| match source {
+                    Source::Id(id) => manager.serve(id),
+                    Source::Port(name) => manager.take_request(name),
+                })
+                .collect();
             timeout = manager.keep_time();
             served.into_iter().collect::<Result>()
         });
@@ -120,7 +147,7 @@ impl Manager {
 
     /// Gives an identifier its connection.
     pub(super) fn adopt(&mut self, id: IdPtr, link: Connection) -> Result {
-        self.watcher.watch(id, &link)?;
+        self.watcher.watch(Source::Id(id), &link)?;
         self.id(id)?.link = Some(link);
         Ok(())
     }
@@ -176,13 +203,18 @@ impl Manager {
         self.hang_up(pointer, State::Over);
     }
 
-    /// `token` has the address of an identifier, which may be gone by now.
+    /// Dropping a request that nobody listens for rejects it.
+    fn take_request(&mut self, name: PortName) -> Result {
+        let Some(port) = self.ports.get(&name) else { return Ok(()) };
+        let request = port.listener.as_ref().map_or(Ok(None), |listener| listener.take())?;
+        let served =
+            request.and_then(|(link, _)| Some((port.server(link.addresses().0.ip())?, link)));
+        served.map_or(Ok(()), |(listener, link)| self.admit(listener, link))
+    }
+
     fn serve(&mut self, token: IdPtr) -> Result {
         let Some(id) = self.ids.get_mut(&token) else { return Ok(()) };
         let pointer = id.pointer;
-        if let Some(listener) = &id.listener {
-            return listener.take()?.map_or(Ok(()), |(link, _)| self.admit(pointer, link));
-        }
         let Some(link) = &mut id.link else { return Ok(()) };
         let peer = link.addresses().1;
         match (link.news(), id.state) {
@@ -228,9 +260,6 @@ impl Manager {
         let (device, listener) = (self.device()?, self.id(pointer)?);
         let (mut ours, mut theirs) = link.addresses();
         let (named, options) = (listener.source.expect("it is bound").ip(), listener.options);
-        if options.only_ipv6 && named.is_ipv6() && ours.is_ipv4() {
-            return Ok(());
-        }
         if !named.is_unspecified() && named != ours.ip() {
             // Loopback stands in for the address that both sides know.
             theirs.set_ip(if theirs.ip() == ours.ip() { named } else { theirs.ip() });

@@ -80,6 +80,8 @@ pub struct Listener {
     /// The addresses at which it takes packets.
     desks: Mutex<HashMap<IpAddr, Desk>>,
     address: SocketAddr,
+    /// That one, and those that have been added.
+    served: Mutex<Vec<IpAddr>>,
     transport: Transport,
     device: Device,
 }
@@ -103,7 +105,7 @@ impl Listener {
                 tap: opening.tap.clone(),
             };
             sockets.watch(&office.requests)?;
-            let ((callers, desks), office) = (Default::default(), Arc::new(office));
+            let ((callers, desks, served), office) = (Default::default(), Arc::new(office));
             Ok(Self {
                 socket,
                 callers,
@@ -111,23 +113,31 @@ impl Listener {
                 sockets,
                 desks,
                 address,
+                served,
                 transport,
                 device: device.clone(),
             })
         };
         let this = open().map_err(|error| out_of_resources(LISTEN, "opening a socket", error))?;
-        for (ip, is_optional) in opening.doors().filter(|(ip, _)| this.serves(*ip)) {
-            let is_optional = is_optional && ip != address.ip();
-            this.take_packets_at(ip)
+        this.serve_too(ip).map(|()| this)
+    }
+
+    /// Takes the requests for `address` as well, which may be a wildcard.
+    pub fn serve_too(&self, address: IpAddr) -> Result<()> {
+        self.served.lock().unwrap().push(address);
+        for (ip, is_optional) in self.device.opening.doors().filter(|(ip, _)| self.serves(*ip)) {
+            let is_optional = is_optional && ip != address;
+            self.take_packets_at(ip)
                 .or_else(|error| if is_optional { Ok(()) } else { Err(error) })?;
         }
-        Ok(this)
+        Ok(())
     }
 
     fn serves(&self, ip: IpAddr) -> bool {
-        let ours = self.address.ip();
-        let is_any = ours.is_unspecified() && (ours.is_ipv6() || ip.is_ipv4());
-        ours == ip || (is_any && self.device.opening.addresses().contains(&ip))
+        self.served.lock().unwrap().iter().any(|ours| {
+            let is_any = ours.is_unspecified() && (ours.is_ipv6() || ip.is_ipv4());
+            *ours == ip || (is_any && self.device.opening.addresses().contains(&ip))
+        })
     }
 
     fn take_packets_at(&self, ip: IpAddr) -> Result<()> {
