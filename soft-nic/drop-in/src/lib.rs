@@ -14,7 +14,7 @@
 //! | `process` | State that a forked child starts afresh |
 //!
 //! A C caller vouches for its pointers, as the man pages have it. So the exported functions take
-//! references and [`object::Ptr`]s, which have the ABI of a pointer, and check only for null.
+//! references and `object::Ptr`s, which have the ABI of a pointer, and check only for null.
 //!
 //! Every child of the program loads this library, so nothing starts before the first call.
 
