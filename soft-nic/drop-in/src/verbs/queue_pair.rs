@@ -204,6 +204,9 @@ impl Object<Qp> {
             let what = "alternate paths, rate limits or resizing";
             return Err(unsupported(format_args!("{what}, and the mask has {left:#x}")));
         }
+        // perftest asks for as many reads as its peer takes. Having fewer in flight does no harm.
+        let most = self.pd.context.device.info().limits.max_rd_atomic;
+        changes.max_rd_atomic = changes.max_rd_atomic.map(|asked| asked.min(most));
         if changes.path.is_some() {
             changes.path = Some(address::path(self.pd.context.port(), &attr.ah_attr)?);
         }
