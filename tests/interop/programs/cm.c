@@ -68,6 +68,23 @@ static void a_port_with_no_listener_rejects(void) {
     EQUAL(EVENT(active, REJECTED)->status, 8);
 }
 
+static void a_listener_may_come_a_moment_late(void) {
+    struct timespec before, after;
+    listener = new_id(&passive, RDMA_PS_TCP);
+    OK(rdma_bind_addr(listener, address("127.0.0.1", 0)));
+    clock_gettime(CLOCK_MONOTONIC, &before);
+    dial("127.0.0.1", rdma_get_src_port(listener), NULL);
+    usleep(20000);
+    OK(rdma_listen(listener, 1));
+    clock_gettime(CLOCK_MONOTONIC, &after);
+    if (after.tv_sec - before.tv_sec + (after.tv_nsec - before.tv_nsec) / 1e9 > 0.2) {
+        puts("this process was held up for longer than the request is made again");
+        return;
+    }
+    accept_request();
+    EXPECT(active, ESTABLISHED);
+}
+
 static void a_port_has_one_holder_in_each_space(void) {
     __be16 port = listen_at("0.0.0.0", RDMA_PS_TCP);
     struct rdma_cm_id *second = new_id(&passive, RDMA_PS_TCP);
@@ -282,6 +299,7 @@ MAIN(CASE(private_data_goes_both_ways_up_to_its_limit),
      CASE(read_depths_are_seen_from_each_side),
      CASE(a_rejection_carries_private_data),
      CASE(a_port_with_no_listener_rejects),
+     CASE(a_listener_may_come_a_moment_late),
      CASE(a_port_has_one_holder_in_each_space),
      CASE(a_listener_can_return_to_its_port),
      CASE(reuseaddr_lets_ids_share_a_port),

@@ -7,13 +7,23 @@ use super::manager::{Device, Manager, manager};
 use crate::boundary::{Failure, Result, array, invalid, status};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{self, CONNECT, Call, Connection as _, Device as _, Offer};
-use ferroce_driver::{ErrorKind, QpAttributes, QpNumber, QpState, Transport, check_limit};
+use ferroce_driver::{Error, ErrorKind, QpAttributes, QpNumber, QpState, Transport, check_limit};
 use ferroce_soft_nic::{Connection, PortHold};
 use libc::c_int;
-use std::thread;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-const GRACE: Duration = Duration::from_millis(50);
+/// Programs tell their peer a port and only then listen on it, since resolving takes an adapter a
+/// while. So a request that finds no listener is made again for this long.
+const GRACE: Duration = Duration::from_millis(250);
+
+/// A request, as it would be made again.
+pub(super) struct Dialling {
+    since: Instant,
+    own: SocketAddr,
+    call: Call,
+    offer: Offer,
+}
 
 /// What the two sides have agreed on. It outlasts the connection.
 pub(super) struct Peer {
@@ -91,28 +101,6 @@ impl Id {
     }
 }
 
-/// Programs tell their peer a port and only then listen on it, since resolving takes an adapter a
-/// while. So a listener on this host gets a moment.
-fn dial(
-    device: &Device,
-    mut port: PortHold,
-    call: &Call,
-    offer: &Offer,
-) -> ferroce_driver::Result<Connection> {
-    let (start, own) = (Instant::now(), (call.from, port.number()).into());
-    loop {
-        match Connection::dial(&device.context.device, port, call, offer) {
-            Err(error)
-                if error.kind() == ErrorKind::ConnectionRefused && start.elapsed() < GRACE =>
-            {
-                thread::sleep(GRACE / 50);
-                port = PortHold::new(CONNECT, own, call.transport).or(Err(error))?;
-            }
-            result => return result,
-        }
-    }
-}
-
 fn most(device: &Device) -> Offer {
     let limits = &device.context.device.info().limits;
     let (max_rd_atomic, max_dest_rd_atomic) = (limits.max_rd_atomic, limits.max_dest_rd_atomic);
@@ -134,14 +122,32 @@ impl Manager {
         // A port that others share stays theirs.
         let port = self.release_port(pointer);
         let port = port.map_or_else(|| PortHold::new(CONNECT, (from, 0).into(), transport), Ok)?;
-        self.id(pointer)?.state = State::Connecting;
-        match dial(&device, port, &call, &offer) {
+        let (id, own) = (self.id(pointer)?, (from, port.number()).into());
+        id.state = State::Connecting;
+        id.dialling = Some(Dialling { since: Instant::now(), own, call, offer });
+        self.dial(pointer, Some(port))
+    }
+
+    /// Makes the request, from the same port each time.
+    pub(super) fn dial(&mut self, pointer: IdPtr, port: Option<PortHold>) -> Result {
+        let (device, id) = (self.device()?, self.id(pointer)?);
+        let Some(Dialling { own, call, offer, .. }) = &id.dialling else { return Ok(()) };
+        let port = port.map_or_else(|| PortHold::new(CONNECT, *own, call.transport), Ok);
+        match port.and_then(|port| Connection::dial(&device.context.device, port, call, offer)) {
             Ok(link) => self.adopt(pointer, link),
-            Err(error) => {
-                self.fail(pointer, error);
-                Ok(())
-            }
+            Err(error) => self.fail_or_dial_later(pointer, error),
         }
+    }
+
+    pub(super) fn fail_or_dial_later(&mut self, pointer: IdPtr, error: Error) -> Result {
+        let id = self.id(pointer)?;
+        let is_early = id.dialling.as_ref().is_some_and(|first| first.since.elapsed() < GRACE);
+        if is_early && error.kind() == ErrorKind::ConnectionRefused {
+            self.hang_up(pointer, State::Connecting);
+            return self.watcher.dial_later(pointer);
+        }
+        self.fail(pointer, error);
+        Ok(())
     }
 
     /// Says whether an event will follow.

@@ -1,7 +1,7 @@
 //! Identifiers: making, moving and destroying them, and their options.
 
 use super::channel::{Channel, ChannelPtr, Event};
-use super::connection::Peer;
+use super::connection::{Dialling, Peer};
 use super::manager::{Device, Manager, manager, settled};
 use super::multicast::Group;
 use super::port::PortName;
@@ -60,6 +60,7 @@ pub(super) struct Id {
     pub(super) record: Box<ibv_sa_path_rec>,
     /// Its connection takes that over.
     pub(super) port: Option<PortName>,
+    pub(super) dialling: Option<Dialling>,
     pub(super) link: Option<soft::Connection>,
     pub(super) peer: Option<Peer>,
     pub(super) groups: Vec<Group>,
@@ -139,6 +140,7 @@ impl Manager {
         ) = Default::default();
         let state = State::Idle;
         Ok(self.ids.entry(pointer).or_insert(Id {
+            dialling: None,
             pointer,
             channel,
             is_synchronous,

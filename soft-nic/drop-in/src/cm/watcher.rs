@@ -21,6 +21,8 @@ use std::{ptr, thread};
 
 /// From the end of a connection to `RDMA_CM_EVENT_TIMEWAIT_EXIT`, about as on RoCE.
 const TIME_WAIT: Duration = Duration::from_secs(1);
+/// Between two requests that find no listener.
+const REDIAL: Duration = Duration::from_millis(10);
 /// After a listener has failed to take a request, as for want of descriptors.
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -35,6 +37,7 @@ pub(super) struct Watcher {
     /// The thread starts with the first listener or connection.
     running: Option<Arc<(Epoll, EventFd)>>,
     time_waits: VecDeque<(Instant, IdPtr)>,
+    redials: VecDeque<(Instant, IdPtr)>,
 }
 
 /// Whose descriptor is readable. It may be gone by the time that is looked at.
@@ -70,6 +73,12 @@ impl Watcher {
         Ok(self.running.insert(running).0.add(fd, interest)?)
     }
 
+    pub(super) fn dial_later(&mut self, id: IdPtr) -> Result {
+        let running = self.running.clone().map_or_else(start, Ok)?;
+        self.redials.push_back((Instant::now() + REDIAL, id));
+        Ok(self.running.insert(running).1.write(1).map(drop)?)
+    }
+
     /// Closing a descriptor is not enough: a forked child may have a copy.
     pub(super) fn unwatch(&self, fd: &impl AsFd) {
         self.running.as_ref().map(|running| running.0.delete(fd));
@@ -77,6 +86,7 @@ impl Watcher {
 
     pub(super) fn forget(&mut self, id: &Id) {
         self.time_waits.retain(|(_, other)| *other != id.pointer);
+        self.redials.retain(|(_, other)| *other != id.pointer);
         id.link.as_ref().inspect(|link| self.unwatch(link));
     }
 }
@@ -132,16 +142,19 @@ fn describe(event: &mut Event, theirs: &Offer, private_data: &[u8]) {
 
 impl Manager {
     fn keep_time(&mut self) -> EpollTimeout {
-        while let Some((_, id)) =
-            self.watcher.time_waits.pop_front_if(|(due, _)| *due <= Instant::now())
-        {
+        let is_due = |(due, _): &mut (Instant, IdPtr)| *due <= Instant::now();
+        while let Some((_, id)) = self.watcher.time_waits.pop_front_if(is_due) {
             self.ids.get(&id).inspect(|id| id.tell(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0));
         }
-        let left = self
-            .watcher
-            .time_waits
-            .front()
-            .map(|(due, _)| due.saturating_duration_since(Instant::now()));
+        while let Some((_, id)) = self.watcher.redials.pop_front_if(is_due) {
+            if let Err(failure) = self.dial(id, None) {
+                let errno = failure.report("rdma_connect");
+                self.ids.get(&id).inspect(|id| id.tell(RDMA_CM_EVENT_CONNECT_ERROR, -errno));
+            }
+        }
+        let firsts = [&self.watcher.time_waits, &self.watcher.redials].map(VecDeque::front);
+        let next = firsts.into_iter().flatten().map(|(due, _)| due).min();
+        let left = next.map(|due| due.saturating_duration_since(Instant::now()));
         left.map(|left| left.as_millis() as u16 + 1).into()
     }
 
@@ -228,7 +241,8 @@ impl Manager {
             }
             (_, State::Connected) => self.end(pointer),
             (news, _) => {
-                self.fail(pointer, news.err().unwrap_or_else(|| contract::abandoned(peer)))
+                let error = news.err().unwrap_or_else(|| contract::abandoned(peer));
+                self.fail_or_dial_later(pointer, error)?
             }
         }
         Ok(())
