@@ -49,7 +49,10 @@ pub fn describe_at(addr: Option<IpAddr>) -> Result<DeviceInfo> {
             OPEN,
             format_args!("{addr} is not an address of this host"),
         )
-        .with_remedy(format_args!("the addresses are: {}", all.join(", "))));
+        .with_remedy(match all.is_empty() {
+            true => "it has none; bring an interface up".to_owned(),
+            false => format!("the addresses are: {}", all.join(", ")),
+        }));
     };
     let bytes = interface
         .mtu()
