@@ -28,6 +28,7 @@ mod roce;
 mod shared;
 mod spans;
 mod spin_lock;
+mod summed_copy;
 mod wire;
 mod wishes;
 

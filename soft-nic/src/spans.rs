@@ -1,6 +1,8 @@
 //! Checked runs of this process's memory, and the copies into and out of them.
 
 use crate::limits::SGES;
+use crate::roce::Payload;
+use crate::summed_copy;
 use arrayvec::ArrayVec;
 use std::ptr;
 use std::sync::atomic::Ordering::Release;
@@ -39,6 +41,23 @@ impl Spans {
             offset = offset.saturating_sub(run);
             length -= taken;
         }
+    }
+
+    /// Gives a packet its payload, from `offset` on.
+    ///
+    /// # Safety
+    /// As for [`Local::gather`].
+    #[inline]
+    pub(crate) unsafe fn fill(&self, offset: usize, into: &mut Payload<'_>) {
+        let (length, mut filled) = (into.bytes.len(), 0);
+        // SAFETY: passed on from the caller. A sink offers its sum only for a length that suits.
+        self.visit(offset, length, |from, run| unsafe {
+            match into.sum_before.filter(|_| run == length) {
+                Some(sum) => into.sum_after = Some(summed_copy::copy(sum, from, into.bytes)),
+                None => copy(from, into.bytes[filled..].as_mut_ptr(), run),
+            }
+            filled += run;
+        });
     }
 }
 

@@ -9,10 +9,10 @@ use super::step::Step;
 use crate::cache::prefetch_next_packet;
 use crate::completion::Driver;
 use crate::fault::Fault;
-use crate::roce::Sink;
 use crate::roce::packet::{Answer, Header};
 use crate::roce::requester::{Requester, Requests, Work};
 use crate::roce::tally::Count;
+use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Spans};
 use crate::wire::Wire;
 use crate::wire::inbound::Packet;
@@ -45,12 +45,14 @@ impl Waiting<'_> {
 
 impl Requests for Waiting<'_> {
     #[inline(always)]
-    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), Fault> {
+    fn gather(&mut self, index: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
         let mut spans = Spans::default();
         self.find(index, &mut spans)?;
         // SAFETY: the spans stay registered while the send queue's lock is held.
-        unsafe { spans.gather(offset as usize, into.as_mut_ptr(), into.len()) };
-        look_ahead(&spans, offset, into.len(), false);
+        unsafe { spans.fill(offset as usize, into) };
+        if into.sum_after.is_none() {
+            look_ahead(&spans, offset, into.bytes.len(), false);
+        }
         Ok(())
     }
 
@@ -93,7 +95,7 @@ impl Sink for Lazy<'_> {
         &mut self,
         header: &Header,
         length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let batch = self.batch.get_or_insert_with(|| self.wire.lend_batch());
         batch.to(self.wire, self.route).send(header, length, fill)

@@ -1,6 +1,5 @@
 //! What the fuzzers run: any bytes go through the parsers, and on into the state machines.
 
-use super::Sink;
 use super::cm::exchange::{Exchange, answer_for_nobody};
 use super::cm::message::{self, Found, Message, Reply};
 use super::icrc::{Envelope, Icrc};
@@ -9,6 +8,7 @@ use super::packet::Header;
 use super::requester::{Requester, Requests, Work};
 use super::responder::{Responder, Target};
 use super::tally::Count;
+use super::{Payload, Sink};
 use crate::fault::{Cause, Fault};
 use crate::piece::{Piece, Refusal};
 use ferroce_driver::{Mtu, Opcode, Psn, QpAttributes, SendFlags, Transport};
@@ -23,10 +23,10 @@ impl Sink for Checked {
         &mut self,
         header: &Header,
         length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut packet = vec![0; header.packet_bytes(length)];
-        fill(header.encode(length, &mut packet))?;
+        fill(&mut header.encode(length, &mut packet).into())?;
         assert_eq!(Header::parse(&packet).map(|(_, payload)| payload.len()), Some(length));
         Ok(())
     }
@@ -66,8 +66,8 @@ impl Target for Host {
 }
 
 impl Requests for Host {
-    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), Fault> {
-        assert!(offset as usize + into.len() <= self.lengths[index] as usize);
+    fn gather(&mut self, index: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
+        assert!(offset as usize + into.bytes.len() <= self.lengths[index] as usize);
         Ok(())
     }
 

@@ -39,6 +39,12 @@ impl Icrc {
     #[inline]
     pub(crate) fn seal(&mut self, envelope: &Envelope, id: u16, packet: &mut [u8]) {
         let sum = self.compute(envelope, id, packet);
+        Self::seal_with(sum, packet);
+    }
+
+    /// The same, with the sum of all before them.
+    #[inline]
+    pub(crate) fn seal_with(sum: u32, packet: &mut [u8]) {
         *packet.last_chunk_mut().expect("it has room for an ICRC") = sum.to_le_bytes();
     }
 
@@ -67,15 +73,28 @@ impl Icrc {
 
     #[inline]
     fn compute(&mut self, envelope: &Envelope, id: u16, packet: &mut [u8]) -> u32 {
-        if self.length != packet.len() || self.envelope != *envelope {
-            self.start(envelope, packet.len());
+        let length = packet.len();
+        self.sum(envelope, id, length, &mut packet[..length - ICRC_BYTES])
+    }
+
+    /// The sum up to the end of `front`, which starts a packet of `length` bytes.
+    #[inline]
+    pub(crate) fn sum(
+        &mut self,
+        envelope: &Envelope,
+        id: u16,
+        length: usize,
+        front: &mut [u8],
+    ) -> u32 {
+        if self.length != length || self.envelope != *envelope {
+            self.start(envelope, length);
         }
         let [high, low] = if envelope.from.is_ipv4() { id.to_be_bytes() } else { [0; 2] };
         let of_id = ID_BYTES[0][usize::from(high)] ^ ID_BYTES[1][usize::from(low)];
         let mut hasher = Hasher::new_with_initial(self.sum ^ of_id);
-        let variant = std::mem::replace(&mut packet[VARIANT_BYTE], 0xff);
-        hasher.update(&packet[..packet.len() - ICRC_BYTES]);
-        packet[VARIANT_BYTE] = variant;
+        let variant = std::mem::replace(&mut front[VARIANT_BYTE], 0xff);
+        hasher.update(front);
+        front[VARIANT_BYTE] = variant;
         hasher.finalize()
     }
 
@@ -124,6 +143,15 @@ const fn multiply(mut a: u32, b: u32) -> u32 {
         bit >>= 1;
     }
     product
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) const fn power_of_x(exponent: usize) -> u32 {
+    if exponent == 0 {
+        return ONE;
+    }
+    let root = power_of_x(exponent / 2);
+    multiply(multiply(root, root), ONE >> (exponent % 2))
 }
 
 const fn powers<const N: usize>(base: u32) -> [u32; N] {

@@ -36,6 +36,22 @@ use tally::Count;
 /// The UDP port that every packet goes to.
 pub(crate) const PORT: u16 = 4791;
 
+/// The place of a packet's payload.
+pub(crate) struct Payload<'a> {
+    pub(crate) bytes: &'a mut [u8],
+    /// The ICRC up to here, if whoever fills the place may carry that on.
+    pub(crate) sum_before: Option<u32>,
+    /// Where that has led.
+    pub(crate) sum_after: Option<u32>,
+}
+
+impl<'a> From<&'a mut [u8]> for Payload<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { bytes, sum_before: None, sum_after: None }
+    }
+}
+
 /// Where a state machine puts its packets.
 pub(crate) trait Sink {
     /// Sends a packet with `length` bytes of payload, unless `fill` fails to provide them.
@@ -43,7 +59,7 @@ pub(crate) trait Sink {
         &mut self,
         header: &Header,
         length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E>;
 
     fn count(&mut self, what: Count);

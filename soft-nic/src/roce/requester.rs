@@ -7,7 +7,7 @@ use super::opcode::Code;
 use super::pace::{RoundTrip, Window};
 use super::packet::Header;
 use super::tally::Count;
-use super::{Sink, packets};
+use super::{Payload, Sink, packets};
 use crate::fault::{Cause, Fault};
 use ferroce_driver::timers::ack_timeout;
 use ferroce_driver::{Opcode, Psn, QpAttributes, QpNumber, SendFlags, Status, Transport};
@@ -37,7 +37,7 @@ pub(crate) struct Work {
 /// The requests behind a requester. The first is the oldest that has not ended.
 pub(crate) trait Requests {
     /// Reads a request's memory.
-    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), Fault>;
+    fn gather(&mut self, index: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault>;
     /// Writes to the first one's.
     fn scatter(&mut self, offset: u32, from: &[u8]) -> Result<(), Fault>;
     /// The first one has succeeded.

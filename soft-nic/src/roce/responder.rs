@@ -313,7 +313,7 @@ impl Responder {
             } else {
                 let code = Code::of_read_response(piece.offset == 0, is_done);
                 let header = self.answer(code, psn, Syndrome::ACK);
-                match sink.send(&header, bytes as usize, |into| target.fetch(&piece, into)) {
+                match sink.send(&header, bytes as usize, |into| target.fetch(&piece, into.bytes)) {
                     Ok(()) => {}
                     // This may be a stray copy of a read that ended before its key did.
                     Err(refusal) if is_replay => {

@@ -182,7 +182,7 @@ pub(crate) unsafe fn send_datagram(
     };
     let Ok(()) = sink.send::<Infallible>(&header, payload.len(), |into| {
         // SAFETY: passed on from the caller.
-        unsafe { payload.gather(0, into.as_mut_ptr(), into.len()) };
+        unsafe { payload.fill(0, into) };
         Ok(())
     });
 }

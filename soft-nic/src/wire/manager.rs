@@ -10,13 +10,13 @@ use crate::completion::EventQueue;
 use crate::nic::peer::Identity;
 use crate::opening::is_here;
 use crate::os::Socket;
-use crate::roce::Sink;
 use crate::roce::cm::exchange::{Exchange, Notice, State, answer_for_nobody};
 use crate::roce::cm::message::{Body, Message, Reject, about, padded, reason};
 use crate::roce::cm::{QKEY, QP};
 use crate::roce::opcode::Code;
 use crate::roce::packet::Header;
 use crate::roce::tally::Count;
+use crate::roce::{Payload, Sink};
 use ferroce_driver::{GlobalRoute, Mtu, Opcode, Transport};
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -89,8 +89,8 @@ pub(super) fn header(psn: u32) -> Header {
 fn send(wire: &Wire, route: &Arc<Route>, psn: &mut u32, message: &Message) {
     *psn = psn.wrapping_add(1);
     let bytes = message.encode();
-    let fill = |into: &mut [u8]| {
-        into.copy_from_slice(&bytes);
+    let fill = |into: &mut Payload<'_>| {
+        into.bytes.copy_from_slice(&bytes);
         Ok::<_, Infallible>(())
     };
     let Ok(()) =

@@ -5,10 +5,11 @@ use super::inbound::Arrival;
 use super::port::Route;
 use crate::limits::slot_of;
 use crate::os::DATAGRAM_BYTES;
-use crate::roce::Sink;
 use crate::roce::icrc::Icrc;
-use crate::roce::packet::Header;
+use crate::roce::packet::{Header, ICRC_BYTES};
 use crate::roce::tally::Count;
+use crate::roce::{Payload, Sink};
+use crate::summed_copy;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -95,7 +96,7 @@ impl Sink for Outlet<'_> {
         &mut self,
         header: &Header,
         length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let (Self { batch, wire, route }, slot) = (self, slot_of(header.dest_qp));
         let bytes = header.packet_bytes(length);
@@ -113,8 +114,17 @@ impl Sink for Outlet<'_> {
             batch.segment = bytes;
         }
         let (packet, id) = (&mut batch.bytes[batch.used..][..bytes], batch.packets as u16);
-        fill(header.encode(length, packet))?;
-        batch.icrc.seal(&route.envelope, id, packet);
+        let mut payload = Payload::from(header.encode(length, packet));
+        if summed_copy::takes(length) {
+            let (front, rest) = packet.split_at_mut(bytes - ICRC_BYTES - length);
+            let sum_before = Some(batch.icrc.sum(&route.envelope, id, bytes, front));
+            payload = Payload { sum_before, ..Payload::from(&mut rest[..length]) };
+        }
+        fill(&mut payload)?;
+        match payload.sum_after {
+            Some(sum) => Icrc::seal_with(sum, packet),
+            None => batch.icrc.seal(&route.envelope, id, packet),
+        }
         if let Some(tap) = route.tap.as_ref().filter(|tap| tap.is_busy()) {
             if !tap.lets_out(wire, route, packet) {
                 return Ok(());

@@ -1,12 +1,12 @@
 //! The connection manager on a bad network, on virtual time.
 
 use super::simulation::{Link, any_faults};
-use crate::roce::Sink;
 use crate::roce::cm::exchange::{Exchange, Notice, State, answer_for_nobody};
 use crate::roce::cm::message::{self, Body, Found, Lookup, Message, Reply, Request, padded};
 use crate::roce::faults::Faults;
 use crate::roce::opcode::Code;
 use crate::roce::packet::Header;
+use crate::roce::{Payload, Sink};
 use ferroce_driver::QpNumber;
 use std::time::{Duration, Instant};
 
@@ -19,8 +19,8 @@ enum Answer {
 
 fn send(link: &mut Link, message: Option<Message>) {
     let Some(message) = message else { return };
-    let fill = |into: &mut [u8]| {
-        into.copy_from_slice(&message.encode());
+    let fill = |into: &mut Payload<'_>| {
+        into.bytes.copy_from_slice(&message.encode());
         Ok::<_, ()>(())
     };
     link.send(&Header::new(Code(0x64), QpNumber(1), 0), message::BYTES, fill).unwrap();

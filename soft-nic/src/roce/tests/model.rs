@@ -2,6 +2,7 @@
 
 use crate::fault::{Cause, Fault};
 use crate::piece::{Piece, Refusal};
+use crate::roce::Payload;
 use crate::roce::requester::{Requests, Work};
 use crate::roce::responder::Target;
 use ferroce_driver::{Opcode, SendFlags, Status};
@@ -139,8 +140,8 @@ pub(super) struct Requesting {
 }
 
 impl Requests for Requesting {
-    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), Fault> {
-        into.copy_from_slice(&self.posted[index].data[offset as usize..][..into.len()]);
+    fn gather(&mut self, index: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
+        into.bytes.copy_from_slice(&self.posted[index].data[offset as usize..][..into.bytes.len()]);
         Ok(())
     }
 

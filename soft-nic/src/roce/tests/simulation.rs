@@ -10,7 +10,7 @@ use crate::roce::packet::Header;
 use crate::roce::requester::Requester;
 use crate::roce::responder::Responder;
 use crate::roce::tally::Count;
-use crate::roce::{Sink, packets};
+use crate::roce::{Payload, Sink, packets};
 use ferroce_driver::{Mtu, Opcode, Psn, QpAttributes, Status, Transport};
 use std::time::{Duration, Instant};
 
@@ -51,10 +51,10 @@ impl Sink for Link {
         &mut self,
         header: &Header,
         length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut packet = vec![0; header.packet_bytes(length)];
-        fill(header.encode(length, &mut packet))?;
+        fill(&mut header.encode(length, &mut packet).into())?;
         self.sent += 1;
         self.icrc.seal(&self.envelope, self.sent as u16, &mut packet);
         assert!(!self.injector.admit(self.now, &(), &mut packet, |_| {}));
