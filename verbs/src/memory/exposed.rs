@@ -3,7 +3,7 @@
 use super::registration::{Piece, RegisterError};
 use super::{RemoteSlice, within};
 use crate::ProtectionDomain;
-use ferroce_driver::{Access, Result};
+use ferroce_driver::{Access, Result, Sge};
 use std::ops::RangeBounds;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
@@ -83,6 +83,12 @@ impl ExposedMemory {
         RemoteSlice::new(self.piece.iova(), self.len(), self.piece.registration.region.rkey())
     }
 
+    /// Its name as the local side of a [raw](crate::raw) request. The length stops at `u32::MAX`.
+    #[inline]
+    pub fn sge(&self) -> Sge {
+        self.piece.sge()
+    }
+
     /// Copies out the bytes from `offset` on, to fill `into`.
     ///
     /// # Panics
@@ -156,6 +162,7 @@ impl ExposedMemory {
 
     /// Its first byte. Using the pointer is sound only while no peer or request writes the bytes
     /// that are read, and none touches the bytes that are written.
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.piece.start.as_ptr()
     }

@@ -1,0 +1,97 @@
+//! The datagrams between ranks. They may be lost, repeated and reordered.
+
+use crate::{Error, ErrorKind};
+use ferroce::QpAddress;
+
+/// Why a rank counts as failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Why {
+    Silent,
+    Left,
+    Disconnected,
+    Broken,
+}
+
+impl Why {
+    pub(crate) fn error(self, rank: usize) -> Error {
+        let cause = match self {
+            Self::Silent => "has stopped answering: it is dead, suspended or cut off",
+            Self::Left => "has left the job without finishing it",
+            Self::Disconnected => "has failed: a connection to it broke",
+            Self::Broken => "has failed: its device gave an error",
+        };
+        Error::new(ErrorKind::RankFailed, format_args!("rank {rank} {cause}")).blaming(rank)
+    }
+}
+
+/// One end of a connection between two endpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hello {
+    pub(crate) from_endpoint: u8,
+    pub(crate) to_endpoint: u8,
+    pub(crate) lane: u8,
+    /// Whether the sender's queue pair takes requests already.
+    pub(crate) is_connected: bool,
+    pub(crate) wants_answer: bool,
+    pub(crate) address: QpAddress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Note {
+    Ping,
+    Pong,
+    Failed(usize, Why),
+    /// The answer to `Failed`.
+    Noted(usize),
+    Hello(Hello),
+}
+
+impl Note {
+    /// No note is longer.
+    pub(crate) const BYTES: usize = 64;
+
+    pub(crate) fn encode(self, from: usize) -> Vec<u8> {
+        let word = |rank: usize| (rank as u32).to_le_bytes();
+        let body = match self {
+            Self::Ping => vec![0],
+            Self::Pong => vec![1],
+            Self::Failed(rank, why) => [&[2, why as u8][..], &word(rank)].concat(),
+            Self::Noted(rank) => [&[3][..], &word(rank)].concat(),
+            Self::Hello(hello) => {
+                let mut bytes = vec![4, hello.from_endpoint, hello.to_endpoint, hello.lane];
+                bytes.extend([hello.is_connected, hello.wants_answer].map(u8::from));
+                [bytes, hello.address.to_bytes()].concat()
+            }
+        };
+        [&word(from)[..], &body].concat()
+    }
+
+    /// The sender and the note, if they are of a job of `size` ranks.
+    pub(crate) fn decode(bytes: &[u8], size: usize) -> Option<(usize, Self)> {
+        let rank = |word: &[u8]| {
+            Some(u32::from_le_bytes(word.try_into().ok()?) as usize).filter(|rank| *rank < size)
+        };
+        let (from, body) = bytes.split_at_checked(4)?;
+        let note = match *body {
+            [0] => Self::Ping,
+            [1] => Self::Pong,
+            [2, why, ref word @ ..] => {
+                let whys = [Why::Silent, Why::Left, Why::Disconnected, Why::Broken];
+                Self::Failed(rank(word)?, *whys.get(usize::from(why))?)
+            }
+            [3, ref word @ ..] => Self::Noted(rank(word)?),
+            [4, from_endpoint, to_endpoint, lane, connected, asks, ref address @ ..] => {
+                Self::Hello(Hello {
+                    from_endpoint,
+                    to_endpoint,
+                    lane,
+                    is_connected: connected != 0,
+                    wants_answer: asks != 0,
+                    address: QpAddress::from_bytes(address).ok()?,
+                })
+            }
+            _ => return None,
+        };
+        Some((rank(from)?, note))
+    }
+}

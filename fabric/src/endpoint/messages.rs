@@ -1,0 +1,180 @@
+//! Tagged messages, and calls of handlers.
+
+use super::issue::Borrowed;
+use crate::engine::{Context, Header, Kind, OpId, PAYLOAD_BYTES, SENT, UNBOUNDED, Wanted};
+use crate::memory::{Local, Shape};
+use crate::station::Turn;
+use crate::{Address, Element, Endpoint, Envelope, Error, ErrorKind, Posted, Result, Sink, Source};
+use ferroce::Access;
+
+const SEND: &str = "send";
+const RECEIVE: &str = "receive";
+const CALL: &str = "call the handler";
+
+impl Endpoint {
+    /// Sends a message to a rank, or to a `(rank, endpoint)`.
+    ///
+    /// Up to 8 KiB travel at once, and have completed when they have arrived. A larger message
+    /// completes when it has been received. Those of one sender are matched in order.
+    #[inline]
+    pub fn send<T: Element>(
+        &mut self,
+        to: impl Into<Address>,
+        tag: u64,
+        from: impl Source<T>,
+    ) -> Result<Posted<'_, ()>> {
+        let started =
+            self.station.turn().send(SEND, Context::Program, to.into(), tag, &from.side().0);
+        self.posted(SEND, started.map(drop), drop)
+    }
+
+    /// Receives the first message to this endpoint that is from that rank and has that tag. `None`
+    /// matches any. The message may be shorter than `into`.
+    ///
+    /// A rank's failure fails the receives for any rank that are waiting, or else the next.
+    #[inline]
+    pub fn receive<T: Element>(
+        &mut self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u64>>,
+        into: impl Sink<T>,
+    ) -> Result<Posted<'_, Envelope>> {
+        let (mut turn, into) = (self.station.turn(), into.side().0);
+        let op = turn.receive(RECEIVE, Context::Program, from.into(), tag.into(), &into);
+        let started = op.and_then(|op| turn.fill(op, &into));
+        drop(turn);
+        self.posted(RECEIVE, started, |outcome| outcome.envelope.expect("it has been matched"))
+    }
+
+    /// Has `handler` serve the [calls](Self::call) of `id` to this endpoint, in place of any other.
+    /// It gets the caller and the payload, and returns an answer of up to 8 KiB.
+    ///
+    /// It runs on whichever thread drives the endpoint, which does nothing else meanwhile. So it
+    /// must not use the endpoint, or wait for it. A panic in it fails that call only.
+    pub fn handle(
+        &mut self,
+        id: u32,
+        handler: impl FnMut(Address, &[u8]) -> Vec<u8> + Send + 'static,
+    ) {
+        let replaced = self.station.turn().target.handlers.insert(id, Box::new(handler));
+        drop(replaced);
+    }
+
+    /// An active message: runs a peer's [handler](Self::handle) on up to 8 KiB, and gives its answer.
+    pub fn call(
+        &mut self,
+        to: impl Into<Address>,
+        id: u32,
+        payload: &[u8],
+    ) -> Result<Posted<'_, Vec<u8>>> {
+        let started = if payload.len() <= PAYLOAD_BYTES {
+            self.station.turn().request(
+                CALL,
+                SENT,
+                to.into(),
+                Header::new(Kind::Call, id, 0),
+                payload,
+            )
+        } else {
+            let cause = format_args!(
+                "the payload has {} bytes, above the limit of {PAYLOAD_BYTES}",
+                payload.len()
+            );
+            Err(Error::new(ErrorKind::LimitExceeded, cause))
+        };
+        self.posted(CALL, started.map(drop), |outcome| outcome.data.into_vec())
+    }
+}
+
+impl Turn<'_> {
+    /// Starts an operation of one message, which ends when the peer has handled that.
+    pub(super) fn request(
+        &mut self,
+        name: &'static str,
+        tally: u32,
+        to: Address,
+        header: Header,
+        payload: &[u8],
+    ) -> Result<OpId> {
+        let link = self.reach(to)?;
+        self.expect(to.rank, |engine| engine.has_credit(link))?;
+        let op = self.operations.begin(name, tally, to.rank);
+        self.ask(link, header, (op, 0), payload.len(), |bytes| bytes.copy_from_slice(payload));
+        self.operations.end_part(op);
+        Ok(op)
+    }
+
+    #[inline(always)]
+    pub(super) fn send(
+        &mut self,
+        name: &'static str,
+        context: Context,
+        to: Address,
+        tag: u64,
+        from: &Borrowed<'_>,
+    ) -> Result<OpId> {
+        self.admit(from)?;
+        if from.len() > PAYLOAD_BYTES {
+            return self.send_large(name, context, to, tag, from);
+        }
+        let link = self.reach(to)?;
+        if !self.has_credit(link) {
+            self.expect(to.rank, |engine| engine.has_credit(link))?;
+        }
+        let (op, header) = (
+            self.operations.begin(name, SENT, to.rank),
+            Header::new(Kind::Eager, context as u32, tag),
+        );
+        self.tell(link, header, Some(op), from.len(), |payload| from.read(0, payload));
+        Ok(op)
+    }
+
+    #[inline(never)]
+    fn send_large(
+        &mut self,
+        name: &'static str,
+        context: Context,
+        to: Address,
+        tag: u64,
+        from: &Borrowed<'_>,
+    ) -> Result<OpId> {
+        let (link, length) = (self.reach(to)?, from.len());
+        let lanes = self.widen(link, |_| to, length)?;
+        let is_in_place = matches!(from, Borrowed::Array { shape, .. } if shape.is_solid(length));
+        let local = if is_in_place { from.keep() } else { self.copy(from)? };
+        self.expect(to.rank, |engine| engine.has_credit(link))?;
+        let op = self.operations.begin(name, UNBOUNDED, to.rank);
+        (self.operations[op].local, self.operations[op].has_spare) = (local, !is_in_place);
+        self.offer(link, op, context, tag, lanes);
+        Ok(op)
+    }
+
+    /// With a copy, the call need not wait for the receiver, who may be sending too.
+    fn copy(&mut self, from: &Borrowed<'_>) -> Result<Local> {
+        let (length, job) = (from.len(), self.roster.job);
+        let spare = self.operations.take_spare(length);
+        let memory =
+            spare.or_else(|size| self.roster.pd.expose(Access::REMOTE_READ).allocate(size))?;
+        // SAFETY: it has that many bytes, and no operation has it.
+        from.read(0, unsafe { std::slice::from_raw_parts_mut(memory.as_ptr(), length) });
+        Ok(Local::Array { memory, job, offset: 0, length, shape: Shape::SOLID })
+    }
+
+    /// If `into` is a slice, the caller must wait for the operation.
+    #[inline(always)]
+    pub(super) fn receive(
+        &mut self,
+        name: &'static str,
+        context: Context,
+        rank: Option<usize>,
+        tag: Option<u64>,
+        into: &Borrowed<'_>,
+    ) -> Result<OpId> {
+        self.admit(into)?;
+        rank.map(|rank| self.roster.member(rank)).transpose()?;
+        let op = self.operations.begin(name, UNBOUNDED, rank.unwrap_or(usize::MAX));
+        self.operations[op].local = into.keep();
+        self.want(context, Wanted { op, rank, tag });
+        Ok(op)
+    }
+}

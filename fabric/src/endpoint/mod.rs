@@ -1,0 +1,194 @@
+//! A thread's way to the other ranks.
+
+mod atomics;
+mod collectives;
+mod issue;
+mod messages;
+mod one_sided;
+mod windows;
+
+pub use windows::Lock;
+
+use crate::completion::Count;
+use crate::engine::Outcome;
+use crate::station::Station;
+use crate::{Completion, Counter, Error, Posted, Request, Result};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Duration;
+
+/// An endpoint of a rank. A rank alone stands for its endpoint 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Address {
+    /// The rank.
+    pub rank: usize,
+    /// The endpoint's [index](Endpoint::index).
+    pub endpoint: usize,
+}
+
+impl From<usize> for Address {
+    #[inline]
+    fn from(rank: usize) -> Self {
+        Self { rank, endpoint: 0 }
+    }
+}
+
+impl From<(usize, usize)> for Address {
+    #[inline]
+    fn from((rank, endpoint): (usize, usize)) -> Self {
+        Self { rank, endpoint }
+    }
+}
+
+/// One thread's share of the lanes, from [`Job::endpoint`](crate::Job::endpoint). It shares no lock
+/// with the others.
+///
+/// A call that starts an operation waits only for its first connection to the peer, and for room.
+/// When it is dropped its operations go on, and the job can hand it out again.
+pub struct Endpoint {
+    pub(crate) station: Arc<Station>,
+    pub(crate) stations: Arc<[Arc<Station>]>,
+    pub(crate) address: Address,
+}
+
+impl Endpoint {
+    /// The rank that it belongs to.
+    pub fn rank(&self) -> usize {
+        self.address.rank
+    }
+
+    /// Which of the rank's endpoints it is.
+    pub fn index(&self) -> usize {
+        self.address.endpoint
+    }
+
+    /// How many lanes it stripes a large transfer over.
+    pub fn lanes(&self) -> usize {
+        self.station.turn().lanes
+    }
+
+    /// How many queue pairs it has made so far, for its own use or a peer's.
+    pub fn connections(&self) -> usize {
+        self.station.turn().connections()
+    }
+
+    /// The bytes that it has put, got, and read of large messages, on each of its lanes.
+    pub fn bytes_by_lane(&self) -> Vec<u64> {
+        self.station.turn().bytes_by_lane()
+    }
+
+    /// Does what is due, without waiting, and says whether there was anything. With
+    /// [manual](crate::Progress::Manual) progress, peers depend on this or on any call that waits.
+    pub fn poll(&mut self) -> bool {
+        self.station.turn().step()
+    }
+
+    /// Waits until the request's operation has ended.
+    ///
+    /// # Panics
+    /// If the request is another endpoint's.
+    #[track_caller]
+    pub fn wait<R>(&mut self, mut request: Request<R>) -> Result<R> {
+        self.own(&request.station, "request");
+        let op = request.op.take().ok_or_else(Error::ended)?;
+        self.station.turn().conclude(op).map(request.read)
+    }
+
+    /// Waits for up to `timeout`, and says whether [`wait`](Self::wait) would return at once.
+    ///
+    /// # Panics
+    /// If the request is another endpoint's.
+    #[track_caller]
+    pub fn test<R>(&mut self, request: &Request<R>, timeout: Duration) -> bool {
+        self.own(&request.station, "request");
+        request.op.is_none_or(|op| {
+            self.station.turn().wait_for(timeout, |engine| engine.operations.has_ended(op))
+        })
+    }
+
+    /// The oldest end of an operation that was [sent to the queue](Posted::to_queue), waiting for up
+    /// to `timeout` for one.
+    pub fn next_completion(&mut self, timeout: Duration) -> Option<Completion> {
+        let mut turn = self.station.turn();
+        if turn.operations.queue.is_empty() {
+            turn.wait_for(timeout, |engine| {
+                !engine.operations.queue.is_empty() || engine.has_ended()
+            });
+        }
+        turn.operations.queue.pop_front()
+    }
+
+    /// A new counter for [its operations](Posted::to_counter).
+    pub fn counter(&self) -> Counter {
+        Counter { count: Arc::new(Count::default()), station: self.station.clone() }
+    }
+
+    /// Waits until `count` of the counter's operations have succeeded, or one has failed.
+    ///
+    /// # Panics
+    /// If the counter is another endpoint's.
+    #[track_caller]
+    pub fn wait_counter(&mut self, counter: &Counter, count: u64) -> Result<()> {
+        self.own(&counter.station, "counter");
+        let given = counter.count.given.load(Relaxed);
+        if count > given {
+            let cause =
+                format_args!("it has been given {given} operations, and would never reach {count}");
+            return Err(Error::invalid(cause).during("wait for the counter"));
+        }
+        self.station.turn().wait(|_| counter.succeeded() >= count || counter.failed() > 0);
+        counter.check()
+    }
+
+    /// A fence for just the operations that `work` starts. It returns when they have completed, with
+    /// the first failure among them, while earlier ones may still be in flight.
+    ///
+    /// If `work` fails or panics, its operations are left to go on.
+    pub fn scope<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        struct Open(Option<Arc<Station>>);
+
+        impl Drop for Open {
+            fn drop(&mut self) {
+                self.0.iter().for_each(|station| _ = station.turn().operations.close_scope());
+            }
+        }
+
+        self.station.turn().operations.scopes.push(Default::default());
+        let mut open = Open(Some(self.station.clone()));
+        let result = work(self)?;
+        let station = open.0.take().expect("it has just been put there");
+        let mut turn = station.turn();
+        turn.wait(|engine| engine.operations.scopes.last().is_none_or(|scope| scope.pending == 0));
+        turn.operations.close_scope().map(|()| result)
+    }
+
+    #[track_caller]
+    pub(crate) fn own(&self, station: &Arc<Station>, what: &str) {
+        assert!(Arc::ptr_eq(station, &self.station), "the {what} is another endpoint's");
+    }
+
+    /// The handle of the operation that has just been started, or its error.
+    #[inline(always)]
+    fn posted<R>(
+        &mut self,
+        name: &'static str,
+        started: Result<()>,
+        read: fn(Outcome) -> R,
+    ) -> Result<Posted<'_, R>> {
+        started.map(|()| Posted { endpoint: self, read }).map_err(|error| error.during(name))
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.station.is_taken.store(false, Release);
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({} of rank {})", self.index(), self.rank())
+    }
+}

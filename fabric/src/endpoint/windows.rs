@@ -1,0 +1,177 @@
+//! Making windows, and the calls that order their use: flushes, fences and locks.
+
+use crate::engine::{FIRST_WINDOW, Header, Hosted, Kind};
+use crate::memory::Share;
+use crate::memory::reduction::reduce;
+use crate::station::Turn;
+use crate::{Array, Element, Endpoint, Error, ErrorKind, Op, Result, Window};
+use ferroce::{Access, RemoteKey, RemoteSlice};
+use std::sync::Arc;
+
+const CREATE: &str = "create the window";
+const LOCK: &str = "take the lock";
+const UNLOCK: &str = "release the lock";
+
+/// How a lock is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Lock {
+    /// Together with any others that share it.
+    Shared,
+    /// Alone.
+    Exclusive,
+}
+
+impl Endpoint {
+    /// Makes a window in which this rank has `len` zeroed elements. Endpoint 0 of every rank must
+    /// call it, with one type. The lengths may differ, and may be zero.
+    pub fn window<T: Element>(&mut self, len: usize) -> Result<Window<T>> {
+        if self.index() != 0 {
+            let cause =
+                format_args!("this is endpoint {}; endpoint 0 makes windows for all", self.index());
+            return Err(Error::invalid(cause).during(CREATE));
+        }
+        let (mut turn, token) = (self.station.turn(), Arc::new(()));
+        let id = turn.free_windows()?;
+        let local =
+            Array::<T>::allocate(&turn.roster, len, Access::REMOTE_READ | Access::REMOTE_WRITE);
+        // It must be there before any peer can leave this call.
+        turn.target.windows[id] = (local.as_ref().ok())
+            .map(|local| Hosted::new(local.memory.clone(), reduce::<T>, Arc::downgrade(&token)));
+        let parts = turn.trade_parts(local.as_ref().ok());
+        let local = local.map_err(|error| error.during(CREATE))?;
+        let share = Share { id: id as u32, parts: parts?, token, stations: self.stations.clone() };
+        Ok(Window { share: Arc::new(share), local })
+    }
+
+    /// Waits until this endpoint's operations on the window at `rank` have completed.
+    #[inline]
+    pub fn flush<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
+        self.station.turn().flush(window, rank).map_err(|error| error.during("flush"))
+    }
+
+    /// Waits until all of this endpoint's operations on the window have completed.
+    #[inline]
+    pub fn flush_all<T: Element>(&mut self, window: &Window<T>) -> Result<()> {
+        let (mut turn, id) = (self.station.turn(), window.share.id);
+        turn.admit_job(window.local.job, "window").map_err(|error| error.during("flush"))?;
+        turn.operations.let_go();
+        turn.wait(|engine| engine.operations.tally(id).pending == 0);
+        turn.operations.tally(id).failure.take().map_or(Ok(()), Err)
+    }
+
+    /// [`flush_all`](Self::flush_all), and then a [`barrier`](Self::barrier): when it returns, what
+    /// any rank did to the window before it is visible everywhere.
+    pub fn fence<T: Element>(&mut self, window: &Window<T>) -> Result<()> {
+        self.flush_all(window)?;
+        self.station.turn().barrier("pass the fence")
+    }
+
+    /// Waits for the lock of the window at `rank`. Requests are served in order, so none starves.
+    ///
+    /// It is held until [`unlock`](Self::unlock) or [`Job::finish`](crate::Job::finish).
+    /// Locks exclude only each other. If a holder fails, so does every request that it excludes.
+    pub fn lock<T: Element>(&mut self, window: &Window<T>, rank: usize, lock: Lock) -> Result<()> {
+        self.station.turn().lock(window, rank, lock).map_err(|error| error.during(LOCK))
+    }
+
+    /// [Flushes](Self::flush) the window at `rank`, and releases its lock.
+    pub fn unlock<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
+        let mut turn = self.station.turn();
+        let is_held = turn.holds(&window.share, rank);
+        let flushed = if is_held {
+            turn.flush(window, rank)
+        } else {
+            Err(Error::invalid("this endpoint does not hold it"))
+        };
+        flushed
+            .and_then(|()| turn.unlock(window.share.id, rank))
+            .map_err(|error| error.during(UNLOCK))
+    }
+}
+
+impl Turn<'_> {
+    /// Frees the windows that every rank is done with, and returns a number that none has.
+    fn free_windows(&mut self) -> Result<usize> {
+        self.read_mail();
+        let is_done = |window: &Option<Hosted>| {
+            window.as_ref().is_none_or(|window| window.token.strong_count() == 0)
+        };
+        let mut done: Vec<u8> =
+            self.target.windows.iter().map(|window| is_done(window).into()).collect();
+        self.allreduce(CREATE, 0, &mut done, Op::And)?;
+        let windows = &mut self.target.windows;
+        windows
+            .iter_mut()
+            .zip(&done)
+            .filter(|(_, done)| **done == 1)
+            .for_each(|(window, _)| *window = None);
+        let id = (FIRST_WINDOW as usize..).find(|id| done.get(*id).is_none_or(|done| *done == 1));
+        let id = id.expect("the range has no end");
+        windows.resize_with(windows.len().max(id + 1), || None);
+        Ok(id)
+    }
+
+    /// Every rank's part. A rank that has no memory still joins in, so that the others do not wait.
+    fn trade_parts<T: Element>(&mut self, local: Option<&Array<T>>) -> Result<Box<[RemoteSlice]>> {
+        let mut parts = vec![[0; 4]; self.roster.size()];
+        if let Some(part) = local.map(|local| local.memory.remote()) {
+            parts[self.roster.rank] = [1, part.addr(), part.len() as u64, part.rkey().0.into()];
+        }
+        self.allreduce(CREATE, T::CODE.into(), parts.as_flattened_mut(), Op::Or)?;
+        let part = |(rank, [has_memory, addr, length, rkey]): (usize, [u64; 4])| match has_memory {
+            0 => Err(Error::new(
+                ErrorKind::Device,
+                format_args!("rank {rank} has no memory for its part"),
+            )
+            .blaming(rank)
+            .during(CREATE)),
+            _ => Ok(RemoteSlice::new(addr, length as usize, RemoteKey(rkey as u32))),
+        };
+        parts.into_iter().enumerate().map(part).collect()
+    }
+
+    #[inline(always)]
+    fn flush<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
+        self.admit_job(window.local.job, "window")?;
+        let id = window.share.id;
+        self.operations.let_go();
+        self.wait(|engine| {
+            engine.operations.tally(id).by_rank.get(rank).is_none_or(|count| *count == 0)
+        });
+        // An operation on a window fails only with its rank.
+        self.check(rank).inspect_err(|_| {
+            _ = self.operations.tally(id).failure.take_if(|error| error.rank() == Some(rank))
+        })
+    }
+
+    fn holds(&self, window: &Arc<Share>, rank: usize) -> bool {
+        self.held_locks.iter().any(|(share, other)| Arc::ptr_eq(share, window) && *other == rank)
+    }
+
+    fn lock<T: Element>(&mut self, window: &Window<T>, rank: usize, lock: Lock) -> Result<()> {
+        self.admit_job(window.local.job, "window")?;
+        let id = window.share.id;
+        if self.holds(&window.share, rank) {
+            return Err(Error::invalid("this endpoint holds it already"));
+        }
+        let link = self.reach(rank.into())?;
+        self.expect(rank, |engine| engine.has_credit(link))?;
+        let op = self.operations.begin(LOCK, id, rank);
+        self.operations.newest = None;
+        let header =
+            Header::new(Kind::Lock, id, op.0.into()).code((lock == Lock::Exclusive).into());
+        self.tell(link, header, None, 0, |_| {});
+        self.conclude(op)?;
+        self.held_locks.push((window.share.clone(), rank));
+        Ok(())
+    }
+
+    pub(crate) fn unlock(&mut self, window: u32, rank: usize) -> Result<()> {
+        self.held_locks.retain(|(share, other)| (share.id, *other) != (window, rank));
+        let op =
+            self.request(UNLOCK, window, rank.into(), Header::new(Kind::Unlock, window, 0), &[])?;
+        self.operations.newest = None;
+        self.conclude(op).map(drop)
+    }
+}

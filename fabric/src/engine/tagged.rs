@@ -1,0 +1,231 @@
+//! Matching tagged messages with receives.
+//!
+//! A message that fits travels at once. A larger one is offered: its receiver reads it when it has
+//! a place for it, and then says so.
+
+use super::{Engine, Header, Kind, LinkId, OpId, Transfer};
+use crate::memory::{Local, Shape};
+use crate::{Envelope, Error, ErrorKind};
+use ferroce::RemoteKey;
+use ferroce::raw::Opcode;
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Messages match only receives of the same context.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Context {
+    Program,
+    Collective,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Offer {
+    addr: u64,
+    length: u64,
+    rkey: u32,
+    op: u32,
+    lanes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub(crate) op: OpId,
+    pub(crate) rank: Option<usize>,
+    pub(crate) tag: Option<u64>,
+}
+
+impl Wanted {
+    #[inline]
+    fn matches(&self, envelope: &Envelope) -> bool {
+        self.rank.is_none_or(|rank| rank == envelope.from.rank)
+            && self.tag.is_none_or(|tag| tag == envelope.tag)
+    }
+}
+
+enum Body {
+    Here(SmallVec<[u8; 32]>),
+    Offered(LinkId, Offer),
+}
+
+#[derive(Default)]
+struct Mailbox {
+    wanted: VecDeque<Wanted>,
+    unexpected: VecDeque<(Envelope, Body)>,
+}
+
+#[derive(Default)]
+pub(super) struct Tagged {
+    /// By context.
+    mailboxes: [Mailbox; 2],
+    /// How many of the failures a receive for any rank has reported.
+    reported: usize,
+}
+
+impl Engine {
+    /// Offers the operation's local side, which is one run of an array. It ends when that has been read.
+    pub(crate) fn offer(
+        &mut self,
+        link: LinkId,
+        op: OpId,
+        context: Context,
+        tag: u64,
+        lanes: usize,
+    ) {
+        let local = &self.operations[op].local;
+        let Local::Array { memory, offset, length, .. } = local else { unreachable!() };
+        let (remote, length) = (memory.remote(), *length as u64);
+        let addr = remote.addr() + *offset as u64;
+        let offer = Offer { addr, length, rkey: remote.rkey().0, op: op.0, lanes: lanes as u64 };
+        let header = Header::new(Kind::Offer, context as u32, tag);
+        self.tell(link, header, None, size_of::<Offer>(), |bytes| {
+            bytes.copy_from_slice(offer.as_bytes())
+        });
+    }
+
+    /// Posts a receive, which is the only part of its operation.
+    #[inline]
+    pub(crate) fn want(&mut self, context: Context, wanted: Wanted) {
+        let (op, unexpected) = (wanted.op, &mut self.tagged.mailboxes[context as usize].unexpected);
+        if let Some(index) = unexpected.iter().position(|(envelope, _)| wanted.matches(envelope)) {
+            let envelope = unexpected[index].0;
+            if self.accept(op, envelope) {
+                match self.tagged.mailboxes[context as usize].unexpected.remove(index) {
+                    Some((_, Body::Here(bytes))) => self.fill(op, &bytes),
+                    Some((_, Body::Offered(link, offer))) => self.fetch(op, link, offer),
+                    None => {}
+                }
+            }
+        } else if !self.failed.is_empty()
+            && let Some(error) = self.hopeless(context, wanted.rank)
+        {
+            self.operations.fail(op, error);
+        } else {
+            self.tagged.mailboxes[context as usize].wanted.push_back(wanted);
+        }
+    }
+
+    /// Why a new receive is not to wait.
+    #[cold]
+    fn hopeless(&mut self, context: Context, from: Option<usize>) -> Option<Error> {
+        let rank = match (context, from) {
+            _ if self.has_ended() => self.roster.rank,
+            // The rank that it waits for may have given up, for want of the one that has failed.
+            (Context::Collective, _) => self.failed[0],
+            (_, Some(rank)) => rank,
+            _ if self.failed.len() + 1 >= self.roster.size() => self.failed[self.failed.len() - 1],
+            _ => {
+                let rank = *self.failed.get(self.tagged.reported)?;
+                self.tagged.reported += 1;
+                rank
+            }
+        };
+        self.check(rank).err()
+    }
+
+    /// The operations that name `rank` have been failed already.
+    pub(super) fn fail_receives(&mut self, rank: usize, error: &Error) {
+        for (mailbox, is_collective) in self.tagged.mailboxes.iter_mut().zip([false, true]) {
+            mailbox.wanted.retain(|wanted| {
+                if is_collective || wanted.rank.is_none() {
+                    self.operations.fail(wanted.op, error.clone());
+                }
+                if wanted.rank.is_none() {
+                    self.tagged.reported = self.failed.len();
+                }
+                !is_collective && wanted.rank.is_some_and(|other| other != rank)
+            });
+            mailbox.unexpected.retain(|(envelope, body)| {
+                envelope.from.rank != rank || matches!(body, Body::Here(_))
+            });
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn take_eager(&mut self, link: LinkId, header: Header, payload: &[u8]) {
+        let envelope =
+            Envelope { from: self.links[link].peer, tag: header.word, bytes: payload.len() };
+        let context = header.key as usize % 2;
+        match self.find_receive(context, envelope) {
+            Some(op) => self.fill(op, payload),
+            None => self.tagged.mailboxes[context]
+                .unexpected
+                .push_back((envelope, Body::Here(SmallVec::from_slice(payload)))),
+        }
+    }
+
+    pub(super) fn take_offer(&mut self, link: LinkId, header: Header, offer: Offer) {
+        let envelope = Envelope {
+            from: self.links[link].peer,
+            tag: header.word,
+            bytes: offer.length as usize,
+        };
+        let context = header.key as usize % 2;
+        match self.find_receive(context, envelope) {
+            Some(op) => self.fetch(op, link, offer),
+            None => self.tagged.mailboxes[context]
+                .unexpected
+                .push_back((envelope, Body::Offered(link, offer))),
+        }
+    }
+
+    #[inline(always)]
+    fn find_receive(&mut self, context: usize, envelope: Envelope) -> Option<OpId> {
+        loop {
+            let wanted = &mut self.tagged.mailboxes[context].wanted;
+            let op = match wanted.iter().position(|wanted| wanted.matches(&envelope))? {
+                0 => wanted.pop_front()?.op,
+                index => wanted.remove(index)?.op,
+            };
+            if self.accept(op, envelope) {
+                return Some(op);
+            }
+        }
+    }
+
+    /// Gives the message to the receive, or fails that because it is too short.
+    #[inline(always)]
+    fn accept(&mut self, op: OpId, envelope: Envelope) -> bool {
+        let (operation, rank) = (&mut self.operations[op], envelope.from.rank);
+        let room = operation.local.len();
+        operation.outcome.envelope = Some(envelope);
+        if envelope.bytes > room {
+            self.operations.fail(op, too_long(envelope, room));
+            return false;
+        }
+        self.operations.bind(op, rank);
+        true
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, op: OpId, bytes: &[u8]) {
+        self.operations[op].local.write(0, bytes);
+        self.operations.end_part(op);
+    }
+
+    fn fetch(&mut self, op: OpId, link: LinkId, offer: Offer) {
+        self.note_stripes(link, offer.lanes as usize);
+        self.operations[op].offer = Some((link, OpId(offer.op)));
+        let Offer { addr, length, .. } = offer;
+        let (rkey, lanes) = (RemoteKey(offer.rkey), self.stripes(link).min(offer.lanes as usize));
+        let (opcode, shape, length) = (Opcode::READ, Shape::SOLID, length as usize);
+        self.start(link, Transfer { op, opcode, addr, rkey, shape, length, posted: 0, lanes });
+    }
+
+    #[inline(never)]
+    pub(super) fn release_offer(&mut self, op: OpId) {
+        if let Some((link, theirs)) = self.operations[op].offer.take() {
+            self.notify(link, Header::new(Kind::Taken, theirs.0, 0));
+        }
+    }
+}
+
+#[cold]
+fn too_long(Envelope { from, tag, bytes }: Envelope, room: usize) -> Error {
+    let cause = format_args!(
+        "the message of rank {} with tag {tag} has {bytes} bytes, and the receive room for {room}; it waits for a longer receive",
+        from.rank
+    );
+    Error::new(ErrorKind::TooLong, cause).blaming(from.rank)
+}

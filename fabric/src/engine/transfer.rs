@@ -1,0 +1,105 @@
+//! Puts, gets and large messages, in pieces.
+//!
+//! Little of them is in flight at a time, so a later operation waits behind that much and no more.
+//! The transfers to one endpoint take turns, and each deals its chunks out to the lanes.
+
+use super::link::{Flight, SEND_DEPTH};
+use super::{Engine, LinkId, OpId, PAYLOAD_BYTES};
+use crate::memory::Shape;
+use ferroce::RemoteKey;
+use ferroce::raw::{Opcode, SendRequest};
+
+const CHUNK_BYTES: usize = 128 << 10;
+/// What the pieces in flight on one link may weigh. A piece weighs its bytes, but at least these,
+/// which limits the slots of the send queue and of the staging memory that they take.
+const LOAD: usize = 4 * CHUNK_BYTES;
+const LEAST_WEIGHT: usize = LOAD / 32;
+const STAGED_WEIGHT: usize = LOAD / 16;
+/// A call waits while an endpoint has so many transfers that have not been posted.
+const QUEUED: usize = 1024;
+
+/// It takes over its operation's only part. The local side is the operation's.
+pub(crate) struct Transfer {
+    pub(crate) op: OpId,
+    pub(crate) opcode: Opcode,
+    pub(crate) addr: u64,
+    pub(crate) rkey: RemoteKey,
+    pub(crate) shape: Shape,
+    pub(crate) length: usize,
+    pub(crate) posted: usize,
+    pub(crate) lanes: usize,
+}
+
+impl Engine {
+    /// How many lanes a transfer of that size can use.
+    #[inline]
+    pub(crate) fn lanes_for(&self, length: usize) -> usize {
+        length.div_ceil(CHUNK_BYTES).clamp(1, self.lanes)
+    }
+
+    #[inline]
+    pub(crate) fn takes_transfers(&self, link: LinkId) -> bool {
+        self.links[link].transfers.len() < QUEUED
+    }
+
+    pub(crate) fn is_posting(&self, link: LinkId, op: OpId) -> bool {
+        self.links[link].transfers.iter().any(|transfer| transfer.op == op)
+    }
+
+    /// Its lanes must be ready, and it must not be empty.
+    #[inline]
+    pub(crate) fn start(&mut self, link: LinkId, transfer: Transfer) {
+        self.links[link].transfers.push_front(transfer);
+        self.pump(link);
+    }
+
+    /// Posts pieces until the lane whose turn it is has no room.
+    pub(super) fn pump(&mut self, first: LinkId) {
+        while let Some(transfer) = self.links[first].transfers.front() {
+            let &Transfer { op, opcode, addr, rkey, shape, length, posted, lanes } = transfer;
+            let id = if lanes == 1 {
+                first
+            } else {
+                self.links[first].stripes[posted / CHUNK_BYTES % lanes]
+            };
+            let ((offset, run), local) = (shape.locate(posted), &self.operations[op].local);
+            let most = run.min(length - posted).min(CHUNK_BYTES - posted % CHUNK_BYTES);
+            let direct = local.sge(posted, most);
+            let bytes = direct.map_or(most.min(PAYLOAD_BYTES), |sge| sge.length as usize);
+            let weight = if direct.is_some() { bytes.max(LEAST_WEIGHT) } else { STAGED_WEIGHT };
+            let link = &mut self.links[id];
+            if link.load as usize + weight > LOAD || link.flights.len() == SEND_DEPTH {
+                return;
+            }
+            let mut flight = Flight { weight: weight as u32, ..Flight::of(Some(op), None) };
+            let sges = [match direct {
+                Some(sge) => sge,
+                None => {
+                    let slot = match self.staging.take(&self.roster.pd) {
+                        Ok(slot) => *flight.slot.insert(slot),
+                        Err(error) => return self.break_down(error.into()),
+                    };
+                    match opcode {
+                        // SAFETY: the slot was free.
+                        Opcode::WRITE => local.read(posted, unsafe { slot.bytes(bytes) }),
+                        _ => flight.onward = (posted, bytes as u32),
+                    }
+                    slot.sge(bytes)
+                }
+            }];
+            (link.load, link.bytes) = (link.load + flight.weight, link.bytes + bytes as u64);
+            let transfers = &mut self.links[first].transfers;
+            if posted + bytes == length {
+                // The last piece takes over the transfer's own part.
+                transfers.pop_front();
+            } else {
+                transfers[0].posted += bytes;
+                transfers.rotate_left(1);
+                self.operations.add_part(op);
+            }
+            let mut request = SendRequest::new(0, opcode, &sges);
+            // SAFETY: the flight keeps the slot, and the operation its array.
+            unsafe { self.post(id, request.set_remote(addr + offset as u64, rkey), flight) };
+        }
+    }
+}

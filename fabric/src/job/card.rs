@@ -1,0 +1,62 @@
+//! The line of text with which a rank introduces itself.
+
+use crate::control::Member;
+use crate::{Error, ErrorKind, Result};
+use ferroce::{Device, DeviceKind, QpAddress};
+use std::fs;
+
+/// Of the notes, the messages and this card. The ranks of a job must have the same.
+const PROTOCOL: &str = "1";
+
+/// How far a soft NIC at a loopback address reaches: one network namespace of one running kernel.
+fn reach(device: &Device) -> u32 {
+    if device.info().kind != DeviceKind::Soft || !device.gid().gid.to_ip().is_loopback() {
+        return 0;
+    }
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+    crc32fast::hash(format!("{boot:?}{:?}", fs::read_link("/proc/self/ns/net").ok()).as_bytes())
+}
+
+pub(super) fn write(device: &Device, endpoints: usize, address: QpAddress) -> String {
+    format!("{PROTOCOL},{endpoints},{},{address}", reach(device))
+}
+
+/// The card of a rank that cannot join, so that the others need not wait, and can say why.
+pub(super) fn excuse(error: &Error) -> String {
+    let text = error.to_string();
+    format!("!{}", hex::encode(&text[..text.floor_char_boundary(400)]))
+}
+
+pub(super) fn read(cards: &[String], device: &Device) -> Result<Vec<Member>> {
+    let (own_reach, mut first_endpoint) = (reach(device).to_string(), 0);
+    let member = |(rank, card): (usize, &String)| {
+        let refuse =
+            |kind, cause: &str| Error::new(kind, format_args!("rank {rank} {cause}")).blaming(rank);
+        if let Some(digits) = card.strip_prefix('!') {
+            let text = hex::decode(digits).unwrap_or_default();
+            return Err(refuse(
+                ErrorKind::RankFailed,
+                &format!("has failed with {:?}", String::from_utf8_lossy(&text)),
+            ));
+        }
+        let other_version = || {
+            refuse(ErrorKind::Mismatch, "runs another version of Ferroce; build all ranks with one")
+        };
+        let [PROTOCOL, endpoints, reach, address] = card.split(',').collect::<Vec<_>>()[..] else {
+            return Err(other_version());
+        };
+        if reach != own_reach {
+            let cause = "is on another host or device, and the soft NIC is on loopback; set FERROCE_ADDR to each host's own address";
+            return Err(refuse(ErrorKind::Mismatch, cause));
+        }
+        let endpoints =
+            endpoints.parse().ok().filter(|count| *count > 0).ok_or_else(other_version)?;
+        first_endpoint += endpoints;
+        Ok(Member {
+            endpoints,
+            first_endpoint: first_endpoint - endpoints,
+            address: address.parse()?,
+        })
+    };
+    cards.iter().enumerate().map(member).collect()
+}

@@ -1,0 +1,214 @@
+//! A rank's part in a job, from joining to finishing.
+
+mod card;
+mod settings;
+
+pub use settings::JobBuilder;
+
+use crate::control::{Control, Post, Roster};
+use crate::launch::Launcher;
+use crate::station::Station;
+use crate::{Address, Array, Element, Endpoint, Error, ErrorKind, Progress, Result, progress};
+use ferroce::{Access, Capabilities, Device, ProtectionDomain};
+use settings::Settings;
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+const JOIN: &str = "join the job";
+const FINISH: &str = "finish the job";
+
+/// This process's rank among others. Threads may share it.
+///
+/// Every rank ends with [`finish`](Self::finish). Dropping it instead leaves at once, and to the
+/// other ranks that is a failure.
+pub struct Job {
+    control: Arc<Control>,
+    stations: Arc<[Arc<Station>]>,
+    launcher: Mutex<Box<dyn Launcher>>,
+    threads: Vec<JoinHandle<()>>,
+    is_finished: bool,
+}
+
+impl Job {
+    /// [Joins](JobBuilder::join) with the default settings.
+    pub fn join() -> Result<Self> {
+        Self::builder().join()
+    }
+
+    /// Starts choosing settings.
+    pub fn builder() -> JobBuilder {
+        JobBuilder::default()
+    }
+
+    fn new(settings: Result<Settings>, launcher: Box<dyn Launcher>) -> Result<Self> {
+        Self::start(settings, launcher).map_err(|error| error.during(JOIN))
+    }
+
+    fn start(settings: Result<Settings>, mut launcher: Box<dyn Launcher>) -> Result<Self> {
+        static JOBS: AtomicU64 = AtomicU64::new(0);
+        let opened = settings.and_then(|settings| Ok((open(&settings.device)?, settings)));
+        let cards = launcher.trade(&match &opened {
+            Ok(((_, post), settings)) => {
+                card::write(&settings.device, settings.endpoints, post.address())
+            }
+            Err(error) => card::excuse(error),
+        });
+        let ((pd, post), Settings { device, lanes, endpoints, progress, patience }) = opened?;
+        let members = card::read(&cards?, &device)?;
+        let (rank, job) = (launcher.place().0, JOBS.fetch_add(1, Relaxed));
+        // A peer that would drop every packet is refused now, with the reason.
+        pd.destination(&members[(rank + 1) % members.len()].address)?;
+        let (control, notes) =
+            post.join(Arc::new(Roster { rank, members, job, pd, progress, patience }));
+        let station =
+            |index| Station::new(index, (lanes + endpoints - 1 - index) / endpoints, &control);
+        let stations = (0..endpoints).map(station).collect::<Result<_>>()?;
+        // Nobody is to be found silent for being slow to read the cards.
+        launcher.barrier()?;
+
+        let mut this = Self {
+            control,
+            stations,
+            launcher: launcher.into(),
+            threads: Vec::new(),
+            is_finished: false,
+        };
+        let (control, stations) = (this.control.clone(), this.stations.clone());
+        this.spawn("ferroce-keeper", move || control.keep(notes, &stations))?;
+        for station in this.stations.clone().iter().filter(|_| progress != Progress::Manual) {
+            let station = station.clone();
+            this.spawn("ferroce-progress", move || progress::cover(&station, progress))?;
+        }
+        Ok(this)
+    }
+
+    fn spawn(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
+        self.threads.push(
+            thread.map_err(|error| {
+                Error::launcher(format_args!("no thread can be started: {error}"))
+            })?,
+        );
+        Ok(())
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.control.roster.rank
+    }
+
+    /// How many ranks there are, failed ones too.
+    pub fn size(&self) -> usize {
+        self.control.roster.size()
+    }
+
+    /// The mode of progress.
+    pub fn progress(&self) -> Progress {
+        self.control.roster.progress
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Device {
+        self.control.roster.pd.device()
+    }
+
+    /// How many endpoints this rank has.
+    pub fn endpoints(&self) -> usize {
+        self.stations.len()
+    }
+
+    /// The ranks that are known to have failed.
+    pub fn failed_ranks(&self) -> Vec<usize> {
+        self.control.failed()
+    }
+
+    /// Hands out an endpoint, of which only one handle exists at a time.
+    pub fn endpoint(&self, index: usize) -> Result<Endpoint> {
+        let refuse = |error: Error| error.during("take the endpoint");
+        let station = self.stations.get(index).ok_or_else(|| {
+            let count = self.endpoints();
+            let cause = format_args!("there is no endpoint {index}: the lanes are divided among {count}; ask the builder for more endpoints");
+            refuse(Error::new(ErrorKind::LimitExceeded, cause))
+        })?;
+        if station.is_taken.swap(true, Acquire) {
+            return Err(refuse(Error::invalid(format_args!(
+                "endpoint {index} is in use; drop it first"
+            ))));
+        }
+        let address = Address { rank: self.rank(), endpoint: index };
+        Ok(Endpoint { station: station.clone(), stations: self.stations.clone(), address })
+    }
+
+    /// Allocates `len` zeroed elements, which operations use with no copy.
+    pub fn array<T: Element>(&self, len: usize) -> Result<Array<T>> {
+        // The receiver of a large message reads it.
+        Array::allocate(&self.control.roster, len, Access::REMOTE_READ)
+            .map_err(|error| error.during("allocate the array"))
+    }
+
+    /// Completes this rank's operations and releases its locks, and then serves the other ranks until
+    /// they have all called this. Receives and large sends that are not matched by then are dropped.
+    ///
+    /// # Errors
+    /// If a rank has failed, or an operation has whose failure nobody was told of.
+    pub fn finish(mut self) -> Result<()> {
+        let mut unreported = None;
+        for station in self.stations.iter() {
+            let mut turn = station.turn();
+            turn.operations.let_go();
+            turn.wait(|engine| engine.operations.is_quiet());
+            while let Some((window, rank)) = turn.held_locks.pop() {
+                turn.unlock(window.id, rank)?;
+            }
+            unreported = unreported.or(turn.operations.take_failure());
+        }
+        self.stations[0].turn().barrier(FINISH)?;
+        // A rank that has passed must stay until the others have: its last ACK may have been lost.
+        let launcher = self.launcher.get_mut().unwrap();
+        launcher
+            .barrier()
+            .and_then(|()| launcher.finalize())
+            .map_err(|error| error.during(FINISH))?;
+        self.is_finished = true;
+        unreported.map_or(Ok(()), Err)
+    }
+}
+
+fn open(device: &Device) -> Result<(ProtectionDomain, Post)> {
+    let needed =
+        Capabilities::UD | Capabilities::CONNECT_BY_ADDRESS | Capabilities::REMOTE_COMPLETION;
+    if let Some((lacking, _)) = (needed - device.info().capabilities).iter_names().next() {
+        let cause = format_args!(
+            "{} lacks {lacking}; use an InfiniBand, RoCE or Omni-Path adapter, or soft0",
+            device.info().name
+        );
+        return Err(Error::new(ErrorKind::Device, cause));
+    }
+    let pd = device.protection_domain()?;
+    Post::open(&pd).map(|post| (pd, post))
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            self.control.leave();
+        }
+        self.control.close();
+        for station in self.stations.iter() {
+            station.end();
+        }
+        for thread in self.threads.drain(..) {
+            thread.thread().unpark();
+            _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Job(rank {} of {})", self.rank(), self.size())
+    }
+}

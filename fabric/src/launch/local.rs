@@ -1,0 +1,142 @@
+//! A launcher for ranks on this host. It serves as much of PMI as the client uses.
+
+use super::Launcher;
+use super::pmi::{Pmi, field};
+use crate::{Error, Result};
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+/// The soft NIC has room for few more processes.
+const MOST_RANKS: usize = 1000;
+
+/// Runs `command` as each of `ranks` processes on this host, and gives their statuses by rank. Each
+/// is to call [`Job::join`](crate::Job::join).
+///
+/// A rank that dies does not end the others: they get errors. All are killed if the caller is.
+pub fn launch(ranks: usize, command: &mut Command) -> Result<Vec<ExitStatus>> {
+    let (server, inherited) = (Server::new(ranks)?, Arc::new(AtomicI32::new(-1)));
+    let socket = inherited.clone();
+    let prepare = move || {
+        let socket = socket.load(Relaxed);
+        // SAFETY: neither call touches memory.
+        let failed = socket >= 0
+            && unsafe {
+                libc::fcntl(socket, libc::F_SETFD, 0)
+                    | libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL)
+            } != 0;
+        if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    };
+    // SAFETY: it only makes system calls.
+    unsafe { command.pre_exec(prepare) }
+        .env_remove("PMIX_NAMESPACE")
+        .env("PMI_SIZE", ranks.to_string());
+    let mut children = Vec::<Child>::new();
+    for rank in 0..ranks {
+        let child = server.attach().and_then(|socket| {
+            inherited.store(socket.as_raw_fd(), Relaxed);
+            command
+                .env("PMI_RANK", rank.to_string())
+                .env("PMI_FD", socket.as_raw_fd().to_string())
+                .spawn()
+        });
+        inherited.store(-1, Relaxed);
+        match child {
+            Ok(child) => children.push(child),
+            Err(error) => {
+                children.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+                let cause = format_args!("{:?}: {error}", command.get_program());
+                return Err(Error::launcher(cause).blaming(rank).during(START));
+            }
+        }
+    }
+    let statuses = children.iter_mut().map(Child::wait).collect::<io::Result<_>>();
+    statuses.map_err(|error| Error::launcher(error).during("wait for the ranks"))
+}
+
+const START: &str = "start the ranks";
+
+pub(crate) struct Server {
+    ranks: usize,
+    board: Mutex<Board>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Board {
+    values: HashMap<String, String>,
+    /// How many barriers each rank has entered. One that has gone has entered all.
+    entered: Vec<u64>,
+}
+
+impl Server {
+    pub(crate) fn new(ranks: usize) -> Result<Arc<Self>> {
+        if !(1..=MOST_RANKS).contains(&ranks) {
+            return Err(Error::invalid(format_args!("ranks is {ranks}; use 1 to {MOST_RANKS}"))
+                .during(START));
+        }
+        Ok(Arc::new(Self { ranks, board: Mutex::default(), changed: Condvar::new() }))
+    }
+
+    /// The launcher of each rank, for ranks that are threads.
+    pub(crate) fn clients(self: &Arc<Self>) -> Result<Vec<Box<dyn Launcher>>> {
+        let client = |rank| {
+            let socket = self.attach().map_err(|error| Error::launcher(error).during(START))?;
+            Ok(Box::new(Pmi::over(socket.into(), rank, self.ranks).start()?) as _)
+        };
+        (0..self.ranks).map(client).collect()
+    }
+
+    /// The next rank's socket. A thread serves it until it is closed.
+    fn attach(self: &Arc<Self>) -> io::Result<UnixStream> {
+        let ((ours, theirs), this) = (UnixStream::pair()?, self.clone());
+        let entered = &mut self.board.lock().unwrap().entered;
+        let rank = entered.len();
+        entered.push(0);
+        thread::Builder::new().name("ferroce-launcher".to_owned()).spawn(move || {
+            let mut requests = BufReader::new(&ours).lines();
+            _ = requests.try_for_each(|line| {
+                (&ours).write_all((this.answer(rank, &line?) + "\n").as_bytes())
+            });
+            this.board.lock().unwrap().entered[rank] = u64::MAX;
+            this.changed.notify_all();
+        })?;
+        Ok(theirs)
+    }
+
+    fn answer(&self, rank: usize, request: &str) -> String {
+        let (mut board, word) =
+            (self.board.lock().unwrap(), |name| field(request, name).unwrap_or_default());
+        match word("cmd") {
+            "init" => "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0",
+            "get_my_kvsname" => "cmd=my_kvsname kvsname=local",
+            "put" => {
+                board.values.insert(word("key").to_owned(), word("value").to_owned());
+                "cmd=put_result rc=0"
+            }
+            "get" => match board.values.get(word("key")) {
+                Some(value) => return format!("cmd=get_result rc=0 value={value}"),
+                None => "cmd=get_result rc=-1 msg=it_has_ended",
+            },
+            "barrier_in" => {
+                board.entered[rank] += 1;
+                self.changed.notify_all();
+                let is_early = |Board { entered, .. }: &mut Board| {
+                    entered.len() < self.ranks || entered.iter().any(|count| *count < entered[rank])
+                };
+                drop(self.changed.wait_while(board, is_early));
+                "cmd=barrier_out"
+            }
+            "finalize" => "cmd=finalize_ack",
+            _ => "cmd=unknown rc=-1",
+        }
+        .to_owned()
+    }
+}

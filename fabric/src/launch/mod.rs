@@ -1,0 +1,75 @@
+//! Launchers. All that a job needs of one is a rank, a size, and a board on which each rank pins
+//! one line of text.
+
+mod local;
+mod pmi;
+mod pmix;
+
+pub(crate) use local::Server;
+pub use local::launch;
+
+use crate::{Error, ErrorKind, Result};
+use std::env;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub(crate) trait Launcher: Send {
+    /// The rank, and how many there are.
+    fn place(&self) -> (usize, usize);
+
+    /// Gives every rank's card. They must be of letters, digits and `,:!`, and below 1000 bytes.
+    fn trade(&mut self, card: &str) -> Result<Vec<String>>;
+
+    fn barrier(&mut self) -> Result<()>;
+
+    /// Without this, most launchers end the other ranks when this one exits.
+    fn finalize(&mut self) -> Result<()>;
+}
+
+/// The launcher that has started this process, if one has.
+pub(crate) fn find() -> Result<Option<Box<dyn Launcher>>> {
+    static JOINED: AtomicBool = AtomicBool::new(false);
+    let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
+    // `mpirun` within an `srun` passes on the outer PMI's variables.
+    let connect: fn() -> Result<Box<dyn Launcher>> = if is_set("PMIX_NAMESPACE") {
+        || Ok(Box::new(pmix::Pmix::connect()?))
+    } else if is_set("PMI_FD") || is_set("PMI_PORT") {
+        || Ok(Box::new(pmi::Pmi::from_env()?))
+    } else if env::var("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks != "1") {
+        return Err(Error::launcher(
+            "srun has started several tasks with no PMI; give it --mpi=pmi2 or --mpi=pmix",
+        ));
+    } else {
+        return Ok(None);
+    };
+    if JOINED.swap(true, Relaxed) {
+        return Err(Error::launcher("a process that a launcher has started can join only once"));
+    }
+    connect().map(Some)
+}
+
+fn absent(rank: usize, error: Error) -> Error {
+    Error::new(ErrorKind::RankFailed, format_args!("rank {rank} has not joined ({error})"))
+        .blaming(rank)
+}
+
+/// A job of one rank.
+pub(crate) struct Alone;
+
+impl Launcher for Alone {
+    fn place(&self) -> (usize, usize) {
+        (0, 1)
+    }
+
+    fn trade(&mut self, card: &str) -> Result<Vec<String>> {
+        Ok(vec![card.to_owned()])
+    }
+
+    fn barrier(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn finalize(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

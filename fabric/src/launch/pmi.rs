@@ -1,0 +1,132 @@
+//! The client of PMI's first wire protocol, which MPICH's `mpiexec` and Slurm's `pmi2` plugin serve.
+//! Each request and each answer is a line of `name=value` words.
+
+use super::Launcher;
+use crate::{Error, Result};
+use std::env;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+pub(crate) struct Pmi {
+    socket: BufReader<File>,
+    rank: usize,
+    size: usize,
+    /// The name of the job's board.
+    board: String,
+}
+
+pub(super) fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
+    line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+}
+
+fn number(name: &str) -> Result<usize> {
+    let text = env::var(name).unwrap_or_default();
+    text.trim()
+        .parse()
+        .map_err(|_| Error::launcher(format_args!("{name} is {text:?}, not a number")))
+}
+
+fn lost(error: io::Error) -> Error {
+    Error::launcher(format_args!("the launcher cannot be reached: {error}"))
+}
+
+impl Pmi {
+    /// It must be called only once.
+    pub(super) fn from_env() -> Result<Self> {
+        if env::var_os("PMI_FD").is_some_and(|value| !value.is_empty()) {
+            let (fd, rank, size) =
+                (number("PMI_FD")? as i32, number("PMI_RANK")?, number("PMI_SIZE")?);
+            // A program that a rank has started inherits the variable, and not the socket.
+            // SAFETY: `stat` is plain bytes, and the launcher has handed the socket to this process.
+            let socket = unsafe {
+                let mut status: libc::stat = std::mem::zeroed();
+                if libc::fstat(fd, &mut status) != 0
+                    || status.st_mode & libc::S_IFMT != libc::S_IFSOCK
+                {
+                    return Err(Error::launcher(format_args!(
+                        "PMI_FD is {fd}, which is not an open socket"
+                    )));
+                }
+                libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+                OwnedFd::from_raw_fd(fd)
+            };
+            return Self::over(socket, rank, size).start();
+        }
+        let (id, port) = (number("PMI_ID")?, env::var("PMI_PORT").unwrap_or_default());
+        let mut this = Self::over(TcpStream::connect(port).map_err(lost)?.into(), 0, 0);
+        this.ask(&format!("cmd=initack pmiid={id}"), "initack")?;
+        // The size, the rank, and whether to debug.
+        let settings = [this.hear("set")?, this.hear("set")?, this.hear("set")?].concat();
+        let setting =
+            |name| field(&settings, name).and_then(|value| value.parse().ok()).unwrap_or(0);
+        (this.rank, this.size) = (setting("rank"), setting("size"));
+        this.start()
+    }
+
+    pub(super) fn over(socket: OwnedFd, rank: usize, size: usize) -> Self {
+        Self { socket: BufReader::new(socket.into()), rank, size, board: String::new() }
+    }
+
+    pub(super) fn start(mut self) -> Result<Self> {
+        if self.rank >= self.size {
+            return Err(Error::launcher(format_args!(
+                "the launcher says that this is rank {} of {}",
+                self.rank, self.size
+            )));
+        }
+        self.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        let answer = self.ask("cmd=get_my_kvsname", "my_kvsname")?;
+        self.board = field(&answer, "kvsname").unwrap_or_default().to_owned();
+        Ok(self)
+    }
+
+    fn ask(&mut self, request: &str, answer: &str) -> Result<String> {
+        self.socket.get_mut().write_all(format!("{request}\n").as_bytes()).map_err(lost)?;
+        self.hear(answer)
+    }
+
+    fn hear(&mut self, command: &str) -> Result<String> {
+        let mut line = String::new();
+        if self.socket.read_line(&mut line).map_err(lost)? == 0 {
+            return Err(lost(io::ErrorKind::UnexpectedEof.into()));
+        }
+        if field(&line, "cmd") != Some(command)
+            || field(&line, "rc").is_some_and(|code| code != "0")
+        {
+            return Err(Error::launcher(format_args!(
+                "the launcher has answered {:?}",
+                line.trim()
+            )));
+        }
+        Ok(line)
+    }
+}
+
+impl Launcher for Pmi {
+    fn place(&self) -> (usize, usize) {
+        (self.rank, self.size)
+    }
+
+    fn trade(&mut self, card: &str) -> Result<Vec<String>> {
+        let key = |board: &str, rank| format!("kvsname={board} key=ferroce-{rank}");
+        self.ask(&format!("cmd=put {} value={card}", key(&self.board, self.rank)), "put_result")?;
+        self.barrier()?;
+        let size = self.size;
+        let card = |rank| {
+            let answer = self.ask(&format!("cmd=get {}", key(&self.board, rank)), "get_result");
+            let answer = answer.map_err(|error| super::absent(rank, error))?;
+            Ok(field(&answer, "value").unwrap_or_default().to_owned())
+        };
+        (0..size).map(card).collect()
+    }
+
+    fn barrier(&mut self) -> Result<()> {
+        self.ask("cmd=barrier_in", "barrier_out").map(drop)
+    }
+
+    fn finalize(&mut self) -> Result<()> {
+        self.ask("cmd=finalize", "finalize_ack").map(drop)
+    }
+}

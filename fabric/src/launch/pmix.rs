@@ -1,0 +1,160 @@
+//! The client of PMIx, for Open MPI's `mpirun` and Slurm's `pmix` plugin. Its protocol is private,
+//! so the library is loaded when a launcher calls for it.
+
+use super::Launcher;
+use crate::{Error, Result};
+use libloading::Library;
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::mem::ManuallyDrop;
+use std::ptr;
+
+const LIBRARY: &str = "libpmix.so.2";
+const KEY: &CStr = c"ferroce";
+
+const ANY_RANK: u32 = u32::MAX - 1;
+const GLOBAL: u8 = 3;
+const BOOL: u16 = 1;
+const STRING: u16 = 3;
+const UINT32: u16 = 14;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Process {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+/// Its union is as large as the largest member of any version.
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: [usize; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+pub(super) struct Pmix {
+    /// It has threads of its own, so it is never unloaded.
+    library: ManuallyDrop<Library>,
+    this: Process,
+    size: usize,
+}
+
+/// Calls a function that returns a status. The arguments must have its types, and be valid for it.
+macro_rules! call {
+    ($pmix:expr, $name:ident($($argument:expr => $type:ty),*)) => {
+        $pmix.library.get::<unsafe extern "C" fn($($type),*) -> c_int>(stringify!($name))
+            .map_err(|_| Error::launcher(concat!("libpmix has no ", stringify!($name))))
+            .and_then(|function| $pmix.check(stringify!($name), function($($argument),*)))
+    };
+}
+
+impl Pmix {
+    pub(super) fn connect() -> Result<Self> {
+        // SAFETY: it is the launcher's own client library.
+        let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
+            let cause = std::error::Error::source(&error).unwrap_or(&error);
+            Error::launcher(format_args!(
+                "the launcher speaks PMIx, and {cause}; install it (Debian: libpmix2; Fedora: pmix), or add its folder to LD_LIBRARY_PATH"
+            ))
+        })?;
+        let mut this = Process { namespace: [0; 256], rank: 0 };
+        let pmix = Self { library: ManuallyDrop::new(library), this, size: 0 };
+        // SAFETY: it fills in the process.
+        unsafe {
+            call!(pmix, PMIx_Init(&raw mut this => *mut Process, ptr::null() => *const Info, 0 => usize))?
+        };
+        let pmix = Self { this, ..pmix };
+        let size = pmix.get(ANY_RANK, c"pmix.job.size", UINT32)? as u32 as usize;
+        Ok(Self { size, ..pmix })
+    }
+
+    fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: it gives a static string for any status.
+        let name = unsafe {
+            let describe = self
+                .library
+                .get::<unsafe extern "C" fn(c_int) -> *const c_char>("PMIx_Error_string");
+            describe.map_or(c"", |describe| CStr::from_ptr(describe(status)))
+        };
+        Err(Error::launcher(format_args!(
+            "{function} has failed with {status}, {}",
+            name.to_string_lossy()
+        )))
+    }
+
+    /// The first word of a value of that type. A string there is the caller's to free.
+    fn get(&self, rank: u32, key: &CStr, wanted: u16) -> Result<usize> {
+        let (process, mut value) = (Process { rank, ..self.this }, ptr::null_mut::<Value>());
+        // SAFETY: on success it has allocated the value, with `malloc`.
+        let (kind, word) = unsafe {
+            call!(self, PMIx_Get(&raw const process => *const Process, key.as_ptr() => *const c_char,
+                ptr::null() => *const Info, 0 => usize, &raw mut value => *mut *mut Value))?;
+            let found = ((*value).kind, (*value).data[0]);
+            libc::free(value.cast());
+            found
+        };
+        if kind == wanted {
+            Ok(word)
+        } else {
+            Err(Error::launcher(format_args!("PMIx has {key:?} with the type {kind}")))
+        }
+    }
+
+    fn fence(&self, collects: bool) -> Result<()> {
+        let (name, mut key) = (b"pmix.collect", [0; 512]);
+        key[..name.len()].copy_from_slice(name);
+        let info =
+            Info { key, flags: 0, value: Value { kind: BOOL, data: [collects.into(), 0, 0] } };
+        // SAFETY: no processes stand for all, and there is one option.
+        unsafe {
+            call!(self, PMIx_Fence(ptr::null() => *const Process, 0 => usize, &raw const info => *const Info, 1 => usize))
+        }
+    }
+}
+
+impl Launcher for Pmix {
+    fn place(&self) -> (usize, usize) {
+        (self.this.rank as usize, self.size)
+    }
+
+    fn trade(&mut self, card: &str) -> Result<Vec<String>> {
+        let text = CString::new(card).expect("a card has no NUL");
+        let value = Value { kind: STRING, data: [text.as_ptr() as usize, 0, 0] };
+        // SAFETY: it copies the value.
+        unsafe {
+            call!(self, PMIx_Put(GLOBAL => u8, KEY.as_ptr() => *const c_char, &raw const value => *const Value))?;
+            call!(self, PMIx_Commit())?;
+        }
+        self.fence(true)?;
+        let card = |rank| {
+            let text = self
+                .get(rank as u32, KEY, STRING)
+                .map_err(|error| super::absent(rank, error))? as *mut c_char;
+            // SAFETY: it is the string that the rank has put, in memory from `malloc`.
+            unsafe {
+                let card = CStr::from_ptr(text).to_string_lossy().into_owned();
+                libc::free(text.cast());
+                Ok(card)
+            }
+        };
+        (0..self.size).map(card).collect()
+    }
+
+    fn barrier(&mut self) -> Result<()> {
+        self.fence(false)
+    }
+
+    fn finalize(&mut self) -> Result<()> {
+        // SAFETY: it is given no options.
+        unsafe { call!(self, PMIx_Finalize(ptr::null() => *const Info, 0 => usize)) }
+    }
+}

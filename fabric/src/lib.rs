@@ -1,0 +1,31 @@
+//! Ranks, windows, messages and collectives over RDMA, on adapters and on the soft NIC alike.
+//!
+//! ```
+#![doc = include_str!("../examples/ring.rs")]
+//! ```
+//!
+//! - A [`Job`] is a set of ranks. Each thread of a rank works through an [`Endpoint`] of its own.
+//! - A [`Window`] is memory on every rank that all may put to, get from and accumulate into.
+//! - A plain slice is done with when the call returns. An [`Array`] is used in place, until the
+//!   operation completes.
+//! - Every operation reports how it ended: see [`Posted`].
+//! - When a rank dies, whatever involves it fails with an [`Error`] that names it.
+
+mod completion;
+mod control;
+mod endpoint;
+mod engine;
+mod error;
+mod job;
+mod launch;
+mod memory;
+mod progress;
+mod station;
+
+pub use completion::{Completion, Counter, Envelope, Posted, Request};
+pub use endpoint::{Address, Endpoint, Lock};
+pub use error::{Error, ErrorKind, Result};
+pub use job::{Job, JobBuilder};
+pub use launch::launch;
+pub use memory::{Array, Element, Op, Part, Remote, Sink, Source, Window};
+pub use progress::Progress;

@@ -1,0 +1,120 @@
+//! Memory on every rank, and places in it.
+
+use super::{Array, Element, Shape};
+use crate::engine::Mail;
+use crate::station::Station;
+use crate::{Error, Result};
+use ferroce::RemoteSlice;
+use std::fmt;
+use std::sync::Arc;
+
+/// Elements on every rank, which all ranks can reach. [`Endpoint::window`](crate::Endpoint::window)
+/// makes one, and any endpoint of the job may use it. Clones share it.
+///
+/// Dropping it waits for nothing. Its memory is freed when a window is made after every rank has
+/// dropped this one and its operations have ended, or else with the job.
+#[derive(Clone)]
+pub struct Window<T> {
+    pub(crate) share: Arc<Share>,
+    pub(crate) local: Array<T>,
+}
+
+/// What a rank knows of a window.
+pub(crate) struct Share {
+    /// The same on every rank.
+    pub(crate) id: u32,
+    /// By rank.
+    pub(crate) parts: Box<[RemoteSlice]>,
+    /// It lives for as long as this rank may still reach for the window.
+    pub(crate) token: Arc<()>,
+    pub(crate) stations: Arc<[Arc<Station>]>,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        for station in self.stations.iter() {
+            station.deliver(Mail::WindowDropped(self.id, self.token.clone()));
+        }
+    }
+}
+
+impl<T: Element> Window<T> {
+    /// This rank's elements.
+    pub fn local(&self) -> &Array<T> {
+        &self.local
+    }
+
+    /// How many elements `rank` has, if there is such a rank.
+    pub fn len_at(&self, rank: usize) -> Option<usize> {
+        self.share.parts.get(rank).map(|part| part.len() / size_of::<T>())
+    }
+
+    /// The elements of `rank` from `index` on. The operation's local side says how many.
+    #[inline]
+    pub fn at(&self, rank: usize, index: usize) -> Remote<'_, T> {
+        Remote { window: self, rank, index, shape: Shape::SOLID }
+    }
+}
+
+impl<T: Element> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Window").field(&self.local).finish()
+    }
+}
+
+/// A place in a [`Window`], on some rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote<'a, T: Element> {
+    pub(crate) window: &'a Window<T>,
+    rank: usize,
+    index: usize,
+    shape: Shape,
+}
+
+/// The remote side of an operation, found to be within its window.
+#[derive(Clone, Copy)]
+pub(crate) struct Far {
+    pub(crate) window: u32,
+    pub(crate) rank: usize,
+    /// All that the rank has of the window.
+    pub(crate) memory: RemoteSlice,
+    pub(crate) offset: usize,
+    pub(crate) shape: Shape,
+}
+
+impl<T: Element> Remote<'_, T> {
+    /// Takes only the first `block` elements of every `stride`, as [`Part::strided`](crate::Part::strided) does.
+    ///
+    /// # Panics
+    /// If `block` is zero or above `stride`.
+    #[must_use]
+    #[track_caller]
+    pub fn strided(self, block: usize, stride: usize) -> Self {
+        Self { shape: Shape::new::<T>(block, stride), ..self }
+    }
+
+    /// Checks that `length` bytes fit.
+    #[inline(always)]
+    pub(crate) fn resolve(self, length: usize) -> Result<Far> {
+        let (Self { rank, shape, .. }, share) = (self, &*self.window.share);
+        let (offset, extent) = (self.index.saturating_mul(size_of::<T>()), shape.extent(length));
+        match share.parts.get(rank) {
+            Some(&memory) if offset.saturating_add(extent) <= memory.len() => {
+                Ok(Far { window: share.id, rank, memory, offset, shape })
+            }
+            _ => Err(self.out_of_bounds(extent)),
+        }
+    }
+
+    #[cold]
+    fn out_of_bounds(self, extent: usize) -> Error {
+        let Self { window, rank, index, .. } = self;
+        let end = index.saturating_add(extent / size_of::<T>());
+        match window.len_at(rank) {
+            Some(len) => Error::invalid(format_args!(
+                "it reaches for elements {index}..{end}, and rank {rank} has {len} in the window"
+            )),
+            None => Error::no_rank(rank, window.share.parts.len()),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Starts the ranks of each case, and what the cases have in common.
+
+use ferroce::{Device, Link};
+use ferroce_fabric::{Endpoint, Error, ErrorKind, Job, JobBuilder, Result, launch};
+use libtest_mimic::{Arguments, Failed, Trial};
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+const CASE: &str = "FERROCE_TEST_CASE";
+const FOLDER: &str = "FERROCE_TEST_FOLDER";
+/// A case that hangs is ended after this long.
+const ALARM_SECONDS: u32 = 300;
+pub(crate) const LONG: Duration = Duration::from_secs(200);
+
+#[derive(Clone)]
+pub(crate) struct Case {
+    pub(crate) name: &'static str,
+    pub(crate) ranks: usize,
+    pub(crate) body: fn(&Job, &mut Endpoint) -> Result<()>,
+    pub(crate) settings: Settings,
+}
+
+pub(crate) type Settings = fn(JobBuilder) -> JobBuilder;
+
+/// Lists a module's cases, each with its number of ranks and perhaps its settings.
+macro_rules! cases {
+    ($($name:ident: $ranks:literal $(, $settings:expr)?;)*) => {
+        pub(crate) fn cases() -> Vec<crate::harness::Case> {
+            vec![$(crate::harness::Case {
+                name: concat!(module_path!(), "::", stringify!($name)).split_once("::").unwrap().1,
+                ranks: $ranks,
+                body: $name,
+                settings: {
+                    let given: &[crate::harness::Settings] = &[$($settings)?];
+                    given.first().copied().unwrap_or(|builder| builder)
+                },
+            }),*]
+        }
+    };
+}
+pub(crate) use cases;
+
+pub(crate) fn main(cases: Vec<Case>) -> ExitCode {
+    if let Ok(name) = env::var(CASE) {
+        play(cases.iter().find(|case| case.name == name).expect("no such case")).unwrap();
+        return ExitCode::SUCCESS;
+    }
+    let device = Device::open().unwrap();
+    let links =
+        if device.link() == Some(Link::Local) { vec!["local", "lossy"] } else { vec!["device"] };
+    let trials = cases.iter().flat_map(|&Case { name, ranks, .. }| {
+        links.iter().map(move |&link| {
+            Trial::test(format!("{name}::{link}"), move || direct(name, ranks, link))
+        })
+    });
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+}
+
+fn direct(name: &str, ranks: usize, link: &str) -> Result<(), Failed> {
+    let (folder, seed) = (tempfile::tempdir()?, fastrand::u32(..));
+    let mut command = Command::new(env::current_exe()?);
+    command.env(CASE, name).env(FOLDER, folder.path());
+    if link == "lossy" {
+        let address = ferroce_tests::private_loopback().to_string();
+        command.envs([
+            ("FERROCE_LOSS", "5%"),
+            ("FERROCE_ADDR", &address),
+            ("FERROCE_SEED", &seed.to_string()),
+        ]);
+    }
+    for (rank, status) in launch(ranks, &mut command)?.into_iter().enumerate() {
+        let is_meant = status.signal() == Some(libc::SIGKILL)
+            && folder.path().join(format!("died-{rank}")).exists();
+        if !status.success() && !is_meant {
+            return Err(format!(
+                "rank {rank} ended with {status}; the seed of the faults is {seed}"
+            )
+            .into());
+        }
+    }
+    Ok(())
+}
+
+fn play(case: &Case) -> Result<()> {
+    nix::unistd::alarm::set(ALARM_SECONDS);
+    let job = (case.settings)(Job::builder().patience(Duration::from_secs(60))).join()?;
+    assert_eq!(job.size(), case.ranks);
+    (case.body)(&job, &mut job.endpoint(0)?)?;
+    if !case.name.starts_with("failures::") {
+        return job.finish();
+    }
+    // No survivor may leave while another still looks at who has failed.
+    signal(&format!("done-{}", job.rank()));
+    let is_over = |rank| ["done", "died"].iter().any(|end| path(&format!("{end}-{rank}")).exists());
+    sleep_until(|| (0..job.size()).all(is_over));
+    assert_eq!(job.finish().unwrap_err().kind(), ErrorKind::RankFailed);
+    Ok(())
+}
+
+fn path(name: &str) -> PathBuf {
+    PathBuf::from(env::var_os(FOLDER).unwrap()).join(name)
+}
+
+/// Tells other ranks something, without the fabric.
+pub(crate) fn signal(name: &str) {
+    fs::write(path(name), "").unwrap();
+}
+
+pub(crate) fn is_signalled(name: &str) -> bool {
+    path(name).exists()
+}
+
+/// Waits with no call of the fabric.
+pub(crate) fn sleep_until(is_so: impl Fn() -> bool) {
+    while !is_so() {
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+pub(crate) fn await_signal(name: &str) {
+    sleep_until(|| is_signalled(name));
+}
+
+pub(crate) fn die(job: &Job) -> ! {
+    signal(&format!("died-{}", job.rank()));
+    nix::sys::signal::raise(nix::sys::signal::SIGKILL).unwrap();
+    unreachable!()
+}
+
+/// Bytes that differ from place to place, and with `seed`.
+pub(crate) fn pattern(seed: usize, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+/// Around each size at which the way changes.
+pub(crate) const SIZES: [usize; 11] = [0, 1, 8, 48, 49, 64, 65, 8192, 8193, 131_073, 600_001];
+
+/// The error, which must be of that kind and say that.
+#[track_caller]
+pub(crate) fn refused<T>(result: Result<T>, kind: ErrorKind, words: &str) -> Error {
+    let error = result.map(drop).expect_err("it has succeeded");
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+    error
+}
+
+pub(crate) fn resident_bytes() -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    kibibytes.unwrap().trim().parse::<usize>().unwrap() << 10
+}

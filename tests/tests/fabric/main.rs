@@ -1,0 +1,28 @@
+//! The fabric, with a process for each rank. On the soft NIC every case runs on the local link, and
+//! over packets of which 5% are lost. With `FERROCE_DEVICE` it runs on that device.
+
+mod atomics;
+mod collectives;
+mod failures;
+mod harness;
+mod lanes;
+mod litmus;
+mod messages;
+mod progress;
+mod reports;
+mod windows;
+
+fn main() -> std::process::ExitCode {
+    let modules = [
+        windows::cases(),
+        atomics::cases(),
+        reports::cases(),
+        messages::cases(),
+        collectives::cases(),
+        lanes::cases(),
+        progress::cases(),
+        litmus::cases(),
+        failures::cases(),
+    ];
+    harness::main(modules.concat())
+}
