@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -20,6 +21,8 @@ pub(crate) enum Unit {
 impl Unit {
     pub(crate) fn show(self, figure: f64) -> String {
         match self {
+            Self::Latency if figure >= 1e6 => format!("{:.1} ms", figure / 1e6),
+            Self::Latency if figure >= 1e4 => format!("{:.1} µs", figure / 1e3),
             Self::Latency => format!("{figure:.0} ns"),
             Self::Rate => format!("{:.2} M/s", figure / 1e6),
             Self::Bandwidth => format!("{:.2} GB/s", figure / 1e9),
@@ -39,6 +42,10 @@ pub(crate) enum Contender {
     UcxTcp(&'static str),
     /// A perftest program and its arguments, under `ferroce run`.
     Perftest(&'static str),
+    /// The arguments of `fabric`.
+    Fabric(&'static str),
+    /// Open MPI's one-sided components, and the arguments of `mpi`.
+    Mpi(&'static str, &'static str),
     Floor(fn() -> f64),
 }
 
@@ -56,6 +63,18 @@ impl Contender {
             Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
             Self::Perftest(arguments) => perftest(arguments),
+            Self::Fabric(arguments) => {
+                each_time(&mut Command::new(beside("fabric")?), arguments, unit)
+            }
+            Self::Mpi(osc, arguments) => {
+                let mut command = Command::new("mpirun");
+                command.args(
+                    "--allow-run-as-root -np 2 --bind-to core --mca oob_tcp_if_include lo"
+                        .split(' '),
+                );
+                command.args("--mca pml ob1 --mca btl self,vader --mca osc".split(' ')).arg(osc);
+                each_time(command.arg(beside("mpi")?), arguments, unit)
+            }
             Self::Floor(floor) => Ok(floor()),
         }
     }
@@ -68,8 +87,18 @@ fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+fn beside(program: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name(program))
+}
+
+/// Runs a program that prints the nanoseconds for each time.
+fn each_time(command: &mut Command, arguments: &str, unit: Unit) -> Result<f64> {
+    let nanoseconds: f64 = output(command.args(arguments.split(' ')))?.trim().parse()?;
+    Ok(if unit == Unit::Latency { nanoseconds } else { 1e9 / nanoseconds })
+}
+
 fn ferroce(arguments: &str, unit: Unit) -> Result<f64> {
-    let mut command = Command::new(std::env::current_exe()?.with_file_name("ferroce"));
+    let mut command = Command::new(beside("ferroce")?);
     command.args("bench --json --cpus 0,1 -D 0.3".split(' ').chain(arguments.split(' ')));
     let report: Value = serde_json::from_str(&output(&mut command)?)?;
     let field = match unit {
@@ -113,7 +142,7 @@ fn ucx(transports: &str, arguments: &str, unit: Unit) -> Result<f64> {
 
 /// The mean of a latency test.
 fn perftest(arguments: &str) -> Result<f64> {
-    let ferroce = std::env::current_exe()?.with_file_name("ferroce");
+    let ferroce = beside("ferroce")?;
     let command = |cpu| {
         let mut command = Command::new(&ferroce);
         command.args(["run", "--", "taskset", "-c", cpu, "stdbuf", "-oL"]);

@@ -1,8 +1,9 @@
 //! What the machine can do with no protocol at all.
 
 use crossbeam_utils::CachePadded;
+use ferroce_benches::{NAP, WAKES, median, monotonic_ns, pin, time, with_warm_up};
 use memmap2::{MmapMut, MmapRaw};
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::eventfd::EventFd;
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
@@ -11,33 +12,16 @@ use std::io::IoSlice;
 use std::net::UdpSocket;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Instant;
 use std::{ptr, thread};
 
 const MESSAGE: usize = 1 << 20;
 
 /// Runs `first` on CPU 0 beside `second` on CPU 1.
 fn pinned(first: impl FnOnce() -> f64 + Send, second: impl FnOnce() + Send) -> f64 {
-    let pin = |cpu| {
-        let mut set = CpuSet::new();
-        set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)).expect("two CPUs");
-    };
     thread::scope(|scope| {
         scope.spawn(|| (pin(1), second()));
         scope.spawn(|| (pin(0), first()).1).join().expect("it does not panic")
     })
-}
-
-/// Seconds for each of `count` steps, after a tenth as many to warm up.
-fn time(count: usize, mut step: impl FnMut(usize)) -> f64 {
-    (0..count / 10).for_each(&mut step);
-    let start = Instant::now();
-    (count / 10..with_warm_up(count)).for_each(step);
-    start.elapsed().as_secs_f64() / count as f64
-}
-
-fn with_warm_up(count: usize) -> usize {
-    count + count / 10
 }
 
 fn pages(length: usize) -> MmapMut {
@@ -151,4 +135,16 @@ pub(crate) fn udp_bulk() -> f64 {
         taken.store(batch + 1, Release);
     };
     BATCH as f64 / pinned(|| time(BATCHES, send), || (0..with_warm_up(BATCHES)).for_each(receive))
+}
+
+/// Nanoseconds from a write to an eventfd until a thread that sleeps on it runs, on another core.
+pub(crate) fn wake_up() -> f64 {
+    let [ping, pong] = [(); 2].map(|()| EventFd::new().expect("there are descriptors"));
+    let client = |_| {
+        thread::sleep(NAP);
+        let start = monotonic_ns();
+        (ping.write(1).and_then(|_| pong.read()).expect("it is an eventfd") - start) as f64
+    };
+    let server = |_| _ = ping.read().and_then(|_| pong.write(monotonic_ns()));
+    pinned(|| median((0..WAKES).map(client)), || (0..WAKES).for_each(server))
 }

@@ -9,6 +9,7 @@ mod rows;
 
 use anyhow::Result;
 use clap::Parser;
+use ferroce_benches::median;
 use rows::{Row, Target};
 use std::process::ExitCode;
 
@@ -20,12 +21,6 @@ struct Options {
     /// How often each row is run
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
 /// Ferroce's figure, and then each rival's. Odd rounds run them in the opposite order.
@@ -58,7 +53,8 @@ fn print(row: &Row, rounds: &[Vec<f64>]) -> bool {
         all_met &= met;
         let (work, ours) = if index == 1 { (row.name, figure(0)) } else { Default::default() };
         let (theirs, missed) = (figure(index), if met { "" } else { " MISSED" });
-        println!("| {work} | {ours} | {name} | {theirs} | {ratio:.2} | {goal}{missed} |");
+        let digits = if ratio < 0.02 { 4 } else { 2 };
+        println!("| {work} | {ours} | {name} | {theirs} | {ratio:.digits$} | {goal}{missed} |");
     }
     all_met
 }

@@ -1,8 +1,11 @@
 //! What is compared with what, and the targets.
 
-use crate::contenders::Contender::{self, Ferroce, Floor, Perftest, Sandboxed, Ucx, UcxTcp};
+use crate::contenders::Contender::{
+    self, Fabric, Ferroce, Floor, Mpi, Perftest, Sandboxed, Ucx, UcxTcp,
+};
 use crate::contenders::Unit::{self, Bandwidth, Latency, Rate};
 use crate::floors;
+use Target::{AtLeast, AtMost};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
@@ -18,9 +21,20 @@ pub(crate) struct Row {
     pub(crate) rivals: Vec<(&'static str, Contender, Target)>,
 }
 
+fn row(
+    name: &'static str,
+    unit: Unit,
+    ours: Contender,
+    rivals: &[(&'static str, Contender, Target)],
+) -> Row {
+    Row { name, unit, ours, rivals: rivals.to_vec() }
+}
+
 pub(crate) fn all() -> Vec<Row> {
-    use Target::{AtLeast, AtMost};
-    let row = |name, unit, ours, rivals: &[_]| Row { name, unit, ours, rivals: rivals.to_vec() };
+    verbs().into_iter().chain(fabric()).collect()
+}
+
+fn verbs() -> Vec<Row> {
     let line = ("a cache line", Floor(floors::cache_line), Target::None);
     let memcpy = ("memcpy", Floor(floors::memcpy), AtLeast(0.9));
     let process_vm = ("`process_vm_writev`", Floor(floors::process_vm), AtLeast(0.9));
@@ -87,6 +101,55 @@ pub(crate) fn all() -> Vec<Row> {
             Bandwidth,
             Ferroce("write-bw -s 1M --loss 1%"),
             &[("no loss", lossless, AtLeast(0.5))],
+        ),
+    ]
+}
+
+fn fabric() -> Vec<Row> {
+    let mpi = |name, ours, theirs| {
+        row(name, Latency, Fabric(ours), &[("Open MPI", Mpi("rdma", theirs), AtMost(1.0))])
+    };
+    let sum = |name, both, shared| {
+        let messages = ("Open MPI, `osc pt2pt`", Mpi("pt2pt", both), AtMost(1.0));
+        row(name, Latency, Fabric(both), &[messages, ("`osc sm`", Mpi("sm", shared), Target::None)])
+    };
+    let write = ("a verbs write and its completion", Fabric("write"), AtMost(1.25));
+    let writes = ("verbs writes, unbatched", Ferroce("write-bw -s 8 -l 1"), AtLeast(0.8));
+    vec![
+        mpi("fabric: 8 B put and flush", "put 8 --slices", "put 8"),
+        mpi("fabric: 8 B get and flush", "get 8 --slices", "get 8"),
+        mpi("fabric: 8 B ping-pong", "ping-pong 8 --slices", "ping-pong 8"),
+        mpi("fabric: 1 MiB put and flush", "put 1048576", "put 1048576"),
+        mpi("fabric: 1 MiB get and flush", "get 1048576", "get 1048576"),
+        mpi("fabric: 1 MiB ping-pong", "ping-pong 1048576", "ping-pong 1048576"),
+        mpi("fabric: 1 MiB put and flush, slices", "put 1048576 --slices", "put 1048576"),
+        mpi("fabric: 1 MiB get and flush, slices", "get 1048576 --slices", "get 1048576"),
+        mpi("fabric: 1 MiB ping-pong, slices", "ping-pong 1048576 --slices", "ping-pong 1048576"),
+        sum("fabric: 8 B accumulate and flush", "accumulate 8", "accumulate 8 allocate"),
+        sum(
+            "fabric: 1 MiB accumulate and flush",
+            "accumulate 1048576",
+            "accumulate 1048576 allocate",
+        ),
+        row("fabric: cost of an 8 B put and flush", Latency, Fabric("put 8 --slices"), &[write]),
+        row("fabric: 8 B put rate", Rate, Fabric("puts"), &[writes]),
+        row(
+            "fabric: 8 B put rate, two threads",
+            Rate,
+            Fabric("puts --threads 2"),
+            &[("one thread", Fabric("puts"), AtLeast(1.7))],
+        ),
+        row(
+            "fabric: blocking, wake-up",
+            Latency,
+            Fabric("wake"),
+            &[("a bare eventfd", Floor(floors::wake_up), AtMost(2.0))],
+        ),
+        row(
+            "fabric: blocking, idle for a second",
+            Latency,
+            Fabric("idle"),
+            &[("a core", Floor(|| 1e9), AtMost(0.01))],
         ),
     ]
 }

@@ -1,0 +1,42 @@
+//! The ways of measuring that the benchmarks share.
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::time::{ClockId, clock_gettime};
+use nix::unistd::Pid;
+use std::time::{Duration, Instant};
+
+/// How many wake-ups are timed.
+pub const WAKES: usize = 60;
+/// How long the sleeper has slept before each.
+pub const NAP: Duration = Duration::from_millis(5);
+
+/// Keeps this thread, and those that it starts, on one CPU.
+pub fn pin(cpu: usize) {
+    let mut set = CpuSet::new();
+    set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)).expect("two CPUs");
+}
+
+/// Seconds for each of `count` steps, after a tenth as many to warm up.
+pub fn time(count: usize, mut step: impl FnMut(usize)) -> f64 {
+    (0..count / 10).for_each(&mut step);
+    let start = Instant::now();
+    (count / 10..with_warm_up(count)).for_each(step);
+    start.elapsed().as_secs_f64() / count as f64
+}
+
+/// How many steps [`time`] takes in all.
+pub fn with_warm_up(count: usize) -> usize {
+    count + count / 10
+}
+
+/// A time that processes can compare.
+pub fn monotonic_ns() -> u64 {
+    Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has it")).as_nanos() as u64
+}
+
+/// The middle one, or the mean of the middle two.
+pub fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
