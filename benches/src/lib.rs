@@ -24,7 +24,18 @@ pub fn time(count: usize, mut step: impl FnMut(usize)) -> f64 {
     start.elapsed().as_secs_f64() / count as f64
 }
 
-/// How many steps [`time`] takes in all.
+/// The same, by the median of 50 stretches, so that a stall of the machine spoils only one.
+pub fn typical(count: usize, mut step: impl FnMut(usize)) -> f64 {
+    (0..count / 10).for_each(&mut step);
+    let stretch = count / 50;
+    median((count / 10..with_warm_up(count)).step_by(stretch).map(|first| {
+        let start = Instant::now();
+        (first..first + stretch).for_each(&mut step);
+        start.elapsed().as_secs_f64() / stretch as f64
+    }))
+}
+
+/// How many steps those two take in all.
 pub fn with_warm_up(count: usize) -> usize {
     count + count / 10
 }

@@ -1,6 +1,6 @@
 //! The ways in which an operation reports how it has ended.
 
-use crate::engine::{Claim, Mail, OpId, Outcome};
+use crate::engine::{Claim, Mail, OpId, Outcome, Ticket};
 use crate::station::{Station, Turn};
 use crate::{Address, Endpoint, Error, Result};
 use std::fmt;
@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock};
 /// at the latest by [`Job::finish`](crate::Job::finish).
 pub struct Posted<'a, R> {
     pub(crate) endpoint: &'a mut Endpoint,
+    pub(crate) ticket: Ticket,
     pub(crate) read: fn(Outcome) -> R,
 }
 
@@ -23,13 +24,16 @@ impl<R> Posted<'_, R> {
     #[inline(always)]
     fn take(&self) -> (Turn<'_>, Option<OpId>) {
         let mut turn = self.endpoint.station.turn();
-        let op = turn.operations.newest.take();
+        let op = turn.redeem(self.ticket);
         (turn, op)
     }
 
     /// Waits until it has ended.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> Result<R> {
+        if let Ticket::Received(envelope) = self.ticket {
+            return Ok((self.read)(Outcome { envelope: Some(envelope), ..Outcome::default() }));
+        }
         let (mut turn, op) = self.take();
         turn.conclude(op.ok_or_else(Error::ended)?).map(self.read)
     }

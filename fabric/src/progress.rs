@@ -11,8 +11,11 @@ use std::{fmt, thread};
 
 /// How long after the program's last call the progress thread takes over.
 const TICK: Duration = Duration::from_millis(1);
-/// Several times what a wake-up takes, or two ranks that had both slept once would go on so.
-const SPIN: Duration = Duration::from_micros(200);
+/// For how long it spins. It competes with the program's own work.
+const THREAD_SPIN: Duration = Duration::from_micros(200);
+/// A call has nothing else to do. It outlasts the slowest wake-up of a busy virtual machine, or two
+/// ranks that had both slept once would go on so.
+pub(crate) const CALL_SPIN: Duration = Duration::from_millis(2);
 /// After so many polls, and each time again, the core is offered to another thread.
 const POLLS_PER_YIELD: u32 = 256;
 
@@ -27,7 +30,7 @@ pub enum Progress {
     Polling,
     /// A thread for each endpoint. It and the calls sleep on a completion channel, and never spin.
     Blocking,
-    /// As `Blocking`, but they first spin for 200 µs.
+    /// As `Blocking`, but first the thread spins for 200 µs, and a call for 2 ms.
     #[default]
     Adaptive,
 }
@@ -53,19 +56,20 @@ impl FromStr for Progress {
 /// Says for how long a thread that finds no work goes on looking.
 pub(crate) struct Spin {
     mode: Progress,
+    limit: Duration,
     polls: u32,
     since: Option<Instant>,
 }
 
 impl Spin {
     #[inline]
-    pub(crate) fn new(mode: Progress) -> Self {
-        Self { mode, polls: 0, since: None }
+    pub(crate) fn new(mode: Progress, limit: Duration) -> Self {
+        Self { mode, limit, polls: 0, since: None }
     }
 
     #[inline]
     pub(crate) fn restart(&mut self) {
-        *self = Self::new(self.mode);
+        *self = Self::new(self.mode, self.limit);
     }
 
     /// Whether to poll again, and not to sleep.
@@ -81,7 +85,7 @@ impl Spin {
         // The rank that is waited for may need this very core.
         thread::yield_now();
         let goes_on = self.mode == Progress::Polling
-            || self.since.get_or_insert_with(Instant::now).elapsed() < SPIN;
+            || self.since.get_or_insert_with(Instant::now).elapsed() < self.limit;
         if !goes_on {
             self.restart();
         }
@@ -91,7 +95,7 @@ impl Spin {
 
 /// The progress thread. It returns when the engine has ended.
 pub(crate) fn cover(station: &Station, mode: Progress) {
-    let mut spin = Spin::new(mode);
+    let mut spin = Spin::new(mode, THREAD_SPIN);
     loop {
         let is_attended =
             station.is_attended.load(Relaxed) && station.is_attended.swap(false, Relaxed);

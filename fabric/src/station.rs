@@ -2,7 +2,7 @@
 
 use crate::control::Control;
 use crate::engine::{BELL, Engine, Mail};
-use crate::progress::Spin;
+use crate::progress::{CALL_SPIN, Spin};
 use crate::{Error, Result};
 use crossbeam_utils::CachePadded;
 use ferroce::raw::{CompletionQueue, QueuePair, ReceiveRequest};
@@ -126,7 +126,7 @@ impl Turn<'_> {
 
     #[inline(never)]
     fn keep_waiting(&mut self, timeout: Duration, is_done: impl Fn(&mut Engine) -> bool) -> bool {
-        let mut spin = Spin::new(self.roster.progress);
+        let mut spin = Spin::new(self.roster.progress, CALL_SPIN);
         let deadline =
             (timeout != Duration::MAX).then(|| Instant::now().checked_add(timeout)).flatten();
         loop {

@@ -1,12 +1,12 @@
 //! Accumulates, and the operations that are atomic against them.
 
 use super::issue::Borrowed;
-use crate::engine::{Header, Kind, Outcome, PAYLOAD_BYTES};
+use crate::engine::{Header, Kind, Outcome, PAYLOAD_BYTES, Ticket, WINDOW_BYTES};
 use crate::station::Turn;
 use crate::{Element, Endpoint, Error, Op, Posted, Remote, Result, Sink, Source};
 
 impl Endpoint {
-    /// Combines each element of a window with one of `from`, which has been copied when this returns.
+    /// Combines each element of a window with one of `from`.
     ///
     /// Each element changes atomically against this and the other three atomic operations of any
     /// rank. Those of one endpoint take effect at a target in the order of the calls.
@@ -84,7 +84,7 @@ impl Turn<'_> {
         to: Remote<'_, T>,
         how: Op,
         old: Option<&Borrowed<'_>>,
-    ) -> Result<()> {
+    ) -> Result<Ticket> {
         how.check::<T>()?;
         let (far, length) = (self.resolve(to, from)?, from.len());
         if let Some(old) = old {
@@ -97,13 +97,23 @@ impl Turn<'_> {
             }
         }
         let link = self.reach(far.rank.into())?;
+        if old.is_none() && length > WINDOW_BYTES && from.is_one_run() && far.shape.is_solid(length)
+        {
+            let lanes = self.widen(link, |_| far.rank.into(), length)?;
+            self.expect(far.rank, |engine| engine.takes_atomics(link))?;
+            let op = self.operations.begin(name, far.window, far.rank);
+            self.operations[op].local = from.keep();
+            let header = Header::new(Kind::Pull, far.window, far.offset as u64).code(how as u8);
+            self.offer(link, header, op, lanes);
+            return Ok(Ticket::Newest);
+        }
         let op = self.operations.begin(name, far.window, far.rank);
         if let Some(old) = old {
             self.operations[op].local = old.keep();
         }
         let mut sent = 0;
         // If the rank fails, so does the operation.
-        while sent < length && self.expect(far.rank, |engine| engine.has_credit(link)).is_ok() {
+        while sent < length && self.expect(far.rank, |engine| engine.takes_atomics(link)).is_ok() {
             let (offset, run) = far.shape.locate(sent);
             let bytes = run.min(length - sent).min(PAYLOAD_BYTES);
             let header =
@@ -118,8 +128,10 @@ impl Turn<'_> {
         }
     }
 
-    fn swap<T: Element>(&mut self, at: Remote<'_, T>, values: [T; 2]) -> Result<()> {
+    fn swap<T: Element>(&mut self, at: Remote<'_, T>, values: [T; 2]) -> Result<Ticket> {
         let far = self.resolve(at, &Borrowed::of(&values[..1]))?;
+        let link = self.reach(far.rank.into())?;
+        self.expect(far.rank, |engine| engine.takes_atomics(link))?;
         let header = Header::new(Kind::Swap, far.window, far.offset as u64).code(Op::Replace as u8);
         self.request(
             SWAP,
@@ -128,6 +140,6 @@ impl Turn<'_> {
             header,
             zerocopy::IntoBytes::as_bytes(&values),
         )
-        .map(drop)
+        .map(|_| Ticket::Newest)
     }
 }

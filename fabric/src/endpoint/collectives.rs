@@ -88,14 +88,14 @@ impl Round<'_, '_> {
     }
 
     fn send<T: Element>(&mut self, to: usize, data: &[T]) -> Result<()> {
-        self.turn.send(
+        let ticket = self.turn.send(
             self.name,
             Context::Collective,
             self.address(to),
             self.tag,
             &Borrowed::of(data),
         )?;
-        self.sends.extend(self.turn.operations.newest.take());
+        self.sends.extend(self.turn.redeem(ticket));
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! What every call does before and after it starts an operation.
 
-use crate::engine::{Claim, Engine, LinkId, OpId};
+use crate::engine::{Claim, Engine, LinkId, OpId, Ticket};
 use crate::memory::{Far, Side};
 use crate::station::Turn;
 use crate::{Address, Element, Error, Remote, Result};
@@ -89,8 +89,8 @@ impl Turn<'_> {
 
     /// The call returns the failure of its operation, if that has failed already.
     #[inline(always)]
-    pub(super) fn settle(&mut self, op: OpId) -> Result<()> {
-        let Some(error) = &self.operations[op].outcome.error else { return Ok(()) };
+    pub(super) fn settle(&mut self, op: OpId) -> Result<Ticket> {
+        let Some(error) = &self.operations[op].outcome.error else { return Ok(Ticket::Newest) };
         let error = error.clone();
         self.operations.newest = None;
         self.operations.claim(op, Claim::Told);
@@ -99,7 +99,7 @@ impl Turn<'_> {
 
     /// The same, once the operation has filled its sink, if that is the caller's slice.
     #[inline(always)]
-    pub(super) fn fill(&mut self, op: OpId, sink: &Borrowed<'_>) -> Result<()> {
+    pub(super) fn fill(&mut self, op: OpId, sink: &Borrowed<'_>) -> Result<Ticket> {
         if sink.is_slice() {
             self.wait(|engine| engine.operations.has_ended(op));
         }

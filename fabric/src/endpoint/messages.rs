@@ -1,7 +1,7 @@
 //! Tagged messages, and calls of handlers.
 
 use super::issue::Borrowed;
-use crate::engine::{Context, Header, Kind, OpId, PAYLOAD_BYTES, SENT, UNBOUNDED, Wanted};
+use crate::engine::{Context, Header, Kind, OpId, PAYLOAD_BYTES, SENT, Ticket, UNBOUNDED, Wanted};
 use crate::memory::{Local, Shape};
 use crate::station::Turn;
 use crate::{Address, Element, Endpoint, Envelope, Error, ErrorKind, Posted, Result, Sink, Source};
@@ -25,7 +25,7 @@ impl Endpoint {
     ) -> Result<Posted<'_, ()>> {
         let started =
             self.station.turn().send(SEND, Context::Program, to.into(), tag, &from.side().0);
-        self.posted(SEND, started.map(drop), drop)
+        self.posted(SEND, started, drop)
     }
 
     /// Receives the first message to this endpoint that is from that rank and has that tag. `None`
@@ -41,7 +41,10 @@ impl Endpoint {
     ) -> Result<Posted<'_, Envelope>> {
         let (mut turn, into) = (self.station.turn(), into.side().0);
         let op = turn.receive(RECEIVE, Context::Program, from.into(), tag.into(), &into);
-        let started = op.and_then(|op| turn.fill(op, &into));
+        let started = op.and_then(|op| match into.is_slice() {
+            true => turn.conclude_receive(op).map(Ticket::Received),
+            false => turn.settle(op),
+        });
         drop(turn);
         self.posted(RECEIVE, started, |outcome| outcome.envelope.expect("it has been matched"))
     }
@@ -82,7 +85,7 @@ impl Endpoint {
             );
             Err(Error::new(ErrorKind::LimitExceeded, cause))
         };
-        self.posted(CALL, started.map(drop), |outcome| outcome.data.into_vec())
+        self.posted(CALL, started.map(|_| Ticket::Newest), |outcome| outcome.data.into_vec())
     }
 }
 
@@ -112,7 +115,7 @@ impl Turn<'_> {
         to: Address,
         tag: u64,
         from: &Borrowed<'_>,
-    ) -> Result<OpId> {
+    ) -> Result<Ticket> {
         self.admit(from)?;
         if from.len() > PAYLOAD_BYTES {
             return self.send_large(name, context, to, tag, from);
@@ -121,12 +124,8 @@ impl Turn<'_> {
         if !self.has_credit(link) {
             self.expect(to.rank, |engine| engine.has_credit(link))?;
         }
-        let (op, header) = (
-            self.operations.begin(name, SENT, to.rank),
-            Header::new(Kind::Eager, context as u32, tag),
-        );
-        self.tell(link, header, Some(op), from.len(), |payload| from.read(0, payload));
-        Ok(op)
+        let header = Header::new(Kind::Eager, context as u32, tag);
+        Ok(self.send_eager(link, header, from.len(), |payload| from.read(0, payload)))
     }
 
     #[inline(never)]
@@ -137,16 +136,16 @@ impl Turn<'_> {
         to: Address,
         tag: u64,
         from: &Borrowed<'_>,
-    ) -> Result<OpId> {
+    ) -> Result<Ticket> {
         let (link, length) = (self.reach(to)?, from.len());
         let lanes = self.widen(link, |_| to, length)?;
-        let is_in_place = matches!(from, Borrowed::Array { shape, .. } if shape.is_solid(length));
+        let is_in_place = from.is_one_run();
         let local = if is_in_place { from.keep() } else { self.copy(from)? };
         self.expect(to.rank, |engine| engine.has_credit(link))?;
         let op = self.operations.begin(name, UNBOUNDED, to.rank);
         (self.operations[op].local, self.operations[op].has_spare) = (local, !is_in_place);
-        self.offer(link, op, context, tag, lanes);
-        Ok(op)
+        self.offer(link, Header::new(Kind::Offer, context as u32, tag), op, lanes);
+        Ok(Ticket::Newest)
     }
 
     /// With a copy, the call need not wait for the receiver, who may be sending too.
@@ -158,6 +157,13 @@ impl Turn<'_> {
         // SAFETY: it has that many bytes, and no operation has it.
         from.read(0, unsafe { std::slice::from_raw_parts_mut(memory.as_ptr(), length) });
         Ok(Local::Array { memory, job, offset: 0, length, shape: Shape::SOLID })
+    }
+
+    #[inline(always)]
+    fn conclude_receive(&mut self, op: OpId) -> Result<Envelope> {
+        self.operations.newest = None;
+        self.wait(|engine| engine.operations.has_ended(op));
+        self.operations.take_envelope(op)
     }
 
     /// If `into` is a slice, the caller must wait for the operation.

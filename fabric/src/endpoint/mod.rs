@@ -10,7 +10,7 @@ mod windows;
 pub use windows::Lock;
 
 use crate::completion::Count;
-use crate::engine::Outcome;
+use crate::engine::{Outcome, Ticket};
 use crate::station::Station;
 use crate::{Completion, Counter, Error, Posted, Request, Result};
 use std::fmt;
@@ -174,10 +174,12 @@ impl Endpoint {
     fn posted<R>(
         &mut self,
         name: &'static str,
-        started: Result<()>,
+        started: Result<Ticket>,
         read: fn(Outcome) -> R,
     ) -> Result<Posted<'_, R>> {
-        started.map(|()| Posted { endpoint: self, read }).map_err(|error| error.during(name))
+        started
+            .map(|ticket| Posted { endpoint: self, ticket, read })
+            .map_err(|error| error.during(name))
     }
 }
 

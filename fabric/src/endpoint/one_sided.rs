@@ -1,7 +1,7 @@
 //! Puts and gets, which the target's processor has no part in.
 
 use super::issue::Borrowed;
-use crate::engine::{INLINE_BYTES, LinkId, Transfer};
+use crate::engine::{INLINE_BYTES, LinkId, Ticket, Transfer};
 use crate::memory::{Far, Local};
 use crate::station::Turn;
 use crate::{Element, Endpoint, Posted, Remote, Result, Sink, Source};
@@ -12,7 +12,7 @@ const GET: &str = "get";
 
 impl Endpoint {
     /// Copies `from` into a window. It has completed when the elements are there.
-    #[inline]
+    #[inline(always)]
     pub fn put<T: Element>(
         &mut self,
         from: impl Source<T>,
@@ -41,34 +41,38 @@ impl Turn<'_> {
     }
 
     #[inline(always)]
-    fn put<T: Element>(&mut self, from: &Borrowed<'_>, to: Remote<'_, T>) -> Result<()> {
-        let (far, length) = (self.resolve(to, from)?, from.len());
-        if length == 0 || length > INLINE_BYTES || !far.shape.is_solid(length) {
-            return self.transfer(Opcode::WRITE, from, far);
+    fn put<T: Element>(&mut self, from: &Borrowed<'_>, to: Remote<'_, T>) -> Result<Ticket> {
+        let length = from.len();
+        if length == 0 || length > INLINE_BYTES || !to.shape.is_solid(length) {
+            return self.put_any(from, to);
         }
+        let far = self.resolve(to, from)?;
         let link = self.route(far.rank)?;
         if !self.has_room(link) {
             self.expect(far.rank, |engine| engine.has_room(link))?;
         }
-        let (op, mut room) = (self.operations.begin(PUT, far.window, far.rank), [0; INLINE_BYTES]);
-        self.put_inline(link, op, from.lend(&mut room), &far);
-        Ok(())
+        Ok(self.put_inline(link, from.lend(&mut [0; INLINE_BYTES]), &far))
+    }
+
+    #[inline(never)]
+    fn put_any<T: Element>(&mut self, from: &Borrowed<'_>, to: Remote<'_, T>) -> Result<Ticket> {
+        self.transfer(Opcode::WRITE, from, self.resolve(to, from)?)
     }
 
     #[inline(always)]
-    fn get<T: Element>(&mut self, from: Remote<'_, T>, into: &Borrowed<'_>) -> Result<()> {
+    fn get<T: Element>(&mut self, from: Remote<'_, T>, into: &Borrowed<'_>) -> Result<Ticket> {
         self.transfer(Opcode::READ, into, self.resolve(from, into)?)
     }
 
     #[inline(never)]
-    fn transfer(&mut self, opcode: Opcode, local: &Borrowed<'_>, far: Far) -> Result<()> {
+    fn transfer(&mut self, opcode: Opcode, local: &Borrowed<'_>, far: Far) -> Result<Ticket> {
         let (Far { window, rank, memory, offset, shape }, length) = (far, local.len());
         let name = if opcode == Opcode::WRITE { PUT } else { GET };
         if length == 0 {
             self.check(rank)?;
             let op = self.operations.begin(name, window, rank);
             self.operations.end_part(op);
-            return Ok(());
+            return Ok(Ticket::Newest);
         }
         let link = self.route(rank)?;
         let lanes = self.widen(link, |turn| turn.counterpart(rank), length)?;

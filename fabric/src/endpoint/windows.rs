@@ -161,7 +161,7 @@ impl Turn<'_> {
         self.operations.newest = None;
         let header =
             Header::new(Kind::Lock, id, op.0.into()).code((lock == Lock::Exclusive).into());
-        self.tell(link, header, None, 0, |_| {});
+        self.tell(link, header, &[]);
         self.conclude(op)?;
         self.held_locks.push((window.share.clone(), rank));
         Ok(())

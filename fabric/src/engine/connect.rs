@@ -8,7 +8,7 @@ use super::message::Conversation;
 use super::{Engine, LinkId};
 use crate::control::Hello;
 use crate::station::Bell;
-use crate::{Address, Result};
+use crate::{Address, Error, Result};
 use ferroce::DeviceKind;
 use ferroce::raw::QueuePair;
 use std::collections::VecDeque;
@@ -42,6 +42,7 @@ impl Engine {
         self.links.push(Link {
             qp: Some(qp),
             flights: VecDeque::with_capacity(SEND_DEPTH),
+            landed: 0,
             bytes: 0,
             load: 0,
             peer,
@@ -52,6 +53,7 @@ impl Engine {
             first: first.unwrap_or(id),
             stripes: Vec::new(),
             transfers: VecDeque::new(),
+            pulled: None,
             talk,
         });
         self.directory.insert((number, lane), id);
@@ -149,17 +151,19 @@ impl Engine {
     }
 
     /// Afterwards nothing of these links refers to an operation, or touches memory.
-    pub(super) fn disconnect(&mut self, rank: usize) {
+    pub(super) fn disconnect(&mut self, rank: usize, error: &Error) {
         let member = &self.roster.members[rank];
         self.ready[member.first_endpoint..][..member.endpoints].fill(None);
         self.near[rank] = None;
-        for link in self.links.iter_mut().filter(|link| link.peer.rank == rank) {
-            link.qp = None;
-            link.transfers.clear();
-            let slots = link.flights.drain(..).filter_map(|flight| flight.slot);
-            slots
-                .chain(std::mem::take(&mut link.talk).into_slots())
-                .for_each(|slot| self.staging.give_back(slot));
+        for id in (0..self.links.len() as u32).map(LinkId) {
+            let link = &mut self.links[id];
+            if link.peer.rank == rank {
+                link.qp = None;
+                link.transfers.clear();
+                let slots = std::mem::take(&mut link.talk).into_slots();
+                slots.for_each(|slot| self.staging.give_back(slot));
+                self.ground(id, error);
+            }
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use super::message::Conversation;
 use super::staging::Slot;
-use super::{Engine, OpId, Transfer};
-use crate::Address;
+use super::{Engine, OpId, SENT, Transfer};
 use crate::memory::Far;
+use crate::{Address, Envelope, Error};
 use ferroce::raw::{LocalKey, Opcode, QueuePair, SendFlags, SendRequest, Sge};
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -25,6 +25,8 @@ pub(crate) struct Link {
     pub(super) qp: Option<QueuePair>,
     /// In the order of the send queue. Every request is signaled.
     pub(super) flights: VecDeque<Flight>,
+    /// How many have left `flights` with success.
+    pub(super) landed: u32,
     /// What puts, gets and large messages have moved.
     pub(super) bytes: u64,
     /// The weight of the transfers' pieces that are in flight.
@@ -40,11 +42,21 @@ pub(crate) struct Link {
     /// The links of lanes 0, 1 and so on, as far as they are ready.
     pub(super) stripes: Vec<LinkId>,
     pub(super) transfers: VecDeque<Transfer>,
+    /// The accumulate that the peer is reading. Later ones wait for it.
+    pub(super) pulled: Option<OpId>,
     pub(super) talk: Conversation,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Flight {
+pub(super) enum Flight {
+    /// A whole operation with no record but its tally, and perhaps the slot that it is sent from.
+    Lone(u32, Option<Slot>),
+    Piece(Piece),
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Piece {
+    /// What it is a part of.
     pub(super) op: Option<OpId>,
     pub(super) weight: u32,
     pub(super) slot: Option<Slot>,
@@ -52,16 +64,24 @@ pub(super) struct Flight {
     pub(super) onward: (usize, u32),
 }
 
-impl Flight {
-    #[inline]
-    pub(super) fn of(op: Option<OpId>, slot: Option<Slot>) -> Self {
-        Self { op, weight: 0, slot, onward: (0, 0) }
-    }
+/// What the program's handle has of an operation.
+#[derive(Clone, Copy)]
+pub(crate) enum Ticket {
+    /// It is the newest that has a record.
+    Newest,
+    /// It is a receive that has succeeded within its call.
+    Received(Envelope),
+    /// Most small puts and sends are never asked about, so they get a record only if they are.
+    Lone { link: LinkId, number: u32, tally: u32 },
 }
 
 #[inline]
 pub(super) fn inline(bytes: &[u8]) -> Sge {
     Sge { addr: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: LocalKey(0) }
+}
+
+fn lone_name(tally: u32) -> &'static str {
+    if tally == SENT { "send" } else { "put" }
 }
 
 impl Engine {
@@ -86,37 +106,129 @@ impl Engine {
         }
     }
 
-    /// A put that fits a request. It is the only part of `op`.
+    /// Starts an operation that will be the link's next request. [`Self::finish_lone`] must follow.
     #[inline(always)]
-    pub(crate) fn put_inline(&mut self, link: LinkId, op: OpId, bytes: &[u8], to: &Far) {
+    pub(super) fn begin_lone(&mut self, id: LinkId, tally: u32) -> Ticket {
+        let link = &self.links[id];
+        self.operations.count(tally, link.peer.rank);
+        Ticket::Lone {
+            link: id,
+            number: link.landed.wrapping_add(link.flights.len() as u32),
+            tally,
+        }
+    }
+
+    /// A scope keeps track of records, and so does a failure.
+    #[inline(always)]
+    pub(super) fn finish_lone(&mut self, ticket: Ticket) -> Ticket {
+        if self.operations.scopes.is_empty() && self.end.is_none() {
+            return ticket;
+        }
+        self.operations.newest = self.redeem(ticket);
+        Ticket::Newest
+    }
+
+    /// The operation's record, which is then held.
+    #[inline]
+    pub(crate) fn redeem(&mut self, ticket: Ticket) -> Option<OpId> {
+        match ticket {
+            Ticket::Newest => self.operations.newest.take(),
+            Ticket::Received(envelope) => {
+                let op = self.operations.begin("", SENT, envelope.from.rank);
+                self.operations[op].outcome.envelope = Some(envelope);
+                self.operations.end_part(op);
+                self.operations.newest.take()
+            }
+            Ticket::Lone { link, number, tally } => Some(self.record(link, number, tally)),
+        }
+    }
+
+    #[inline(never)]
+    fn record(&mut self, id: LinkId, number: u32, tally: u32) -> OpId {
+        let link = &mut self.links[id];
+        let (rank, place) = (link.peer.rank, number.wrapping_sub(link.landed) as i32);
+        let op = self.operations.begin(lone_name(tally), tally, rank);
+        self.operations.newest = None;
+        match usize::try_from(place).map(|place| link.flights.get_mut(place)) {
+            Err(_) => self.operations.end_part(op),
+            Ok(Some(flight @ &mut Flight::Lone(_, slot))) => {
+                *flight = Flight::Piece(Piece { op: Some(op), slot, ..Piece::default() });
+                self.operations.uncount(tally, rank);
+            }
+            // It was never posted, and the engine is about to fail all that is left.
+            Ok(_) if link.qp.is_some() => self.operations.uncount(tally, rank),
+            Ok(_) => {
+                self.operations.fail(op, self.failures[rank].clone().expect("it is disconnected"))
+            }
+        }
+        op
+    }
+
+    /// A put that fits a request. The link must have room.
+    #[inline(always)]
+    pub(crate) fn put_inline(&mut self, link: LinkId, bytes: &[u8], to: &Far) -> Ticket {
         let sges = [inline(bytes)];
         let mut request = SendRequest::new(0, Opcode::WRITE, &sges);
         request.set_remote(to.memory.addr() + to.offset as u64, to.memory.rkey());
         request.flags |= SendFlags::INLINE;
-        // SAFETY: the bytes are copied during the post.
-        unsafe { self.post(link, &mut request, Flight::of(Some(op), None)) };
         self.links[link].bytes += bytes.len() as u64;
+        let ticket = self.begin_lone(link, to.window);
+        // SAFETY: the bytes are copied during the post.
+        unsafe { self.post(link, &mut request, Flight::Lone(to.window, None)) };
+        self.finish_lone(ticket)
     }
 
     /// The oldest request of the link has succeeded.
     #[inline(always)]
     pub(super) fn landed(&mut self, id: LinkId) {
         let link = &mut self.links[id];
-        let Some(Flight { op, weight, slot, onward }) = link.flights.pop_front() else { return };
-        link.load -= weight;
-        let first = link.first;
-        if !self.links[first].transfers.is_empty() || self.links[first].talk.has_backlog() {
+        let (first, is_crowded) = (link.first, link.flights.len() == SEND_DEPTH);
+        match link.flights.front() {
+            None => return,
+            Some(&Flight::Lone(tally, slot)) => {
+                self.operations.uncount(tally, link.peer.rank);
+                slot.into_iter().for_each(|slot| self.staging.give_back(slot));
+            }
+            Some(&Flight::Piece(piece)) => self.piece_landed(id, piece),
+        }
+        let link = &mut self.links[id];
+        link.flights.pop_front();
+        link.landed = link.landed.wrapping_add(1);
+        if is_crowded {
             self.touch(first);
+        }
+    }
+
+    #[inline(never)]
+    fn piece_landed(&mut self, id: LinkId, Piece { op, weight, slot, onward }: Piece) {
+        self.links[id].load -= weight;
+        if weight > 0 && !self.links[self.links[id].first].transfers.is_empty() {
+            self.touch(self.links[id].first);
         }
         if let Some(slot) = slot {
             if let (Some(op), (position, length @ 1..)) = (op, onward) {
                 // SAFETY: the read into the slot has completed.
-                self.operations[op].local.write(position, unsafe { slot.bytes(length as usize) });
+                self.operations[op].deliver(position, unsafe { slot.bytes(length as usize) });
             }
             self.staging.give_back(slot);
         }
         if let Some(op) = op {
             self.end_part(op);
+        }
+    }
+
+    /// Forgets the requests of a link whose queue pair is gone.
+    pub(super) fn ground(&mut self, id: LinkId, error: &Error) {
+        while let Some(flight) = self.links[id].flights.pop_front() {
+            let (Flight::Lone(_, slot) | Flight::Piece(Piece { slot, .. })) = flight;
+            slot.into_iter().for_each(|slot| self.staging.give_back(slot));
+            if let Flight::Lone(tally, _) = flight {
+                self.operations.uncount(tally, self.links[id].peer.rank);
+                self.operations
+                    .tally(tally)
+                    .failure
+                    .get_or_insert_with(|| error.clone().during(lone_name(tally)));
+            }
         }
     }
 

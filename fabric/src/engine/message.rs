@@ -4,9 +4,9 @@
 //! acknowledged, and each answer acknowledges at least one. So twice that many receives are always
 //! enough, and an answer never waits for a credit.
 
-use super::link::{Flight, INLINE_BYTES, Link, RECEIVE_DEPTH, SEND_DEPTH, inline};
+use super::link::{Flight, INLINE_BYTES, Link, Piece, RECEIVE_DEPTH, SEND_DEPTH, inline};
 use super::staging::Slot;
-use super::{Engine, LinkId, OpId};
+use super::{Engine, LinkId, OpId, SENT, Ticket};
 use crate::{Error, ErrorKind};
 use ferroce::raw::{Opcode, ReceiveRequest, Region, SendFlags, SendRequest};
 use ferroce::{ProtectionDomain, Result};
@@ -19,6 +19,8 @@ const HEADER_BYTES: usize = size_of::<Header>();
 pub(super) const MESSAGE_BYTES: usize = HEADER_BYTES + PAYLOAD_BYTES;
 
 const CREDITS: usize = 12;
+/// What can be sent before the peer has to answer.
+pub(crate) const WINDOW_BYTES: usize = CREDITS * PAYLOAD_BYTES;
 /// So many receives can be used before any has to be posted again.
 const SLACK: usize = RECEIVE_DEPTH - 2 * CREDITS;
 
@@ -44,6 +46,8 @@ pub(crate) enum Kind {
     Fetch,
     /// The same, with the expected value and the new one.
     Swap,
+    /// As `Accumulate`, but the payload says where to read the operands. `Taken` follows.
+    Pull,
     /// A handler.
     Call,
     /// A window, and the operation that asks.
@@ -119,6 +123,15 @@ impl Conversation {
     }
 }
 
+#[inline(always)]
+fn flight(is_lone: bool, slot: Option<Slot>) -> Flight {
+    if is_lone {
+        Flight::Lone(SENT, slot)
+    } else {
+        Flight::Piece(Piece { slot, ..Piece::default() })
+    }
+}
+
 impl Engine {
     /// Whether a call of the program may send a request on it.
     #[inline]
@@ -140,25 +153,32 @@ impl Engine {
     ) {
         self.operations.add_part(op);
         self.links[link].talk.awaited.push_back(Some((op, position)));
-        self.send(link, header, None, length, fill);
+        self.send(link, header, false, length, fill);
     }
 
-    /// Sends a request that is not waited for. If there is an `op`, a part of it ends on arrival.
+    /// Sends a request that is not waited for.
+    pub(crate) fn tell(&mut self, link: LinkId, header: Header, payload: &[u8]) {
+        self.links[link].talk.awaited.push_back(None);
+        self.send(link, header, false, payload.len(), |bytes| bytes.copy_from_slice(payload));
+    }
+
+    /// Starts an operation that ends when this request has arrived.
     #[inline(always)]
-    pub(crate) fn tell(
+    pub(crate) fn send_eager(
         &mut self,
         link: LinkId,
         header: Header,
-        op: Option<OpId>,
         length: usize,
         fill: impl FnOnce(&mut [u8]),
-    ) {
+    ) -> Ticket {
+        let ticket = self.begin_lone(link, SENT);
+        self.send(link, header, true, length, fill);
         self.links[link].talk.awaited.push_back(None);
-        self.send(link, header, op, length, fill);
         // Now, while the message is on its way, this delays nobody.
         if self.links[link].talk.spent >= SLACK / 2 {
             self.replenish(link);
         }
+        self.finish_lone(ticket)
     }
 
     /// Sends a request of the engine's own, as soon as there is a credit.
@@ -176,7 +196,7 @@ impl Engine {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        self.send(link, Header::new(kind, 0, 0), None, length, fill);
+        self.send(link, Header::new(kind, 0, 0), false, length, fill);
     }
 
     #[cold]
@@ -199,7 +219,7 @@ impl Engine {
         &mut self,
         link: LinkId,
         mut header: Header,
-        op: Option<OpId>,
+        is_lone: bool,
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) {
@@ -219,14 +239,14 @@ impl Engine {
             let mut request = SendRequest::new(0, Opcode::SEND, &sges);
             request.flags |= SendFlags::INLINE;
             // SAFETY: the bytes are copied during the post.
-            return unsafe { self.post(link, &mut request, Flight::of(op, None)) };
+            return unsafe { self.post(link, &mut request, flight(is_lone, None)) };
         }
         match self.staging.take(&self.roster.pd) {
             Ok(slot) => {
                 // SAFETY: the slot was free.
                 compose(unsafe { slot.bytes(length) });
                 match has_room {
-                    true => self.send_slot(link, slot, length, op),
+                    true => self.send_slot(link, slot, length, is_lone),
                     // The program's calls wait for room, so no operation gets here.
                     false => self.links[link].talk.backlog.push_back((slot, length)),
                 }
@@ -236,14 +256,14 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn send_slot(&mut self, link: LinkId, slot: Slot, length: usize, op: Option<OpId>) {
+    fn send_slot(&mut self, link: LinkId, slot: Slot, length: usize, is_lone: bool) {
         let sges = [slot.sge(length)];
         // SAFETY: the flight keeps the slot.
         unsafe {
             self.post(
                 link,
                 &mut SendRequest::new(0, Opcode::SEND, &sges),
-                Flight::of(op, Some(slot)),
+                flight(is_lone, Some(slot)),
             )
         };
     }
@@ -256,12 +276,12 @@ impl Engine {
         while self.links[link].flights.len() < SEND_DEPTH
             && let Some((slot, length)) = self.links[link].talk.backlog.pop_front()
         {
-            self.send_slot(link, slot, length, None);
+            self.send_slot(link, slot, length, false);
         }
         while self.links[link].talk.awaited.len() < CREDITS
             && let Some(header) = self.links[link].talk.held.pop_front()
         {
-            self.tell(link, header, None, 0, |_| {});
+            self.tell(link, header, &[]);
         }
         let talk = &self.links[link].talk;
         if talk.is_urgent || talk.owed >= CREDITS / 2 {
@@ -331,7 +351,8 @@ impl Engine {
         self.links[link].talk.owed += 1;
         match header.kind {
             Kind::Eager => self.take_eager(link, header, payload),
-            Kind::Offer => match FromBytes::read_from_bytes(payload) {
+            Kind::Offer | Kind::Pull => match FromBytes::read_from_bytes(payload) {
+                Ok(offer) if header.kind == Kind::Pull => self.pull(link, header, offer),
                 Ok(offer) => self.take_offer(link, header, offer),
                 Err(_) => self.garbled(link),
             },
@@ -339,7 +360,10 @@ impl Engine {
             Kind::Call => self.run_handler(link, header.key, payload),
             Kind::Lock | Kind::Unlock => self.serve_lock(link, header),
             Kind::Denied => self.take_denial(OpId(header.key), header.word as usize),
-            _ => self.operations.end_part(OpId(header.key)),
+            _ => {
+                self.links[link].pulled.take_if(|op| op.0 == header.key);
+                self.operations.end_part(OpId(header.key));
+            }
         }
     }
 

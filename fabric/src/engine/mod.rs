@@ -5,14 +5,15 @@ mod connect;
 mod link;
 mod locks;
 mod message;
+mod offer;
 mod operations;
 mod staging;
 mod tagged;
 mod target;
 mod transfer;
 
-pub(crate) use link::{INLINE_BYTES, LinkId};
-pub(crate) use message::{Header, Kind, PAYLOAD_BYTES};
+pub(crate) use link::{INLINE_BYTES, LinkId, Ticket};
+pub(crate) use message::{Header, Kind, PAYLOAD_BYTES, WINDOW_BYTES};
 pub(crate) use operations::{Claim, FIRST_WINDOW, OpId, Outcome, SENT, UNBOUNDED};
 pub(crate) use tagged::{Context, Wanted};
 pub(crate) use target::Hosted;
@@ -258,7 +259,7 @@ impl Engine {
             if self.failures[rank].is_none() {
                 self.failures[rank] = Some(error.clone());
                 self.failed.push(rank);
-                self.disconnect(rank);
+                self.disconnect(rank, &error);
                 self.operations.fail_all(rank, &error);
                 self.fail_receives(rank, &error);
                 self.review_locks();

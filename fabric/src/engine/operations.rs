@@ -3,7 +3,8 @@
 use super::LinkId;
 use crate::completion::Count;
 use crate::memory::Local;
-use crate::{Completion, Envelope, Error, Result};
+use crate::memory::reduction::Reducer;
+use crate::{Completion, Envelope, Error, Op, Result};
 use ferroce::ExposedMemory;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -31,7 +32,7 @@ pub(crate) enum Claim {
     Held,
     /// Its tally keeps a failure.
     Nobody,
-    /// Its call has returned the failure.
+    /// Its call has returned the failure, or it is not the program's.
     Told,
     Queue(u64),
     Counter(Arc<Count>),
@@ -61,7 +62,22 @@ pub(crate) struct Operation {
     pub(crate) has_spare: bool,
     /// The sender to tell when a large message has been read, and its operation.
     pub(super) offer: Option<(LinkId, OpId)>,
+    /// For a peer's accumulate: how what is read is combined with `local`, which has no gaps.
+    pub(super) reduction: Option<(Reducer, Op)>,
     pub(crate) outcome: Outcome,
+}
+
+impl Operation {
+    /// Takes bytes that have been read.
+    #[inline]
+    pub(super) fn deliver(&self, position: usize, bytes: &[u8]) {
+        match (&self.local, self.reduction) {
+            (Local::Array { memory, offset, .. }, Some((reduce, op))) => {
+                reduce(memory, offset + position, op, bytes)
+            }
+            (local, _) => local.write(position, bytes),
+        }
+    }
 }
 
 /// The operations of one window, or of one kind, that have not ended.
@@ -112,19 +128,47 @@ impl Operations {
         self.tallies.resize_with(last as usize + 1, new);
     }
 
+    #[inline(always)]
+    pub(super) fn count(&mut self, tally: u32, rank: usize) {
+        let tally = self.tally(tally);
+        tally.pending += 1;
+        tally.by_rank.get_mut(rank).into_iter().for_each(|count| *count += 1);
+    }
+
+    #[inline(always)]
+    pub(super) fn uncount(&mut self, tally: u32, rank: usize) {
+        let tally = &mut self.tallies[tally as usize];
+        tally.pending -= 1;
+        tally.by_rank.get_mut(rank).into_iter().for_each(|count| *count -= 1);
+        if tally.token.is_some() && tally.pending == 0 {
+            tally.token = None;
+        }
+    }
+
     /// Starts one, with one part.
     #[inline(always)]
     pub(crate) fn begin(&mut self, name: &'static str, tally: u32, rank: usize) -> OpId {
         self.let_go();
-        let counts = self.tally(tally);
-        counts.pending += 1;
-        counts.by_rank.get_mut(rank).into_iter().for_each(|count| *count += 1);
         self.scopes.last_mut().into_iter().for_each(|scope| scope.pending += 1);
-        let (op, scope) = (self.free.pop().unwrap_or_else(|| self.add_slot()), self.scopes.len());
-        let slot = &mut self[op];
-        (slot.parts, slot.tally, slot.scope, slot.rank) = (1, tally, scope as u32, rank);
-        slot.name = name;
+        let op = self.open(name, tally, rank, self.scopes.len() as u32);
         self.newest = Some(op);
+        op
+    }
+
+    /// Starts one on behalf of a peer, of which the program hears nothing.
+    pub(super) fn begin_for(&mut self, rank: usize) -> OpId {
+        let op = self.open("", UNBOUNDED, rank, 0);
+        self[op].claim = Claim::Told;
+        op
+    }
+
+    #[inline(always)]
+    fn open(&mut self, name: &'static str, tally: u32, rank: usize, scope: u32) -> OpId {
+        self.count(tally, rank);
+        let op = self.free.pop().unwrap_or_else(|| self.add_slot());
+        let slot = &mut self[op];
+        (slot.name, slot.parts, slot.tally, slot.scope, slot.rank) = (name, 1, tally, scope, rank);
+        slot.reduction = None;
         op
     }
 
@@ -140,6 +184,7 @@ impl Operations {
             local: Local::EMPTY,
             has_spare: false,
             offer: None,
+            reduction: None,
             outcome: Outcome::default(),
         });
         OpId(self.slots.len() as u32 - 1)
@@ -185,14 +230,9 @@ impl Operations {
 
     #[inline(always)]
     fn end(&mut self, op: OpId) {
+        self.uncount(self[op].tally, self[op].rank);
         let slot = &mut self.slots[op.0 as usize];
         slot.parts = 0;
-        let tally = &mut self.tallies[slot.tally as usize];
-        tally.pending -= 1;
-        tally.by_rank.get_mut(slot.rank).into_iter().for_each(|count| *count -= 1);
-        if tally.token.is_some() && tally.pending == 0 {
-            tally.token = None;
-        }
         if let Some(scope) = self.scopes.get_mut((slot.scope as usize).wrapping_sub(1)) {
             scope.pending -= 1;
             scope.failure = scope.failure.take().or_else(|| slot.outcome.error.clone());
@@ -240,6 +280,15 @@ impl Operations {
     pub(crate) fn take(&mut self, op: OpId) -> Outcome {
         self.free.push(op);
         take(&mut self[op].outcome)
+    }
+
+    /// The same, for a receive.
+    #[inline(always)]
+    pub(crate) fn take_envelope(&mut self, op: OpId) -> Result<Envelope> {
+        self.free.push(op);
+        let Outcome { error, envelope, .. } = &mut self[op].outcome;
+        let envelope = envelope.take();
+        error.take().map_or_else(|| Ok(envelope.expect("it has been matched")), Err)
     }
 
     /// Has it end with `error`.

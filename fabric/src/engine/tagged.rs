@@ -1,32 +1,18 @@
 //! Matching tagged messages with receives.
 //!
-//! A message that fits travels at once. A larger one is offered: its receiver reads it when it has
-//! a place for it, and then says so.
+//! A message that fits travels at once. A larger one is offered, and read when it has a receive.
 
-use super::{Engine, Header, Kind, LinkId, OpId, Transfer};
-use crate::memory::{Local, Shape};
+use super::offer::Offer;
+use super::{Engine, Header, LinkId, OpId};
 use crate::{Envelope, Error, ErrorKind};
-use ferroce::RemoteKey;
-use ferroce::raw::Opcode;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Messages match only receives of the same context.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Context {
     Program,
     Collective,
-}
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Offer {
-    addr: u64,
-    length: u64,
-    rkey: u32,
-    op: u32,
-    lanes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -64,26 +50,6 @@ pub(super) struct Tagged {
 }
 
 impl Engine {
-    /// Offers the operation's local side, which is one run of an array. It ends when that has been read.
-    pub(crate) fn offer(
-        &mut self,
-        link: LinkId,
-        op: OpId,
-        context: Context,
-        tag: u64,
-        lanes: usize,
-    ) {
-        let local = &self.operations[op].local;
-        let Local::Array { memory, offset, length, .. } = local else { unreachable!() };
-        let (remote, length) = (memory.remote(), *length as u64);
-        let addr = remote.addr() + *offset as u64;
-        let offer = Offer { addr, length, rkey: remote.rkey().0, op: op.0, lanes: lanes as u64 };
-        let header = Header::new(Kind::Offer, context as u32, tag);
-        self.tell(link, header, None, size_of::<Offer>(), |bytes| {
-            bytes.copy_from_slice(offer.as_bytes())
-        });
-    }
-
     /// Posts a receive, which is the only part of its operation.
     #[inline]
     pub(crate) fn want(&mut self, context: Context, wanted: Wanted) {
@@ -156,11 +122,8 @@ impl Engine {
     }
 
     pub(super) fn take_offer(&mut self, link: LinkId, header: Header, offer: Offer) {
-        let envelope = Envelope {
-            from: self.links[link].peer,
-            tag: header.word,
-            bytes: offer.length as usize,
-        };
+        let envelope =
+            Envelope { from: self.links[link].peer, tag: header.word, bytes: offer.len() };
         let context = header.key as usize % 2;
         match self.find_receive(context, envelope) {
             Some(op) => self.fetch(op, link, offer),
@@ -202,22 +165,6 @@ impl Engine {
     fn fill(&mut self, op: OpId, bytes: &[u8]) {
         self.operations[op].local.write(0, bytes);
         self.operations.end_part(op);
-    }
-
-    fn fetch(&mut self, op: OpId, link: LinkId, offer: Offer) {
-        self.note_stripes(link, offer.lanes as usize);
-        self.operations[op].offer = Some((link, OpId(offer.op)));
-        let Offer { addr, length, .. } = offer;
-        let (rkey, lanes) = (RemoteKey(offer.rkey), self.stripes(link).min(offer.lanes as usize));
-        let (opcode, shape, length) = (Opcode::READ, Shape::SOLID, length as usize);
-        self.start(link, Transfer { op, opcode, addr, rkey, shape, length, posted: 0, lanes });
-    }
-
-    #[inline(never)]
-    pub(super) fn release_offer(&mut self, op: OpId) {
-        if let Some((link, theirs)) = self.operations[op].offer.take() {
-            self.notify(link, Header::new(Kind::Taken, theirs.0, 0));
-        }
     }
 }
 

@@ -1,11 +1,13 @@
 //! What an endpoint does for its peers: accumulates, and calls of handlers.
 //!
-//! All of a rank's accumulates come to its endpoint 0, and are applied straight from the receive
-//! that they arrive in. That makes them atomic against each other, and needs no memory.
+//! All of a rank's accumulates come to its endpoint 0, and are applied straight from the slot that
+//! they arrive in. That makes them atomic against each other, and a link has only so many slots.
 
 use super::locks::Locked;
+use super::offer::Offer;
 use super::{Engine, Header, Kind, LinkId, PAYLOAD_BYTES};
 use crate::memory::reduction::Reducer;
+use crate::memory::{Local, Shape};
 use crate::{Address, Op};
 use ferroce::ExposedMemory;
 use std::collections::HashMap;
@@ -36,15 +38,36 @@ pub(crate) struct Target {
     pub(crate) handlers: HashMap<u32, Handler>,
 }
 
+impl Target {
+    /// The window and the operation of an accumulate, if so many bytes fit.
+    #[inline]
+    fn find(&self, header: Header, length: usize) -> Option<(&Hosted, Op)> {
+        let window = self.windows.get(header.key as usize)?.as_ref()?;
+        let fits = (header.word as usize).saturating_add(length) <= window.memory.len();
+        Some(window).filter(|_| fits).zip(Op::from_code(header.code))
+    }
+}
+
 impl Engine {
+    /// Reads the operands of a large accumulate, and applies each piece as it comes.
+    #[inline(never)]
+    pub(super) fn pull(&mut self, link: LinkId, header: Header, offer: Offer) {
+        let Some((window, how)) = self.target.find(header, offer.len()) else {
+            return self.garbled(link);
+        };
+        let op = self.operations.begin_for(self.links[link].peer.rank);
+        let (memory, job, offset) = (window.memory.clone(), self.roster.job, header.word as usize);
+        self.operations[op].local =
+            Local::Array { memory, job, offset, length: offer.len(), shape: Shape::SOLID };
+        self.operations[op].reduction = Some((window.reduce, how));
+        self.fetch(op, link, offer);
+    }
+
     #[inline(never)]
     pub(super) fn apply(&mut self, link: LinkId, header: Header, payload: &[u8]) {
         let (offset, is_swap) = (header.word as usize, header.kind == Kind::Swap);
         let (expected, operands) = payload.split_at(if is_swap { payload.len() / 2 } else { 0 });
-        let window = self.target.windows.get(header.key as usize).and_then(Option::as_ref);
-        let window =
-            window.filter(|window| offset.saturating_add(operands.len()) <= window.memory.len());
-        let Some((window, op)) = window.zip(Op::from_code(header.code)) else {
+        let Some((window, op)) = self.target.find(header, operands.len()) else {
             return self.garbled(link);
         };
         if header.kind == Kind::Accumulate {

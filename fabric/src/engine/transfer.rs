@@ -3,7 +3,7 @@
 //! Little of them is in flight at a time, so a later operation waits behind that much and no more.
 //! The transfers to one endpoint take turns, and each deals its chunks out to the lanes.
 
-use super::link::{Flight, SEND_DEPTH};
+use super::link::{Flight, Piece, SEND_DEPTH};
 use super::{Engine, LinkId, OpId, PAYLOAD_BYTES};
 use crate::memory::Shape;
 use ferroce::RemoteKey;
@@ -64,30 +64,31 @@ impl Engine {
             };
             let ((offset, run), local) = (shape.locate(posted), &self.operations[op].local);
             let most = run.min(length - posted).min(CHUNK_BYTES - posted % CHUNK_BYTES);
-            let direct = local.sge(posted, most);
+            let direct =
+                local.sge(posted, most).filter(|_| self.operations[op].reduction.is_none());
             let bytes = direct.map_or(most.min(PAYLOAD_BYTES), |sge| sge.length as usize);
             let weight = if direct.is_some() { bytes.max(LEAST_WEIGHT) } else { STAGED_WEIGHT };
             let link = &mut self.links[id];
             if link.load as usize + weight > LOAD || link.flights.len() == SEND_DEPTH {
                 return;
             }
-            let mut flight = Flight { weight: weight as u32, ..Flight::of(Some(op), None) };
+            let mut piece = Piece { op: Some(op), weight: weight as u32, ..Piece::default() };
             let sges = [match direct {
                 Some(sge) => sge,
                 None => {
                     let slot = match self.staging.take(&self.roster.pd) {
-                        Ok(slot) => *flight.slot.insert(slot),
+                        Ok(slot) => *piece.slot.insert(slot),
                         Err(error) => return self.break_down(error.into()),
                     };
                     match opcode {
                         // SAFETY: the slot was free.
                         Opcode::WRITE => local.read(posted, unsafe { slot.bytes(bytes) }),
-                        _ => flight.onward = (posted, bytes as u32),
+                        _ => piece.onward = (posted, bytes as u32),
                     }
                     slot.sge(bytes)
                 }
             }];
-            (link.load, link.bytes) = (link.load + flight.weight, link.bytes + bytes as u64);
+            (link.load, link.bytes) = (link.load + piece.weight, link.bytes + bytes as u64);
             let transfers = &mut self.links[first].transfers;
             if posted + bytes == length {
                 // The last piece takes over the transfer's own part.
@@ -99,7 +100,9 @@ impl Engine {
             }
             let mut request = SendRequest::new(0, opcode, &sges);
             // SAFETY: the flight keeps the slot, and the operation its array.
-            unsafe { self.post(id, request.set_remote(addr + offset as u64, rkey), flight) };
+            unsafe {
+                self.post(id, request.set_remote(addr + offset as u64, rkey), Flight::Piece(piece))
+            };
         }
     }
 }

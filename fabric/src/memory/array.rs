@@ -6,6 +6,8 @@ use crate::{Error, Result};
 use ferroce::{Access, ExposedMemory};
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 use std::{fmt, slice};
 use zerocopy::IntoBytes;
 
@@ -48,6 +50,8 @@ impl<T: Element> Array<T> {
     pub fn read(&self, index: usize, into: &mut [T]) {
         self.memory
             .read(self.part(index..index.saturating_add(into.len())).offset, into.as_mut_bytes());
+        // What is read after a flag must not be older than it.
+        fence(Acquire);
     }
 
     /// Copies `from` in, at `index`.
@@ -64,9 +68,15 @@ impl<T: Element> Array<T> {
     ///
     /// # Panics
     /// If `index` is out of bounds.
+    #[inline]
     #[track_caller]
     pub fn get(&self, index: usize) -> T {
         let mut value = T::default();
+        if size_of::<T>() == 8 {
+            let word = self.memory.atomic(self.part(index..=index).offset).load(Acquire);
+            value.as_mut_bytes().copy_from_slice(word.as_bytes());
+            return value;
+        }
         self.read(index, slice::from_mut(&mut value));
         value
     }

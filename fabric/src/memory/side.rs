@@ -106,6 +106,12 @@ impl<M: Borrow<ExposedMemory>> Side<M> {
         matches!(self, Self::Slice(_))
     }
 
+    /// Whether a peer could read it with one address.
+    #[inline]
+    pub(crate) fn is_one_run(&self) -> bool {
+        matches!(self, Self::Array { shape, length, .. } if shape.is_solid(*length))
+    }
+
     /// An array's run at `position`, of up to `most` bytes.
     #[inline]
     pub(crate) fn sge(&self, position: usize, most: usize) -> Option<Sge> {

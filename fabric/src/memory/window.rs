@@ -68,7 +68,7 @@ pub struct Remote<'a, T: Element> {
     pub(crate) window: &'a Window<T>,
     rank: usize,
     index: usize,
-    shape: Shape,
+    pub(crate) shape: Shape,
 }
 
 /// The remote side of an operation, found to be within its window.

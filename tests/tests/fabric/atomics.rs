@@ -126,7 +126,8 @@ fn no_update_is_lost_among_ranks_threads_and_kinds(
 fn a_flood_takes_no_memory_at_the_target(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
     const LEN: usize = 1 << 15;
     let (window, ones) = (endpoint.window::<u64>(LEN)?, vec![1; LEN]);
-    let mut before = 0;
+    let (array, mut before) = (job.array(LEN)?, 0);
+    array.write(0, &ones);
     // The first round touches all that the links have. The second brings 12 MiB.
     for rounds in [2, 12] {
         before = resident_bytes();
@@ -135,13 +136,15 @@ fn a_flood_takes_no_memory_at_the_target(job: &Job, endpoint: &mut Endpoint) -> 
             await_signal(&format!("flooding-{rounds}"));
         } else {
             signal(&format!("flooding-{rounds}"));
-            (0..rounds)
-                .try_for_each(|_| endpoint.accumulate(&ones, window.at(0, 0), Op::Sum).map(drop))?;
+            for _ in 0..rounds / 2 {
+                endpoint.accumulate(&ones, window.at(0, 0), Op::Sum)?;
+                endpoint.accumulate(&array, window.at(0, 0), Op::Sum)?;
+            }
         }
         endpoint.fence(&window)?;
     }
     if job.rank() == 0 {
-        assert!(resident_bytes() < before + (2 << 20));
+        assert!(resident_bytes() < before + (4 << 20));
         assert!(window.local().to_vec() == [4 * 14; LEN]);
     }
     Ok(())

@@ -113,6 +113,17 @@ fn m4_one_endpoints_atomics_keep_their_order(job: &Job, endpoint: &mut Endpoint)
         endpoint.accumulate(&[2], last, Op::Product)?;
         assert_eq!(endpoint.fetch_and_op(0, last, Op::Keep)?.wait()?, 6 * round + 2);
     }
+    // The target reads the operands of a large one by itself.
+    let (window, threes) = (endpoint.window::<u64>(WIDE + 1)?, job.array(WIDE)?);
+    let last = window.at(peer, WIDE);
+    threes.write(0, &vec![3; WIDE]);
+    endpoint.accumulate(&[5], last, Op::Replace)?;
+    endpoint.accumulate(&threes, window.at(peer, 1), Op::Sum)?;
+    endpoint.accumulate(&threes, window.at(peer, 1), Op::Product)?;
+    assert_eq!(endpoint.compare_and_swap(last, 24, 1)?.wait()?, 24);
+    endpoint.fence(&window)?;
+    let all = window.local().to_vec();
+    assert!(all[0] == 0 && is_all(&all[1..WIDE], 9) && all[WIDE] == 1);
     Ok(())
 }
 

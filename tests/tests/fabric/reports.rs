@@ -8,6 +8,7 @@ cases! {
     every_kind_of_operation_comes_to_the_queue_once: 2;
     a_counter_counts_both_ends: 2;
     a_request_can_be_tested_waited_for_and_dropped: 2;
+    what_has_ended_already_is_reported_too: 2;
 }
 
 fn every_kind_of_operation_comes_to_the_queue_once(
@@ -71,4 +72,18 @@ fn a_request_can_be_tested_waited_for_and_dropped(
     assert!(endpoint.test(&kept, LONG));
     assert_eq!((endpoint.wait(kept)?.tag, array.to_vec()), (1, vec![10, 20]));
     Ok(())
+}
+
+fn what_has_ended_already_is_reported_too(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    let (peer, window) = (1 - job.rank(), endpoint.window::<u8>(1)?);
+    let posted = endpoint.put(&[1], window.at(peer, 0))?;
+    // The progress thread may well take its completion meanwhile.
+    std::thread::sleep(Duration::from_millis(20));
+    posted.to_queue(1);
+    endpoint.send(peer, 8, &[0u8])?;
+    endpoint.receive(peer, None, &mut [0u8])?.to_queue(2);
+    let mut ends = [(); 2].map(|()| endpoint.next_completion(LONG).unwrap());
+    ends.sort_by_key(|end| end.tag());
+    assert_eq!((ends[0].tag(), ends[1].envelope().unwrap().tag), (1, 8));
+    ends[0].check().and_then(|()| endpoint.flush_all(&window))
 }

@@ -96,6 +96,10 @@ impl ExposedMemory {
     #[track_caller]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let (head, words, tail) = self.cells(offset, into.len());
+        // SAFETY: both have that many bytes, and only `into` is lent.
+        if unsafe { copy_fast(self.as_ptr().add(offset), into.as_mut_ptr(), into.len()) } {
+            return;
+        }
         let (into_head, rest) = into.split_at_mut(head.len());
         let (into_words, into_tail) = rest.as_chunks_mut();
         for (to, from) in into_words.iter_mut().zip(words) {
@@ -113,6 +117,10 @@ impl ExposedMemory {
     #[track_caller]
     pub fn write(&self, offset: usize, from: &[u8]) {
         let (head, words, tail) = self.cells(offset, from.len());
+        // SAFETY: both have that many bytes, and ours are atomics.
+        if unsafe { copy_fast(from.as_ptr(), self.as_ptr().add(offset), from.len()) } {
+            return;
+        }
         let (from_head, rest) = from.split_at(head.len());
         let (from_words, from_tail) = rest.as_chunks();
         for (to, from) in words.iter().zip(from_words) {
@@ -184,6 +192,26 @@ impl ExposedMemory {
     pub fn into_owner<T: 'static>(mut self) -> Result<T, Self> {
         self.piece.take_owner().ok_or(self)
     }
+}
+
+/// Copies if it has a faster way than word by word, and says whether it has. Unlike `memcpy`, the
+/// instruction acts as a relaxed atomic access to each byte.
+///
+/// # Safety
+/// Both sides must have `length` bytes.
+#[inline]
+unsafe fn copy_fast(from: *const u8, to: *mut u8, length: usize) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if length >= 512 {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            std::arch::asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _,
+                inout("rcx") length => _, options(nostack, preserves_flags));
+        }
+        return true;
+    }
+    _ = (from, to, length);
+    false
 }
 
 impl fmt::Debug for ExposedMemory {

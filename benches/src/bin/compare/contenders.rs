@@ -42,7 +42,7 @@ pub(crate) enum Contender {
     UcxTcp(&'static str),
     /// A perftest program and its arguments, under `ferroce run`.
     Perftest(&'static str),
-    /// The arguments of `fabric`.
+    /// The arguments of `time_fabric`.
     Fabric(&'static str),
     /// Open MPI's one-sided components, and the arguments of `mpi`.
     Mpi(&'static str, &'static str),
@@ -64,7 +64,7 @@ impl Contender {
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
             Self::Perftest(arguments) => perftest(arguments),
             Self::Fabric(arguments) => {
-                each_time(&mut Command::new(beside("fabric")?), arguments, unit)
+                each_time(&mut Command::new(beside("time_fabric")?), arguments, unit)
             }
             Self::Mpi(osc, arguments) => {
                 let mut command = Command::new("mpirun");

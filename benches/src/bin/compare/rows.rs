@@ -113,7 +113,8 @@ fn fabric() -> Vec<Row> {
         let messages = ("Open MPI, `osc pt2pt`", Mpi("pt2pt", both), AtMost(1.0));
         row(name, Latency, Fabric(both), &[messages, ("`osc sm`", Mpi("sm", shared), Target::None)])
     };
-    let write = ("a verbs write and its completion", Fabric("write"), AtMost(1.25));
+    let write = ("a verbs write and its completion", Fabric("write"), Target::None);
+    let one_way = ("verbs write latency", Ferroce("write-lat -s 8"), AtMost(1.25));
     let writes = ("verbs writes, unbatched", Ferroce("write-bw -s 8 -l 1"), AtLeast(0.8));
     vec![
         mpi("fabric: 8 B put and flush", "put 8 --slices", "put 8"),
@@ -132,6 +133,7 @@ fn fabric() -> Vec<Row> {
             "accumulate 1048576 allocate",
         ),
         row("fabric: cost of an 8 B put and flush", Latency, Fabric("put 8 --slices"), &[write]),
+        row("fabric: 8 B put latency", Latency, Fabric("put-ping-pong"), &[one_way]),
         row("fabric: 8 B put rate", Rate, Fabric("puts"), &[writes]),
         row(
             "fabric: 8 B put rate, two threads",

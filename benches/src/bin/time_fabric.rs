@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use ferroce::{Access, QpAddress, RemoteSlice, Request};
-use ferroce_benches::{NAP, WAKES, median, monotonic_ns, pin, time, with_warm_up};
+use ferroce_benches::{NAP, WAKES, median, monotonic_ns, pin, typical, with_warm_up};
 use ferroce_fabric::{Endpoint, Job, Op, Progress, launch};
 use nix::time::{ClockId, clock_gettime};
 use std::process::Command;
@@ -24,6 +24,8 @@ enum Test {
     Accumulate,
     /// Half the round trip of a tagged message
     PingPong,
+    /// Half the round trip of a put that the peer waits for in its memory
+    PutPingPong,
     /// One of many puts before a flush, over all threads
     Puts,
     /// A write of the safe verbs API, and its completion
@@ -59,6 +61,7 @@ fn main() -> Result<()> {
     let job = Job::builder().endpoints(options.threads).progress(progress).join()?;
     let endpoint = &mut job.endpoint(0)?;
     let seconds = match options.test {
+        Test::PutPingPong => put_ping_pong(&job, endpoint)?,
         Test::Puts => puts(&job, endpoint)?,
         Test::Write => write(&job, endpoint)?,
         Test::Wake => wake(&job, endpoint)?,
@@ -84,7 +87,7 @@ fn transfer(job: &Job, endpoint: &mut Endpoint, options: &Options) -> Result<f64
         ($from:expr, $into:expr) => {
             match options.test {
                 Test::PingPong => {
-                    time(count, |_| {
+                    typical(count, |_| {
                         if is_first {
                             endpoint.send(peer, 0, $from).unwrap();
                         }
@@ -95,7 +98,7 @@ fn transfer(job: &Job, endpoint: &mut Endpoint, options: &Options) -> Result<f64
                     }) / 2.0
                 }
                 _ if !is_first => 0.0,
-                test => time(count, |_| {
+                test => typical(count, |_| {
                     match test {
                         Test::Put => endpoint.put($from, at).unwrap(),
                         Test::Get => endpoint.get(at, $into).unwrap(),
@@ -124,6 +127,17 @@ fn transfer(job: &Job, endpoint: &mut Endpoint, options: &Options) -> Result<f64
     Ok(seconds)
 }
 
+fn put_ping_pong(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
+    let (window, is_first) = (endpoint.window::<u64>(1)?, job.rank() == 0);
+    let trip = |trip: usize| {
+        let ball = trip as u64 + 1;
+        while !is_first && window.local().get(0) != ball {}
+        endpoint.put(&[ball], window.at(1 - job.rank(), 0)).unwrap();
+        while is_first && window.local().get(0) != ball {}
+    };
+    Ok(typical(1_000_000, trip) / 2.0)
+}
+
 fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
     const COUNT: usize = 3_000_000;
     let (window, start) = (endpoint.window::<u64>(1024)?, Barrier::new(job.endpoints()));
@@ -135,7 +149,7 @@ fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
         pin(endpoint.index());
         endpoint.put(&[0], at).unwrap().wait().unwrap();
         start.wait();
-        let seconds = time(COUNT, |index| _ = endpoint.put(&[index as u64], at).unwrap());
+        let seconds = typical(COUNT, |index| _ = endpoint.put(&[index as u64], at).unwrap());
         endpoint.flush(&window, 1).unwrap();
         seconds
     };
@@ -165,7 +179,7 @@ fn write(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
         qp.post(Request::write(&index.to_ne_bytes(), remote)).unwrap();
         while cq.poll().unwrap().next().map(|end| end.check().unwrap()).is_none() {}
     };
-    let seconds = if job.rank() == 0 { time(2_000_000, &mut one) } else { 0.0 };
+    let seconds = if job.rank() == 0 { typical(2_000_000, &mut one) } else { 0.0 };
     endpoint.barrier()?;
     Ok(seconds)
 }
