@@ -4,7 +4,7 @@
 //! get an error and not each other's data.
 
 use super::issue::Borrowed;
-use crate::engine::{Claim, Context, OpId};
+use crate::engine::{Claim, Context, Filter, OpId};
 use crate::station::Turn;
 use crate::{Address, Element, Endpoint, Error, ErrorKind, Op, Result};
 
@@ -103,8 +103,7 @@ impl Round<'_, '_> {
         let op = self.turn.receive(
             self.name,
             Context::Collective,
-            Some(from),
-            None,
+            Filter { rank: Some(from), tag: None },
             &Borrowed::of_mut(data),
         )?;
         self.turn.operations.newest = None;

@@ -1,7 +1,7 @@
 //! Tagged messages, and calls of handlers.
 
 use super::issue::Borrowed;
-use crate::engine::{Context, Header, Kind, OpId, PAYLOAD_BYTES, SENT, Ticket, UNBOUNDED, Wanted};
+use crate::engine::{Context, Filter, Header, Kind, OpId, PAYLOAD_BYTES, SENT, Ticket, UNBOUNDED};
 use crate::memory::{Local, Shape};
 use crate::station::Turn;
 use crate::{Address, Element, Endpoint, Envelope, Error, ErrorKind, Posted, Result, Sink, Source};
@@ -16,7 +16,7 @@ impl Endpoint {
     ///
     /// Up to 8 KiB travel at once, and have completed when they have arrived. A larger message
     /// completes when it has been received. Those of one sender are matched in order.
-    #[inline]
+    #[inline(always)]
     pub fn send<T: Element>(
         &mut self,
         to: impl Into<Address>,
@@ -32,7 +32,7 @@ impl Endpoint {
     /// matches any. The message may be shorter than `into`.
     ///
     /// A rank's failure fails the receives for any rank that are waiting, or else the next.
-    #[inline]
+    #[inline(always)]
     pub fn receive<T: Element>(
         &mut self,
         from: impl Into<Option<usize>>,
@@ -40,11 +40,13 @@ impl Endpoint {
         into: impl Sink<T>,
     ) -> Result<Posted<'_, Envelope>> {
         let (mut turn, into) = (self.station.turn(), into.side().0);
-        let op = turn.receive(RECEIVE, Context::Program, from.into(), tag.into(), &into);
-        let started = op.and_then(|op| match into.is_slice() {
-            true => turn.conclude_receive(op).map(Ticket::Received),
-            false => turn.settle(op),
-        });
+        let filter = Filter { rank: from.into(), tag: tag.into() };
+        let started = match turn.catch(filter, &into) {
+            Some(envelope) => Ok(Ticket::Received(envelope)),
+            None => turn
+                .receive(RECEIVE, Context::Program, filter, &into)
+                .and_then(|op| turn.fill(op, &into)),
+        };
         drop(turn);
         self.posted(RECEIVE, started, |outcome| outcome.envelope.expect("it has been matched"))
     }
@@ -125,7 +127,7 @@ impl Turn<'_> {
             self.expect(to.rank, |engine| engine.has_credit(link))?;
         }
         let header = Header::new(Kind::Eager, context as u32, tag);
-        Ok(self.send_eager(link, header, from.len(), |payload| from.read(0, payload)))
+        self.send_eager(link, header, from.len(), |payload| from.read(0, payload))
     }
 
     #[inline(never)]
@@ -159,28 +161,31 @@ impl Turn<'_> {
         Ok(Local::Array { memory, job, offset: 0, length, shape: Shape::SOLID })
     }
 
+    /// The short way of a receive into a slice. It gives up when anything else comes first.
     #[inline(always)]
-    fn conclude_receive(&mut self, op: OpId) -> Result<Envelope> {
-        self.operations.newest = None;
-        self.wait(|engine| engine.operations.has_ended(op));
-        self.operations.take_envelope(op)
+    fn catch(&mut self, filter: Filter, into: &Borrowed<'_>) -> Option<Envelope> {
+        if !into.is_slice() || filter.rank.is_some_and(|rank| rank >= self.roster.size()) {
+            return None;
+        }
+        self.start_catching(filter, into.keep());
+        self.wait(|engine| !engine.is_catching());
+        self.stop_catching()
     }
 
     /// If `into` is a slice, the caller must wait for the operation.
-    #[inline(always)]
+    #[inline]
     pub(super) fn receive(
         &mut self,
         name: &'static str,
         context: Context,
-        rank: Option<usize>,
-        tag: Option<u64>,
+        filter: Filter,
         into: &Borrowed<'_>,
     ) -> Result<OpId> {
         self.admit(into)?;
-        rank.map(|rank| self.roster.member(rank)).transpose()?;
-        let op = self.operations.begin(name, UNBOUNDED, rank.unwrap_or(usize::MAX));
+        filter.rank.map(|rank| self.roster.member(rank)).transpose()?;
+        let op = self.operations.begin(name, UNBOUNDED, filter.rank.unwrap_or(usize::MAX));
         self.operations[op].local = into.keep();
-        self.want(context, Wanted { op, rank, tag });
+        self.want(context, op, filter);
         Ok(op)
     }
 }

@@ -177,9 +177,10 @@ impl Endpoint {
         started: Result<Ticket>,
         read: fn(Outcome) -> R,
     ) -> Result<Posted<'_, R>> {
-        started
-            .map(|ticket| Posted { endpoint: self, ticket, read })
-            .map_err(|error| error.during(name))
+        match started {
+            Ok(ticket) => Ok(Posted { endpoint: self, ticket, read }),
+            Err(error) => Err(error.during(name)),
+        }
     }
 }
 

@@ -44,19 +44,14 @@ impl Turn<'_> {
     fn put<T: Element>(&mut self, from: &Borrowed<'_>, to: Remote<'_, T>) -> Result<Ticket> {
         let length = from.len();
         if length == 0 || length > INLINE_BYTES || !to.shape.is_solid(length) {
-            return self.put_any(from, to);
+            return self.transfer(Opcode::WRITE, from, self.resolve(to, from)?);
         }
         let far = self.resolve(to, from)?;
         let link = self.route(far.rank)?;
         if !self.has_room(link) {
             self.expect(far.rank, |engine| engine.has_room(link))?;
         }
-        Ok(self.put_inline(link, from.lend(&mut [0; INLINE_BYTES]), &far))
-    }
-
-    #[inline(never)]
-    fn put_any<T: Element>(&mut self, from: &Borrowed<'_>, to: Remote<'_, T>) -> Result<Ticket> {
-        self.transfer(Opcode::WRITE, from, self.resolve(to, from)?)
+        self.put_inline(link, from.lend(&mut [0; INLINE_BYTES]), &far)
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use super::message::Conversation;
 use super::staging::Slot;
 use super::{Engine, OpId, SENT, Transfer};
 use crate::memory::Far;
-use crate::{Address, Envelope, Error};
+use crate::{Address, Envelope, Error, Result};
 use ferroce::raw::{LocalKey, Opcode, QueuePair, SendFlags, SendRequest, Sge};
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -13,6 +13,8 @@ pub(crate) const INLINE_BYTES: usize = 64;
 pub(super) const SEND_DEPTH: usize = 128;
 /// The program's calls leave the rest of a send queue to answers and to transfers.
 const CALLERS_DEPTH: usize = 64;
+/// Calls that only post take the completions once in so many.
+const REAPED_EVERY: usize = 8;
 pub(super) const RECEIVE_DEPTH: usize = 32;
 /// The most completions that one link can have waiting.
 pub(super) const ENTRIES: u32 = (SEND_DEPTH + RECEIVE_DEPTH) as u32;
@@ -97,35 +99,38 @@ impl Engine {
     /// What the request names must be in place, and be kept by `flight` unless it is inline.
     #[inline(always)]
     pub(super) unsafe fn post(&mut self, link: LinkId, request: &mut SendRequest, flight: Flight) {
-        let Link { qp: Some(qp), flights, .. } = &mut self.links[link] else { return };
+        let Link { qp: Some(qp), flights, peer, .. } = &mut self.links[link] else { return };
         request.wr_id = u64::from(link.0) << 1;
         // SAFETY: passed on from the caller.
         match unsafe { qp.post_send(std::slice::from_mut(request)) } {
-            Ok(()) => flights.push_back(flight),
+            Ok(()) => {
+                flights.push_back(flight);
+                if let Flight::Lone(tally, _) = flight {
+                    self.operations.count(tally, peer.rank);
+                }
+            }
             Err(refusal) => self.break_down(refusal.error.into()),
         }
     }
 
-    /// Starts an operation that will be the link's next request. [`Self::finish_lone`] must follow.
+    /// For the lone flight that has just been posted, unless the engine has broken down over it.
     #[inline(always)]
-    pub(super) fn begin_lone(&mut self, id: LinkId, tally: u32) -> Ticket {
-        let link = &self.links[id];
-        self.operations.count(tally, link.peer.rank);
-        Ticket::Lone {
-            link: id,
-            number: link.landed.wrapping_add(link.flights.len() as u32),
-            tally,
+    pub(super) fn ticket(&mut self, id: LinkId, tally: u32) -> Result<Ticket> {
+        if let Some(error) = &self.end {
+            return Err(error.clone());
         }
-    }
-
-    /// A scope keeps track of records, and so does a failure.
-    #[inline(always)]
-    pub(super) fn finish_lone(&mut self, ticket: Ticket) -> Ticket {
-        if self.operations.scopes.is_empty() && self.end.is_none() {
-            return ticket;
+        let (link, in_flight) = (&self.links[id], self.links[id].flights.len());
+        let number = link.landed.wrapping_add(in_flight as u32 - 1);
+        let mut ticket = Ticket::Lone { link: id, number, tally };
+        if !self.operations.scopes.is_empty() {
+            // A scope keeps track of records.
+            (self.operations.newest, ticket) = (self.redeem(ticket), Ticket::Newest);
         }
-        self.operations.newest = self.redeem(ticket);
-        Ticket::Newest
+        // Now, while the request is on its way, this delays nobody.
+        if in_flight.is_multiple_of(REAPED_EVERY) {
+            self.step();
+        }
+        Ok(ticket)
     }
 
     /// The operation's record, which is then held.
@@ -155,8 +160,6 @@ impl Engine {
                 *flight = Flight::Piece(Piece { op: Some(op), slot, ..Piece::default() });
                 self.operations.uncount(tally, rank);
             }
-            // It was never posted, and the engine is about to fail all that is left.
-            Ok(_) if link.qp.is_some() => self.operations.uncount(tally, rank),
             Ok(_) => {
                 self.operations.fail(op, self.failures[rank].clone().expect("it is disconnected"))
             }
@@ -166,16 +169,15 @@ impl Engine {
 
     /// A put that fits a request. The link must have room.
     #[inline(always)]
-    pub(crate) fn put_inline(&mut self, link: LinkId, bytes: &[u8], to: &Far) -> Ticket {
+    pub(crate) fn put_inline(&mut self, link: LinkId, bytes: &[u8], to: &Far) -> Result<Ticket> {
         let sges = [inline(bytes)];
         let mut request = SendRequest::new(0, Opcode::WRITE, &sges);
         request.set_remote(to.memory.addr() + to.offset as u64, to.memory.rkey());
         request.flags |= SendFlags::INLINE;
-        self.links[link].bytes += bytes.len() as u64;
-        let ticket = self.begin_lone(link, to.window);
         // SAFETY: the bytes are copied during the post.
         unsafe { self.post(link, &mut request, Flight::Lone(to.window, None)) };
-        self.finish_lone(ticket)
+        self.links[link].bytes += bytes.len() as u64;
+        self.ticket(link, to.window)
     }
 
     /// The oldest request of the link has succeeded.

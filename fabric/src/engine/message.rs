@@ -83,6 +83,14 @@ impl Header {
     pub(crate) fn code(self, code: u8) -> Self {
         Self { code, ..self }
     }
+
+    /// Its bytes, put together in registers. A copy of fields that have just been stored would stall.
+    #[inline(always)]
+    fn words(self) -> [u64; 2] {
+        let small =
+            self.kind as u64 | u64::from(self.code) << 8 | u64::from(self.acknowledged) << 16;
+        [small | u64::from(self.key) << 32, self.word]
+    }
 }
 
 #[derive(Default)]
@@ -170,15 +178,14 @@ impl Engine {
         header: Header,
         length: usize,
         fill: impl FnOnce(&mut [u8]),
-    ) -> Ticket {
-        let ticket = self.begin_lone(link, SENT);
+    ) -> crate::Result<Ticket> {
         self.send(link, header, true, length, fill);
         self.links[link].talk.awaited.push_back(None);
         // Now, while the message is on its way, this delays nobody.
         if self.links[link].talk.spent >= SLACK / 2 {
             self.replenish(link);
         }
-        self.finish_lone(ticket)
+        self.ticket(link, SENT)
     }
 
     /// Sends a request of the engine's own, as soon as there is a credit.
@@ -229,7 +236,7 @@ impl Engine {
             (HEADER_BYTES + length, flights.len() < SEND_DEPTH && !talk.has_backlog());
         let compose = |bytes: &mut [u8]| {
             let (front, payload) = bytes.split_at_mut(HEADER_BYTES);
-            front.copy_from_slice(header.as_bytes());
+            front.copy_from_slice(header.words().as_bytes());
             fill(payload);
         };
         if length <= INLINE_BYTES && has_room {

@@ -15,7 +15,7 @@ mod transfer;
 pub(crate) use link::{INLINE_BYTES, LinkId, Ticket};
 pub(crate) use message::{Header, Kind, PAYLOAD_BYTES, WINDOW_BYTES};
 pub(crate) use operations::{Claim, FIRST_WINDOW, OpId, Outcome, SENT, UNBOUNDED};
-pub(crate) use tagged::{Context, Wanted};
+pub(crate) use tagged::{Context, Filter};
 pub(crate) use target::Hosted;
 pub(crate) use transfer::Transfer;
 

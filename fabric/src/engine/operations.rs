@@ -282,15 +282,6 @@ impl Operations {
         take(&mut self[op].outcome)
     }
 
-    /// The same, for a receive.
-    #[inline(always)]
-    pub(crate) fn take_envelope(&mut self, op: OpId) -> Result<Envelope> {
-        self.free.push(op);
-        let Outcome { error, envelope, .. } = &mut self[op].outcome;
-        let envelope = envelope.take();
-        error.take().map_or_else(|| Ok(envelope.expect("it has been matched")), Err)
-    }
-
     /// Has it end with `error`.
     #[cold]
     pub(super) fn spoil(&mut self, op: OpId, error: Error) {

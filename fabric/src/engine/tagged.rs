@@ -4,6 +4,7 @@
 
 use super::offer::Offer;
 use super::{Engine, Header, LinkId, OpId};
+use crate::memory::Local;
 use crate::{Envelope, Error, ErrorKind};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -15,14 +16,29 @@ pub(crate) enum Context {
     Collective,
 }
 
+/// The messages that a receive takes. `None` is any.
 #[derive(Clone, Copy)]
-pub(crate) struct Wanted {
-    pub(crate) op: OpId,
+pub(crate) struct Filter {
     pub(crate) rank: Option<usize>,
     pub(crate) tag: Option<u64>,
 }
 
-impl Wanted {
+#[derive(Clone, Copy)]
+struct Wanted {
+    op: OpId,
+    filter: Filter,
+}
+
+/// A call that waits for a message when nothing else is in the mailbox. It needs no operation.
+#[derive(Default)]
+enum Catcher {
+    #[default]
+    Away,
+    Waiting(Filter, Local),
+    Caught(Envelope),
+}
+
+impl Filter {
     #[inline]
     fn matches(&self, envelope: &Envelope) -> bool {
         self.rank.is_none_or(|rank| rank == envelope.from.rank)
@@ -47,14 +63,45 @@ pub(super) struct Tagged {
     mailboxes: [Mailbox; 2],
     /// How many of the failures a receive for any rank has reported.
     reported: usize,
+    catcher: Catcher,
 }
 
 impl Engine {
+    /// Whether a message of the program's could go straight to a call that waits for it.
+    #[inline(always)]
+    fn is_clear(&self) -> bool {
+        let Mailbox { wanted, unexpected } = &self.tagged.mailboxes[Context::Program as usize];
+        wanted.is_empty() && unexpected.is_empty() && self.failed.is_empty()
+    }
+
+    /// [`Self::stop_catching`] must follow, before the sink's borrow ends.
+    #[inline(always)]
+    pub(crate) fn start_catching(&mut self, filter: Filter, into: Local) {
+        self.tagged.catcher = Catcher::Waiting(filter, into);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_catching(&self) -> bool {
+        matches!(self.tagged.catcher, Catcher::Waiting(..)) && self.is_clear()
+    }
+
+    /// If it has caught nothing, a receive has to be posted after all.
+    #[inline(always)]
+    pub(crate) fn stop_catching(&mut self) -> Option<Envelope> {
+        match std::mem::take(&mut self.tagged.catcher) {
+            Catcher::Caught(envelope) => Some(envelope),
+            _ => None,
+        }
+    }
+
     /// Posts a receive, which is the only part of its operation.
     #[inline]
-    pub(crate) fn want(&mut self, context: Context, wanted: Wanted) {
-        let (op, unexpected) = (wanted.op, &mut self.tagged.mailboxes[context as usize].unexpected);
-        if let Some(index) = unexpected.iter().position(|(envelope, _)| wanted.matches(envelope)) {
+    pub(crate) fn want(&mut self, context: Context, op: OpId, filter: Filter) {
+        let (wanted, unexpected) =
+            (Wanted { op, filter }, &mut self.tagged.mailboxes[context as usize].unexpected);
+        if let Some(index) =
+            unexpected.iter().position(|(envelope, _)| wanted.filter.matches(envelope))
+        {
             let envelope = unexpected[index].0;
             if self.accept(op, envelope) {
                 match self.tagged.mailboxes[context as usize].unexpected.remove(index) {
@@ -64,7 +111,7 @@ impl Engine {
                 }
             }
         } else if !self.failed.is_empty()
-            && let Some(error) = self.hopeless(context, wanted.rank)
+            && let Some(error) = self.hopeless(context, wanted.filter.rank)
         {
             self.operations.fail(op, error);
         } else {
@@ -94,13 +141,13 @@ impl Engine {
     pub(super) fn fail_receives(&mut self, rank: usize, error: &Error) {
         for (mailbox, is_collective) in self.tagged.mailboxes.iter_mut().zip([false, true]) {
             mailbox.wanted.retain(|wanted| {
-                if is_collective || wanted.rank.is_none() {
+                if is_collective || wanted.filter.rank.is_none() {
                     self.operations.fail(wanted.op, error.clone());
                 }
-                if wanted.rank.is_none() {
+                if wanted.filter.rank.is_none() {
                     self.tagged.reported = self.failed.len();
                 }
-                !is_collective && wanted.rank.is_some_and(|other| other != rank)
+                !is_collective && wanted.filter.rank.is_some_and(|other| other != rank)
             });
             mailbox.unexpected.retain(|(envelope, body)| {
                 envelope.from.rank != rank || matches!(body, Body::Here(_))
@@ -113,6 +160,16 @@ impl Engine {
         let envelope =
             Envelope { from: self.links[link].peer, tag: header.word, bytes: payload.len() };
         let context = header.key as usize % 2;
+        if let Catcher::Waiting(filter, into) = &self.tagged.catcher
+            && context == Context::Program as usize
+            && filter.matches(&envelope)
+            && payload.len() <= into.len()
+            && self.is_clear()
+        {
+            into.write(0, payload);
+            self.tagged.catcher = Catcher::Caught(envelope);
+            return;
+        }
         match self.find_receive(context, envelope) {
             Some(op) => self.fill(op, payload),
             None => self.tagged.mailboxes[context]
@@ -137,7 +194,7 @@ impl Engine {
     fn find_receive(&mut self, context: usize, envelope: Envelope) -> Option<OpId> {
         loop {
             let wanted = &mut self.tagged.mailboxes[context].wanted;
-            let op = match wanted.iter().position(|wanted| wanted.matches(&envelope))? {
+            let op = match wanted.iter().position(|wanted| wanted.filter.matches(&envelope))? {
                 0 => wanted.pop_front()?.op,
                 index => wanted.remove(index)?.op,
             };

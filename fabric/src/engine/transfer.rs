@@ -14,7 +14,7 @@ const CHUNK_BYTES: usize = 128 << 10;
 /// which limits the slots of the send queue and of the staging memory that they take.
 const LOAD: usize = 4 * CHUNK_BYTES;
 const LEAST_WEIGHT: usize = LOAD / 32;
-const STAGED_WEIGHT: usize = LOAD / 16;
+const STAGED_WEIGHT: usize = LOAD / 8;
 /// A call waits while an endpoint has so many transfers that have not been posted.
 const QUEUED: usize = 1024;
 

@@ -6,6 +6,7 @@ use crate::{Error, Result};
 use std::env;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::mem::ManuallyDrop;
 use std::net::TcpStream;
 use std::os::fd::{FromRawFd, OwnedFd};
 
@@ -32,6 +33,12 @@ fn lost(error: io::Error) -> Error {
     Error::launcher(format_args!("the launcher cannot be reached: {error}"))
 }
 
+/// Keeps the socket open until the process exits. `mpiexec` kills all ranks when one closes it, and
+/// this one may yet have an error to print.
+fn for_good(socket: OwnedFd) -> Result<OwnedFd> {
+    ManuallyDrop::new(socket).try_clone().map_err(lost)
+}
+
 impl Pmi {
     /// It must be called only once.
     pub(super) fn from_env() -> Result<Self> {
@@ -52,10 +59,10 @@ impl Pmi {
                 libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
                 OwnedFd::from_raw_fd(fd)
             };
-            return Self::over(socket, rank, size).start();
+            return Self::over(for_good(socket)?, rank, size).start();
         }
         let (id, port) = (number("PMI_ID")?, env::var("PMI_PORT").unwrap_or_default());
-        let mut this = Self::over(TcpStream::connect(port).map_err(lost)?.into(), 0, 0);
+        let mut this = Self::over(for_good(TcpStream::connect(port).map_err(lost)?.into())?, 0, 0);
         this.ask(&format!("cmd=initack pmiid={id}"), "initack")?;
         // The size, the rank, and whether to debug.
         let settings = [this.hear("set")?, this.hear("set")?, this.hear("set")?].concat();

@@ -102,19 +102,20 @@ impl<T: Element> Remote<'_, T> {
             Some(&memory) if offset.saturating_add(extent) <= memory.len() => {
                 Ok(Far { window: share.id, rank, memory, offset, shape })
             }
-            _ => Err(self.out_of_bounds(extent)),
+            _ => Err(self.window.out_of_bounds(rank, self.index, extent)),
         }
     }
+}
 
+impl<T: Element> Window<T> {
     #[cold]
-    fn out_of_bounds(self, extent: usize) -> Error {
-        let Self { window, rank, index, .. } = self;
+    fn out_of_bounds(&self, rank: usize, index: usize, extent: usize) -> Error {
         let end = index.saturating_add(extent / size_of::<T>());
-        match window.len_at(rank) {
+        match self.len_at(rank) {
             Some(len) => Error::invalid(format_args!(
                 "it reaches for elements {index}..{end}, and rank {rank} has {len} in the window"
             )),
-            None => Error::no_rank(rank, window.share.parts.len()),
+            None => Error::no_rank(rank, self.share.parts.len()),
         }
     }
 }

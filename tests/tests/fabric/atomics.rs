@@ -21,7 +21,7 @@ fn agree<T: Element>(
     rules: &[Rule<T>],
 ) -> Result<()> {
     // It starts off the vectors' alignment, and ends with less than one.
-    const LEN: usize = 37;
+    const LEN: usize = 165;
     let window = endpoint.window::<T>(LEN + 2)?;
     let mut random = fastrand::Rng::with_seed(job.rank() as u64);
     let mut fresh = || Vec::from_iter((0..LEN).map(|_| value(random.i64(..))));
