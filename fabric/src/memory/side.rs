@@ -124,9 +124,10 @@ impl<M: Borrow<ExposedMemory>> Side<M> {
     #[inline(always)]
     pub(crate) fn read(&self, position: usize, into: &mut [u8]) {
         match self {
-            // SAFETY: the slice is still borrowed.
             Self::Slice(bytes) => {
-                into.copy_from_slice(&unsafe { bytes.as_ref() }[position..][..into.len()])
+                // SAFETY: the slice is still borrowed.
+                let bytes = unsafe { bytes.as_ref() };
+                into.copy_from_slice(&bytes[position..][..into.len()]);
             }
             Self::Array { memory, offset, shape, .. } => {
                 for (at, run) in shape.runs(position, into.len()) {

@@ -38,7 +38,7 @@ fn the_budget_is_divided_among_the_endpoints(job: &Job, endpoint: &mut Endpoint)
 fn connections_are_made_on_first_use(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
     match job.rank() {
         0 => endpoint.send(1, 0, &[0u8])?.wait()?,
-        1 => drop(endpoint.receive(0, 0, &mut [0u8])?),
+        1 => _ = endpoint.receive(0, 0, &mut [0u8])?,
         _ => {}
     }
     assert_eq!(endpoint.connections(), usize::from(job.rank() < 2));

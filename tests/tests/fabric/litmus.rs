@@ -167,7 +167,7 @@ fn m7_a_lock_hands_on_what_was_done_under_it(job: &Job, endpoint: &mut Endpoint)
         assert!(is_all(&seen, seen[0]));
         match job.rank() {
             0 => window.local().write(0, &[seen[0] + 1; 2000]),
-            _ => drop(endpoint.put(&[seen[0] + 1; 2000], window.at(0, 0))?),
+            _ => _ = endpoint.put(&[seen[0] + 1; 2000], window.at(0, 0))?,
         }
         endpoint.unlock(&window, 0)?;
     }
@@ -211,7 +211,7 @@ fn m9_a_write_leaves_its_neighbours_alone(job: &Job, endpoint: &mut Endpoint) ->
                 assert_eq!(seen, [round - 1]);
                 endpoint.put(&[round], window.at(0, 0))?.wait()?;
             }
-            _ => drop(endpoint.accumulate(&[1; 19], window.at(0, 1), Op::Sum)?),
+            _ => _ = endpoint.accumulate(&[1; 19], window.at(0, 1), Op::Sum)?,
         }
     }
     endpoint.fence(&window)?;
