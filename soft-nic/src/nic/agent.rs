@@ -19,8 +19,10 @@ use std::time::{Duration, Instant};
 /// How long a lazy call waits.
 const TICK: Duration = Duration::from_millis(2);
 /// A tick takes a poller's core for a moment, so it grows to this while pollers do all the work.
-/// Packets do not call at all, and get no such delay.
 const LONGEST_TICK: Duration = Duration::from_millis(16);
+/// Packets do not call. When polling stops they wait for up to two ticks, which must stay well below
+/// a requester's shortest timeout.
+const LONGEST_TICK_FOR_PACKETS: Duration = Duration::from_millis(8);
 /// How long after the last call the agent goes on dozing.
 const DOZE: Duration = Duration::from_millis(50);
 
@@ -38,8 +40,8 @@ fn run(nic: &Arc<Nic>) {
     let (mut last_call, mut tick) = (None::<Instant>, TICK);
 
     while !nic.stopping.load(SeqCst) {
-        let is_calm = !control.alarm.is_urgent() && !nic.wire.is_open();
-        tick = if is_calm { (tick + tick / 4).min(LONGEST_TICK) } else { TICK };
+        let longest = if nic.wire.is_open() { LONGEST_TICK_FOR_PACKETS } else { LONGEST_TICK };
+        tick = if control.alarm.is_urgent() { TICK } else { (tick + tick / 4).min(longest) };
         control.alarm.rise();
         let has_calls = || control.calls.is_ringing() || control.datagrams.is_ringing();
         if has_calls() {
