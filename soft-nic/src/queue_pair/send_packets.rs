@@ -166,6 +166,10 @@ impl SendQueue {
         let mut sink = Lazy { wire: &qp.nic.wire, route, batch: None };
         loop {
             let state = qp.state();
+            if state == QpState::Reset {
+                // A reset waits for this lock, and discards the requests. None can fail any more.
+                return None;
+            }
             if matches!(state, QpState::Error | QpState::SendQueueError) {
                 requester.restart(requester.next_psn());
                 self.flush(qp);
@@ -238,5 +242,60 @@ impl Qp {
 
     pub(crate) fn resume_after_responses(self: &Arc<Self>, by: Driver) {
         self.sender.lock().resume(self, by);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::completion::{Cq, Driver, EventQueue};
+    use crate::nic::Running;
+    use crate::opening::{Opening, Settings};
+    use crate::queue_pair::{Parts, Qp};
+    use ferroce_driver::*;
+    use std::net::IpAddr;
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    #[test]
+    fn a_timeout_in_the_middle_of_a_reset_does_not_keep_the_lock() {
+        let (nic, addr) =
+            (Running::get().unwrap(), IpAddr::from([127, fastrand::u8(1..), fastrand::u8(..), 1]));
+        let settings = Settings { addr: Some(addr), packets: true, ..Settings::default() };
+        let (opening, events) =
+            (Opening::new(&nic, &settings).unwrap().into(), Arc::new(EventQueue::new().unwrap()));
+        let cq = Cq::new(&nic, 8, events.clone(), None).unwrap();
+        let (mut capacity, mut path, transport) =
+            (Capacity::default(), Path::new(1), Transport::Rc);
+        (capacity.send_depth, path.global) = (1, Some(GlobalRoute::new(addr.into(), 0)));
+        let parts = Parts {
+            opening,
+            pd: 1,
+            send_cq: cq.clone(),
+            receive_cq: cq,
+            srq: None,
+            events,
+            transport,
+            capacity,
+        };
+        let qp = Qp::new(&nic, parts).unwrap();
+        let init = QpAttributes::to(QpState::Init).port(1).pkey_index(0).access(Access::empty());
+        let receive = QpAttributes::to(QpState::ReadyToReceive)
+            .path(path)
+            .path_mtu(Mtu::B1024)
+            .dest_qpn(QpNumber(2));
+        let receive = receive.rq_psn(Psn(0)).max_dest_rd_atomic(1).min_rnr_timer(1);
+        let send = QpAttributes::to(QpState::ReadyToSend).sq_psn(Psn(0)).max_rd_atomic(1);
+        for step in [init, receive, send.timeout(10).retry_count(0).rnr_retry(0)] {
+            qp.modify(&step).unwrap();
+        }
+        let mut request = SendRequest::new(0, Opcode::SEND, &[]);
+        request.flags = SendFlags::SIGNALED;
+        // SAFETY: the request points to nothing.
+        assert!(unsafe { qp.post_send(&request) }.is_ok());
+
+        qp.change_state(|_| true, QpState::Reset);
+        std::thread::sleep(Duration::from_millis(50));
+        assert_eq!(qp.sender.lock().resume(&qp, Driver::Program), None);
+        qp.destroy();
     }
 }
