@@ -69,6 +69,11 @@ impl Error {
         Self::new(ErrorKind::Launcher, cause)
     }
 
+    /// Whether one is a clone of the other.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn blaming(mut self, rank: usize) -> Self {
         Arc::make_mut(&mut self.0).rank = Some(rank);
         self

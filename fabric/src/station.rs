@@ -88,6 +88,8 @@ impl Station {
     pub(crate) fn end(&self) {
         self.deliver(Mail::End(Error::ended()));
         _ = self.engine.try_lock().map(|mut engine| engine.step());
+        // A call may have ended the engine while the progress thread slept.
+        self.bell.ring();
     }
 
     /// For a call of the program. The progress thread makes way after its present step.

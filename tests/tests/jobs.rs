@@ -1,6 +1,6 @@
 //! Starting and ending jobs, with threads for ranks.
 
-use ferroce_fabric::{Error, ErrorKind, Job, JobBuilder, Result, launch};
+use ferroce_fabric::{Error, ErrorKind, Job, JobBuilder, Op, Progress, Result, launch};
 use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
@@ -59,6 +59,22 @@ fn a_rank_that_gives_up_fails_the_others_and_its_error_is_returned() {
         Err(error)
     });
     assert_eq!(result.unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn finishing_by_hand_serves_every_endpoint() {
+    let windows = Job::builder().endpoints(2).progress(Progress::Manual).run(2, |job| {
+        let window = job.endpoint(0)?.window::<u64>(1)?;
+        let mut second = job.endpoint(1)?;
+        second.handle(0, |_, _| vec![7]);
+        job.endpoint(0)?.barrier()?;
+        if job.rank() == 0 {
+            assert_eq!(second.call((1, 1), 0, &[])?.wait()?, [7]);
+            second.accumulate(&[3], window.at(0, 0), Op::Sum)?;
+        }
+        Result::<_>::Ok(window)
+    });
+    assert_eq!(windows.unwrap()[0].local().get(0), 3);
 }
 
 #[test]

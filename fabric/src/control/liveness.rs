@@ -99,6 +99,16 @@ impl Liveness {
         self.tell();
     }
 
+    /// Sends the news round the ring too. When two ranks accuse each other, each of the rest
+    /// believes only the one that it hears first.
+    fn pass_on(&mut self) {
+        let Some(next) = self.others().next().filter(|_| !self.has_failed(self.rank)) else {
+            return;
+        };
+        self.untold.extend(self.failed.keys().map(|rank| (next, *rank)));
+        self.tell();
+    }
+
     /// Tells the rank that watches this one. Nobody will be here to repeat it.
     pub(super) fn leave(&mut self) {
         let watcher = self.others().next_back();
@@ -121,8 +131,8 @@ impl Liveness {
             Note::Failed(rank, why) => {
                 if rank == from {
                     self.accuse(rank, why)
-                } else {
-                    _ = self.learn(rank, why)
+                } else if self.learn(rank, why) {
+                    self.pass_on();
                 }
                 self.outbox.push_back((from, Note::Noted(rank)));
             }
@@ -163,7 +173,7 @@ mod tests {
             }
             let mut dead = random.choose_multiple(0..size, size / 2);
             dead.sort_unstable();
-            for _ in 0..2 * BEATS {
+            for _ in 0..3 * BEATS / 2 {
                 beat(&mut ranks, &dead, &mut random);
             }
             for rank in (0..size).filter(|rank| !dead.contains(rank)) {
@@ -171,6 +181,27 @@ mod tests {
             }
             let sent: usize = (0..BEATS).map(|_| beat(&mut ranks, &dead, &mut random)).sum();
             assert!(sent <= size * BEATS as usize, "seed {seed}: {sent} notes");
+        }
+    }
+
+    #[test]
+    fn the_rest_agree_when_two_accuse_each_other() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let size = random.usize(3..10);
+            let mut ranks: Vec<_> = (0..size).map(|rank| Liveness::new(rank, size)).collect();
+            let pair = random.choose_multiple(0..size, 2);
+            let mut notes = Vec::new();
+            for (from, to) in [(pair[0], pair[1]), (pair[1], pair[0])] {
+                ranks[from].accuse(to, Why::Disconnected);
+                notes.extend(ranks[from].outbox.drain(..).map(|(to, note)| (from, to, note)));
+            }
+            random.shuffle(&mut notes);
+            notes.into_iter().for_each(|(from, to, note)| ranks[to].hear(from, note));
+            (0..3 * BEATS).for_each(|_| _ = beat(&mut ranks, &[], &mut random));
+            let living = ranks.iter().filter(|view| !view.has_failed(view.rank));
+            let views: BTreeSet<_> = living.map(Liveness::failed).collect();
+            assert!(views.len() == 1 && !views.contains(&vec![]), "seed {seed}: {views:?}");
         }
     }
 

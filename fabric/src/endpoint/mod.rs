@@ -145,7 +145,7 @@ impl Endpoint {
     /// A fence for just the operations that `work` starts. It returns when they have completed, with
     /// the first failure among them, while earlier ones may still be in flight.
     ///
-    /// If `work` fails or panics, its operations are left to go on.
+    /// If `work` fails or panics, its operations are left to go on, outside any scope.
     pub fn scope<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         struct Open(Option<Arc<Station>>);
 
@@ -161,7 +161,11 @@ impl Endpoint {
         let station = open.0.take().expect("it has just been put there");
         let mut turn = station.turn();
         turn.wait(|engine| engine.operations.scopes.last().is_none_or(|scope| scope.pending == 0));
-        turn.operations.close_scope().map(|()| result)
+        turn.operations.let_go();
+        turn.operations
+            .close_scope()
+            .map(|()| result)
+            .inspect_err(|error| turn.operations.forget(error))
     }
 
     #[track_caller]

@@ -78,15 +78,11 @@ impl Endpoint {
     /// [Flushes](Self::flush) the window at `rank`, and releases its lock.
     pub fn unlock<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
         let mut turn = self.station.turn();
-        let is_held = turn.holds(&window.share, rank);
-        let flushed = if is_held {
-            turn.flush(window, rank)
-        } else {
-            Err(Error::invalid("this endpoint does not hold it"))
-        };
-        flushed
-            .and_then(|()| turn.unlock(window.share.id, rank))
-            .map_err(|error| error.during(UNLOCK))
+        if !turn.holds(&window.share, rank) {
+            return Err(Error::invalid("this endpoint does not hold it").during(UNLOCK));
+        }
+        let (flushed, released) = (turn.flush(window, rank), turn.unlock(window.share.id, rank));
+        flushed.and(released).map_err(|error| error.during(UNLOCK))
     }
 }
 

@@ -337,6 +337,13 @@ impl Operations {
         (0..).zip(&self.tallies).all(|(index, tally)| index == UNBOUNDED || tally.pending == 0)
     }
 
+    /// The program has been told of `failure` by a scope.
+    pub(crate) fn forget(&mut self, failure: &Error) {
+        self.tallies
+            .iter_mut()
+            .for_each(|tally| _ = tally.failure.take_if(|kept| kept.is(failure)));
+    }
+
     /// A failure that nobody has been told of.
     pub(crate) fn take_failure(&mut self) -> Option<Error> {
         self.tallies.iter_mut().find_map(|tally| tally.failure.take())

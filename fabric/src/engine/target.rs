@@ -104,6 +104,8 @@ impl Engine {
                 let text = panic.downcast_ref::<String>().map(String::as_str);
                 let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
                 self.refuse(link, &format!("handler {id} has panicked: {text:?}"));
+                // Its destructor is the program's too, and nothing may unwind through a step.
+                std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
             }
         }
     }

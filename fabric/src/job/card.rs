@@ -27,18 +27,20 @@ pub(super) fn excuse(error: &Error) -> String {
     format!("!{}", hex::encode(&text[..text.floor_char_boundary(400)]))
 }
 
+/// Refuses an excuse.
+pub(super) fn check(rank: usize, card: &str) -> Result<()> {
+    let Some(digits) = card.strip_prefix('!') else { return Ok(()) };
+    let text = String::from_utf8_lossy(&hex::decode(digits).unwrap_or_default()).into_owned();
+    Err(Error::new(ErrorKind::RankFailed, format_args!("rank {rank} has failed with {text:?}"))
+        .blaming(rank))
+}
+
 pub(super) fn read(cards: &[String], device: &Device) -> Result<Vec<Member>> {
     let (own_reach, mut first_endpoint) = (reach(device).to_string(), 0);
     let member = |(rank, card): (usize, &String)| {
         let refuse =
             |kind, cause: &str| Error::new(kind, format_args!("rank {rank} {cause}")).blaming(rank);
-        if let Some(digits) = card.strip_prefix('!') {
-            let text = hex::decode(digits).unwrap_or_default();
-            return Err(refuse(
-                ErrorKind::RankFailed,
-                &format!("has failed with {:?}", String::from_utf8_lossy(&text)),
-            ));
-        }
+        check(rank, card)?;
         let other_version = || {
             refuse(ErrorKind::Mismatch, "runs another version of Ferroce; build all ranks with one")
         };

@@ -50,24 +50,33 @@ impl Job {
     fn start(settings: Result<Settings>, mut launcher: Box<dyn Launcher>) -> Result<Self> {
         static JOBS: AtomicU64 = AtomicU64::new(0);
         let opened = settings.and_then(|settings| Ok((open(&settings.device)?, settings)));
-        let cards = launcher.trade(&match &opened {
-            Ok(((_, post), settings)) => {
-                card::write(&settings.device, settings.endpoints, post.address())
-            }
-            Err(error) => card::excuse(error),
-        });
+        let cards = launcher.trade(
+            "ferroce",
+            &match &opened {
+                Ok(((_, post), settings)) => {
+                    card::write(&settings.device, settings.endpoints, post.address())
+                }
+                Err(error) => card::excuse(error),
+            },
+        );
         let ((pd, post), Settings { device, lanes, endpoints, progress, patience }) = opened?;
         let members = card::read(&cards?, &device)?;
         let (rank, job) = (launcher.place().0, JOBS.fetch_add(1, Relaxed));
         // A peer that would drop every packet is refused now, with the reason.
-        pd.destination(&members[(rank + 1) % members.len()].address)?;
+        let reached = pd.destination(&members[(rank + 1) % members.len()].address);
         let (control, notes) =
             post.join(Arc::new(Roster { rank, members, job, pd, progress, patience }));
         let station =
             |index| Station::new(index, (lanes + endpoints - 1 - index) / endpoints, &control);
-        let stations = (0..endpoints).map(station).collect::<Result<_>>()?;
-        // Nobody is to be found silent for being slow to read the cards.
-        launcher.barrier()?;
+        let stations =
+            reached.map_err(Error::from).and_then(|_| (0..endpoints).map(station).collect());
+        // After this, nobody is found silent for having been slow to read the cards.
+        let answers = launcher.trade(
+            "ferroce-ready",
+            &stations.as_ref().map_or_else(card::excuse, |_| "ready".to_owned()),
+        );
+        let stations = stations?;
+        answers?.iter().enumerate().try_for_each(|(rank, answer)| card::check(rank, answer))?;
 
         let mut this = Self {
             control,
@@ -78,11 +87,16 @@ impl Job {
         };
         let (control, stations) = (this.control.clone(), this.stations.clone());
         this.spawn("ferroce-keeper", move || control.keep(notes, &stations))?;
-        for station in this.stations.clone().iter().filter(|_| progress != Progress::Manual) {
-            let station = station.clone();
-            this.spawn("ferroce-progress", move || progress::cover(&station, progress))?;
+        if progress != Progress::Manual {
+            this.cover(progress)?;
         }
         Ok(this)
+    }
+
+    fn cover(&mut self, mode: Progress) -> Result<()> {
+        self.stations.clone().iter().cloned().try_for_each(|station| {
+            self.spawn("ferroce-progress", move || progress::cover(&station, mode))
+        })
     }
 
     fn spawn(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -151,10 +165,15 @@ impl Job {
 
     /// Completes this rank's operations and releases its locks, and then serves the other ranks until
     /// they have all called this. Receives and large sends that are not matched by then are dropped.
+    /// First it waits for the calls that other threads are in.
     ///
     /// # Errors
     /// If a rank has failed, or an operation has whose failure nobody was told of.
     pub fn finish(mut self) -> Result<()> {
+        if self.progress() == Progress::Manual && self.endpoints() > 1 {
+            // This thread drives one endpoint at a time, which may wait for another.
+            self.cover(Progress::Adaptive)?;
+        }
         let mut unreported = None;
         for station in self.stations.iter() {
             let mut turn = station.turn();

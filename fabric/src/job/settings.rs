@@ -71,7 +71,7 @@ impl JobBuilder {
     /// have. With no launcher, the job has one rank.
     pub fn join(self) -> Result<Job> {
         let launcher = launch::find().map_err(|error| error.during(super::JOIN))?;
-        Job::new(self.settle(), launcher.unwrap_or_else(|| Box::new(Alone)))
+        Job::new(self.settle(), launcher.unwrap_or_else(|| Box::new(Alone::default())))
     }
 
     /// Joins, calls `work`, and [finishes](Job::finish) if that succeeds. With no launcher, it does so

@@ -1,5 +1,5 @@
 //! Launchers. All that a job needs of one is a rank, a size, and a board on which each rank pins
-//! one line of text.
+//! lines of text.
 
 mod local;
 mod pmi;
@@ -9,6 +9,7 @@ pub(crate) use local::Server;
 pub use local::launch;
 
 use crate::{Error, ErrorKind, Result};
+use std::collections::HashMap;
 use std::env;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,10 +18,22 @@ pub(crate) trait Launcher: Send {
     /// The rank, and how many there are.
     fn place(&self) -> (usize, usize);
 
-    /// Gives every rank's card. They must be of letters, digits and `,:!`, and below 1000 bytes.
-    fn trade(&mut self, card: &str) -> Result<Vec<String>>;
+    /// A card is of letters, digits and `,:!`, and below 1000 bytes. Each key is used once.
+    fn pin(&mut self, key: &str, card: &str) -> Result<()>;
 
     fn barrier(&mut self) -> Result<()>;
+
+    /// What `rank` has pinned before the last barrier.
+    fn read(&mut self, key: &str, rank: usize) -> Result<String>;
+
+    /// Gives every rank's card.
+    fn trade(&mut self, key: &str, card: &str) -> Result<Vec<String>> {
+        self.pin(key, card)?;
+        self.barrier()?;
+        (0..self.place().1)
+            .map(|rank| self.read(key, rank).map_err(|error| absent(rank, error)))
+            .collect()
+    }
 
     /// Without this, most launchers end the other ranks when this one exits.
     fn finalize(&mut self) -> Result<()>;
@@ -54,15 +67,21 @@ fn absent(rank: usize, error: Error) -> Error {
 }
 
 /// A job of one rank.
-pub(crate) struct Alone;
+#[derive(Default)]
+pub(crate) struct Alone(HashMap<String, String>);
 
 impl Launcher for Alone {
     fn place(&self) -> (usize, usize) {
         (0, 1)
     }
 
-    fn trade(&mut self, card: &str) -> Result<Vec<String>> {
-        Ok(vec![card.to_owned()])
+    fn pin(&mut self, key: &str, card: &str) -> Result<()> {
+        self.0.insert(key.to_owned(), card.to_owned());
+        Ok(())
+    }
+
+    fn read(&mut self, key: &str, _: usize) -> Result<String> {
+        Ok(self.0[key].clone())
     }
 
     fn barrier(&mut self) -> Result<()> {

@@ -116,17 +116,16 @@ impl Launcher for Pmi {
         (self.rank, self.size)
     }
 
-    fn trade(&mut self, card: &str) -> Result<Vec<String>> {
-        let key = |board: &str, rank| format!("kvsname={board} key=ferroce-{rank}");
-        self.ask(&format!("cmd=put {} value={card}", key(&self.board, self.rank)), "put_result")?;
-        self.barrier()?;
-        let size = self.size;
-        let card = |rank| {
-            let answer = self.ask(&format!("cmd=get {}", key(&self.board, rank)), "get_result");
-            let answer = answer.map_err(|error| super::absent(rank, error))?;
-            Ok(field(&answer, "value").unwrap_or_default().to_owned())
-        };
-        (0..size).map(card).collect()
+    fn pin(&mut self, key: &str, card: &str) -> Result<()> {
+        let (board, rank) = (&self.board, self.rank);
+        self.ask(&format!("cmd=put kvsname={board} key={key}-{rank} value={card}"), "put_result")
+            .map(drop)
+    }
+
+    fn read(&mut self, key: &str, rank: usize) -> Result<String> {
+        let answer =
+            self.ask(&format!("cmd=get kvsname={} key={key}-{rank}", self.board), "get_result")?;
+        Ok(field(&answer, "value").unwrap_or_default().to_owned())
     }
 
     fn barrier(&mut self) -> Result<()> {

@@ -9,7 +9,6 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 
 const LIBRARY: &str = "libpmix.so.2";
-const KEY: &CStr = c"ferroce";
 
 const ANY_RANK: u32 = u32::MAX - 1;
 const GLOBAL: u8 = 3;
@@ -43,6 +42,8 @@ pub(super) struct Pmix {
     library: ManuallyDrop<Library>,
     this: Process,
     size: usize,
+    /// Whether the next barrier has cards to spread.
+    has_pinned: bool,
 }
 
 /// Calls a function that returns a status. The arguments must have its types, and be valid for it.
@@ -64,7 +65,7 @@ impl Pmix {
             ))
         })?;
         let mut this = Process { namespace: [0; 256], rank: 0 };
-        let pmix = Self { library: ManuallyDrop::new(library), this, size: 0 };
+        let pmix = Self { library: ManuallyDrop::new(library), this, size: 0, has_pinned: false };
         // SAFETY: it fills in the process.
         unsafe {
             call!(pmix, PMIx_Init(&raw mut this => *mut Process, ptr::null() => *const Info, 0 => usize))?
@@ -126,31 +127,34 @@ impl Launcher for Pmix {
         (self.this.rank as usize, self.size)
     }
 
-    fn trade(&mut self, card: &str) -> Result<Vec<String>> {
-        let text = CString::new(card).expect("a card has no NUL");
+    fn pin(&mut self, key: &str, card: &str) -> Result<()> {
+        let [key, text] = [key, card].map(|text| CString::new(text).expect("it has no NUL"));
         let value = Value { kind: STRING, data: [text.as_ptr() as usize, 0, 0] };
-        // SAFETY: it copies the value.
+        self.has_pinned = true;
+        // SAFETY: it copies the key and the value.
         unsafe {
-            call!(self, PMIx_Put(GLOBAL => u8, KEY.as_ptr() => *const c_char, &raw const value => *const Value))?;
-            call!(self, PMIx_Commit())?;
+            call!(self, PMIx_Put(GLOBAL => u8, key.as_ptr() => *const c_char, &raw const value => *const Value))
         }
-        self.fence(true)?;
-        let card = |rank| {
-            let text = self
-                .get(rank as u32, KEY, STRING)
-                .map_err(|error| super::absent(rank, error))? as *mut c_char;
-            // SAFETY: it is the string that the rank has put, in memory from `malloc`.
-            unsafe {
-                let card = CStr::from_ptr(text).to_string_lossy().into_owned();
-                libc::free(text.cast());
-                Ok(card)
-            }
-        };
-        (0..self.size).map(card).collect()
     }
 
     fn barrier(&mut self) -> Result<()> {
-        self.fence(false)
+        let collects = std::mem::take(&mut self.has_pinned);
+        if collects {
+            // SAFETY: it takes no argument.
+            unsafe { call!(self, PMIx_Commit()) }?;
+        }
+        self.fence(collects)
+    }
+
+    fn read(&mut self, key: &str, rank: usize) -> Result<String> {
+        let text = self.get(rank as u32, &CString::new(key).expect("it has no NUL"), STRING)?
+            as *mut c_char;
+        // SAFETY: it is the string that the rank has put, in memory from `malloc`.
+        unsafe {
+            let card = CStr::from_ptr(text).to_string_lossy().into_owned();
+            libc::free(text.cast());
+            Ok(card)
+        }
     }
 
     fn finalize(&mut self) -> Result<()> {

@@ -6,7 +6,7 @@ use crate::{Error, Result};
 use ferroce::{Access, ExposedMemory};
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 use std::{fmt, slice};
 use zerocopy::IntoBytes;
@@ -62,6 +62,8 @@ impl<T: Element> Array<T> {
     pub fn write(&self, index: usize, from: &[T]) {
         self.memory
             .write(self.part(index..index.saturating_add(from.len())).offset, from.as_bytes());
+        // Pairs with the fence in `read`: who sees any byte of a later put sees this.
+        fence(Release);
     }
 
     /// A copy of one element.

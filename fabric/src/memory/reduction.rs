@@ -9,6 +9,8 @@ use ferroce::ExposedMemory;
 use std::arch::asm;
 use std::array;
 use std::mem::transmute;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::uint8x16_t as Register;
@@ -31,6 +33,8 @@ pub(crate) fn reduce<T: Element>(memory: &ExposedMemory, offset: usize, op: Op, 
             }
         };
     }
+    // Pairs with the acquire of a local read: who sees this accumulate sees those before it.
+    fence(Release);
     one_loop_each!(Sum, Product, Min, Max, And, Or, Xor, Replace);
 }
 

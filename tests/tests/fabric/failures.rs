@@ -38,6 +38,7 @@ fn all_that_involves_a_dead_rank_names_it_and_the_rest_goes_on(
     endpoint: &mut Endpoint,
 ) -> Result<()> {
     let window = endpoint.window::<u64>(2000)?;
+    endpoint.lock(&window, 2, Lock::Shared)?;
     if job.rank() == 2 {
         [0, 1, 3].into_iter().try_for_each(|rank| endpoint.send(rank, 9, &[9u8])?.wait())?;
     }
@@ -50,6 +51,7 @@ fn all_that_involves_a_dead_rank_names_it_and_the_rest_goes_on(
     blames(2, endpoint.accumulate(&[1], at, Op::Sum));
     blames(2, endpoint.compare_and_swap(at, 0, 1));
     blames(2, endpoint.flush(&window, 2));
+    blames(2, endpoint.unlock(&window, 2));
     blames(2, endpoint.lock(&window, 2, Lock::Shared));
     blames(2, endpoint.send(2, 0, &[0u8]));
     blames(2, endpoint.call(2, 0, &[]));

@@ -143,7 +143,14 @@ fn a_handler_answers_and_keeps_its_state(job: &Job, endpoint: &mut Endpoint) -> 
 }
 
 fn a_handler_that_fails_fails_only_its_call(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new(Bomb));
+        }
+    }
     endpoint.handle(1, |_, payload| match payload {
+        [0] => std::panic::resume_unwind(Box::new(Bomb)),
         [] => std::panic::resume_unwind(Box::new("no\npayload")),
         [size, ..] => vec![0; usize::from(*size) << 10],
     });
@@ -155,6 +162,7 @@ fn a_handler_that_fails_fails_only_its_call(job: &Job, endpoint: &mut Endpoint) 
         r#"has panicked: "no\npayload""#,
     );
     assert_eq!(error.rank(), Some(peer));
+    refused(endpoint.call(peer, 1, &[0])?.wait(), ErrorKind::Handler, "has panicked");
     refused(
         endpoint.call(peer, 1, &[9])?.wait(),
         ErrorKind::Handler,

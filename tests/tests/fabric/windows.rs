@@ -206,7 +206,8 @@ fn a_scope_that_fails_is_closed(job: &Job, endpoint: &mut Endpoint) -> Result<()
             endpoint.send(2, 0, &[0u8]).map(drop)
         });
         refused(inner, InvalidInput, "no rank 2");
-        endpoint.call(peer, 5, &[])?.to_queue(0);
+        // The scope tells of this failure, so `finish` does not.
+        endpoint.call(peer, 5, &[])?;
         Ok(())
     });
     refused(nested, ErrorKind::Handler, "no handler 5");
