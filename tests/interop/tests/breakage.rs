@@ -1,7 +1,9 @@
 //! A host that is broken in one way at a time. The tests change the guest, so they run one by one.
 
-use ferroce::{Connection, Device, Error, ErrorKind, Event, Request};
+use ferroce::{Connection, Device, Error, ErrorKind, Event, Listener, Request};
 use ferroce_interop::{PATIENCE, Side, device_name};
+use std::io::Write;
+use std::net::TcpStream;
 use std::process::Command;
 
 fn shell(script: &str) -> String {
@@ -161,4 +163,16 @@ fn by_address_gids_of_two_families() {
         side.qp.post(Request::send(()).unsignaled()).unwrap();
         drop(side.success());
     }
+}
+
+/// The peer is a bare socket, which sends MPA's request (RFC 5044) and then nothing.
+#[test]
+fn on_iwarp_a_greeting_that_is_not_read() {
+    let mut side = Side::open();
+    let listener = Listener::bind(side.pd.device(), "198.51.100.2:0").unwrap();
+    let mut peer = TcpStream::connect(listener.local_addr()).unwrap();
+    let request = [&b"MPA ID Req Frame"[..], &[0, 1, 0, 64], &[0; 56], b"ferroce1"].concat();
+    peer.write_all(&request).unwrap();
+    let connection = listener.next(PATIENCE).unwrap().accept(&mut side.qp, &[], PATIENCE).unwrap();
+    assert!(!connection.is_closed());
 }

@@ -5,15 +5,24 @@
 //! is not built on Ferroce ignores them.
 
 use crate::raw::{self, Opcode, SendFlags, SendRequest, Sge};
-use crate::{Access, ProtectionDomain, RemoteSlice};
+use crate::{Access, DeviceKind, ProtectionDomain, RemoteSlice};
 use ferroce_driver::{LocalKey, Result};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 /// What both notes start with.
 pub(super) const MARK: &[u8] = b"ferroce1";
 
+/// siw sends its acceptance before it watches the socket. What comes in between lies unread until
+/// more does.
+const PATIENCE_WITH_SIW: Duration = Duration::from_secs(2);
+
 /// The word that the side that accepts waits on.
-pub(super) struct Greeting(raw::Region);
+pub(crate) struct Greeting {
+    word: raw::Region,
+    /// When to go on without it.
+    deadline: Option<Instant>,
+}
 
 impl Greeting {
     /// Adds the note to an acceptance.
@@ -22,12 +31,17 @@ impl Greeting {
             raw::Region::allocate(pd, 8, Access::LOCAL_WRITE | Access::REMOTE_WRITE, None)?;
         private_data.extend(MARK);
         private_data.extend(RemoteSlice::new(region.iova(), 8, region.rkey()).to_bytes());
-        Ok(Self(region))
+        let is_siw = pd.device().info().kind == DeviceKind::Kernel;
+        Ok(Self { word: region, deadline: is_siw.then(|| Instant::now() + PATIENCE_WITH_SIW) })
     }
 
     pub(super) fn has_come(&self) -> bool {
         // SAFETY: the region starts a page, and only the device writes to it.
-        unsafe { self.0.memory().cast::<AtomicU64>().as_ref() }.load(Relaxed) != 0
+        unsafe { self.word.memory().cast::<AtomicU64>().as_ref() }.load(Relaxed) != 0
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.has_come() || self.deadline.is_some_and(|deadline| Instant::now() > deadline)
     }
 }
 

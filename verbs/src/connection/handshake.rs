@@ -203,7 +203,7 @@ impl<'a> Handshake<'a> {
         let (private_data, is_over) = loop {
             let news = dispatch!(self.link(), link => link.news())?;
             let is_over = matches!(news, Some(News::Disconnected));
-            match (news, self.greeting.as_ref().map(Greeting::has_come)) {
+            match (news, self.greeting.as_ref().map(Greeting::is_settled)) {
                 (_, Some(true)) | (Some(News::Established), None) if self.request.is_some() => {
                     break (self.request.take().unwrap_or_default(), is_over);
                 }
@@ -220,6 +220,7 @@ impl<'a> Handshake<'a> {
             }
         };
         let link = self.link.take().expect("a handshake is not used after its end");
+        self.qp.greeting = self.greeting.take().filter(|greeting| !greeting.has_come());
         let connection = Connection::establish(self.qp, link, private_data)?;
         self.has_stepped = false;
         if is_over {

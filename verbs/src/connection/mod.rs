@@ -9,6 +9,7 @@ mod lookup;
 mod watcher;
 
 pub use established::Connection;
+pub(crate) use greeting::Greeting;
 pub use handshake::Connectable;
 #[cfg(feature = "tokio")]
 pub(crate) use handshake::{Dialling, Handshake};

@@ -69,6 +69,8 @@ pub struct QueuePair {
     /// An open connection has a share, with which to fail it.
     pub(crate) backend: Share<backend::QueuePair>,
     pub(crate) connection: Option<Connection>,
+    /// One that is late, and must still find its word.
+    pub(crate) greeting: Option<crate::connection::Greeting>,
     pub(crate) settings: Settings,
     pub(crate) pd: ProtectionDomain,
     address: QpAddress,
@@ -121,6 +123,7 @@ impl QueuePair {
         Ok(Self {
             backend: Share::new(backend),
             connection: None,
+            greeting: None,
             settings,
             pd: parts.pd.clone(),
             address,
