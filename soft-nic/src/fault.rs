@@ -8,9 +8,10 @@ macro_rules! causes {
         /// The codes are shared with peers: add new causes at the end.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[repr(u8)]
-        pub(crate) enum Cause {
+        pub enum Cause {
+            /// The status says all that is known.
             Unknown,
-            $($name,)*
+            $(#[doc = $text] $name,)*
         }
 
         impl Cause {
@@ -18,7 +19,8 @@ macro_rules! causes {
                 [$(Self::$name,)*].into_iter().find(|c| *c as u32 == code).unwrap_or(Self::Unknown)
             }
 
-            pub(crate) fn text(self) -> Option<&'static str> {
+            /// In words.
+            pub fn text(self) -> Option<&'static str> {
                 match self {
                     Self::Unknown => None,
                     $(Self::$name => Some($text),)*

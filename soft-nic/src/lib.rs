@@ -11,11 +11,13 @@
 //! | `roce`, `wire` | The data path by packets: its state machines, and its sockets |
 //! | `nic` | What a process has once: its tables, its peers and its agent thread |
 //! | `shared` | The memory that peers map, and the lock-free structures in it |
+//! | `inspect` | Reads that memory from outside, for tools |
 //! | `os` | Every call to the operating system |
 
 mod cache;
 mod completion;
 mod fault;
+pub mod inspect;
 mod limits;
 mod local;
 mod nic;

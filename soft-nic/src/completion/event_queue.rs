@@ -1,11 +1,13 @@
 //! A queue whose descriptor is readable exactly while it is not empty.
 
 use crate::os::{Bell, futex_wake};
+use crate::shared::layout::Control;
+use crate::shared::segment::View;
 use ferroce_driver::await_readable;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -19,6 +21,8 @@ pub struct EventQueue<T> {
     bell: Bell,
     /// 1 while a thread may sleep on it.
     futex: AtomicU32,
+    /// Where tools see whether one does.
+    shown: Option<View<AtomicU32>>,
     events: Mutex<VecDeque<T>>,
 }
 
@@ -28,8 +32,26 @@ impl<T> EventQueue<T> {
         Ok(Self {
             bell: Bell::new()?,
             futex: 0.into(),
+            shown: None,
             events: Mutex::new(VecDeque::with_capacity(ROOM)),
         })
+    }
+
+    /// An empty completion channel.
+    pub(crate) fn channel(control: &View<Control>) -> io::Result<Self> {
+        let mut this = Self::new()?;
+        this.shown = Some(control.map(|control| control.story.sleeper(this.number())));
+        this.show_sleeper(false);
+        Ok(this)
+    }
+
+    /// Its descriptor, by which the program knows it.
+    pub(crate) fn number(&self) -> u32 {
+        self.as_fd().as_raw_fd().cast_unsigned()
+    }
+
+    fn show_sleeper(&self, has_one: bool) {
+        self.shown.iter().for_each(|word| word.store(has_one.into(), Relaxed));
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
@@ -40,6 +62,7 @@ impl<T> EventQueue<T> {
             (true, false) => {
                 self.bell.ring();
                 if self.futex.swap(0, Relaxed) == 1 {
+                    self.show_sleeper(false);
                     futex_wake(&self.futex);
                 }
             }
@@ -51,7 +74,10 @@ impl<T> EventQueue<T> {
 
     /// For a thread that sleeps in its own way: a futex that is 1 until there is an event.
     pub fn futex(&self) -> &AtomicU32 {
-        self.change(|events| self.futex.store(events.is_empty().into(), Relaxed));
+        self.change(|events| {
+            self.futex.store(events.is_empty().into(), Relaxed);
+            self.show_sleeper(events.is_empty());
+        });
         &self.futex
     }
 
@@ -77,7 +103,10 @@ impl<T> EventQueue<T> {
     /// Takes the oldest event, waiting up to `timeout` for one.
     pub fn pop(&self, timeout: Duration) -> Option<T> {
         let take = || Ok::<_, Infallible>(self.change(VecDeque::pop_front));
+        let show = |has_one| _ = (!timeout.is_zero()).then(|| self.show_sleeper(has_one));
+        show(true);
         let Ok(event) = await_readable(self.as_fd(), timeout, take);
+        show(false);
         event
     }
 }

@@ -18,6 +18,7 @@ use crate::queue_pair::Qp;
 use crate::shared::layout::CqRecord;
 use crate::shared::segment::View;
 use crate::shared::sleep::Urgency;
+use crate::shared::story::CqStory;
 use crate::spin_lock::{Guard, SpinLock};
 use crate::wire::watch;
 use ferroce_driver::{
@@ -57,13 +58,10 @@ pub(crate) struct Cq {
     pub(crate) datagram_qps: AtomicU32,
     /// Whether one of its queue pairs has been connected by packets.
     pub(crate) has_packets: AtomicBool,
-    polls: AtomicU32,
     inner: SpinLock<Inner>,
     /// The queue pairs whose sends complete here and had to wait. This lock is a leaf.
     stalled: SpinLock<VecDeque<Arc<Qp>>>,
     has_stalled: AtomicBool,
-    /// A hint, which spares a poll the attempt to skim.
-    has_entries: AtomicBool,
     overrun_reported: AtomicBool,
 }
 
@@ -88,8 +86,14 @@ impl Cq {
         const OPERATION: &str = "create a completion queue";
         nic.cqs.insert(OPERATION, |index| {
             let record = nic.control.map(|control| control.cq(index as u32));
-            record.armed.store(0, Relaxed);
-            record.covered.store(0, Relaxed);
+            let CqRecord { armed, covered, story, .. } = &*record;
+            for word in [armed, covered, &story.is_overrun, &story.was_armed] {
+                word.store(0, Relaxed);
+            }
+            story.channel.store(
+                channel.as_ref().map_or(CqStory::NO_CHANNEL, |channel| channel.number()),
+                Relaxed,
+            );
             let cq = Self {
                 nic: nic.clone(),
                 id: QueueId::fresh(),
@@ -99,19 +103,19 @@ impl Cq {
                 channel,
                 datagram_qps: AtomicU32::new(0),
                 has_packets: AtomicBool::new(false),
-                polls: AtomicU32::new(0),
                 inner: SpinLock::default(),
                 stalled: SpinLock::default(),
-                has_entries: AtomicBool::new(false),
                 has_stalled: AtomicBool::new(false),
                 overrun_reported: AtomicBool::new(false),
             };
             cq.resize(OPERATION, entries)?;
+            nic.control.story.cqs.enter(index);
             Ok(Arc::new(cq))
         })
     }
 
     pub(crate) fn destroy(&self) {
+        self.nic.control.story.cqs.strike(self.index as usize);
         self.nic.cqs.remove(self.index as usize);
         self.stalled.lock().clear();
         self.events.remove(|event| *event == Event::CqOverrun(self.id));
@@ -132,7 +136,9 @@ impl Cq {
                 return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
             }
             let no_memory = |_| Error::system(operation, "malloc", nix::errno::Errno::ENOMEM);
-            inner.entries.resize(entries as usize).map_err(no_memory)
+            inner.entries.resize(entries as usize).map_err(no_memory)?;
+            self.record.story.capacity.store(entries, Relaxed);
+            Ok(())
         })
     }
 
@@ -147,7 +153,7 @@ impl Cq {
 
     #[inline(always)]
     fn unlock(&self, mut inner: Guard<'_, Inner>) {
-        self.has_entries.store(inner.entries.len() > 0, Relaxed);
+        self.record.story.entries.store(inner.entries.len() as u32, Relaxed);
         let Some(armed_for) = inner.entries.take_news() else { return };
         if inner.armed == 0 && !inner.entries.overrun {
             drop(inner);
@@ -171,6 +177,7 @@ impl Cq {
             channel.push(self.id);
         }
         if overrun {
+            self.record.story.is_overrun.store(1, Relaxed);
             // The caller may hold locks that the report needs.
             self.nic.this.call_agent(self.index, Urgency::Now);
         }
@@ -237,8 +244,7 @@ impl Cq {
         if self.has_packets.load(Relaxed) || (has_datagrams && self.nic.wire.is_open()) {
             watch::drive(&self.nic, by);
             // Answers drive their own queue pairs, so only timers are left, which are slow.
-            let polls = self.polls.load(Relaxed).wrapping_add(1);
-            self.polls.store(polls, Relaxed);
+            let polls = self.record.story.polls.load(Relaxed);
             if by == Driver::Program && !polls.is_multiple_of(POLLS_PER_RESUME) {
                 return None;
             }
@@ -273,6 +279,8 @@ impl Cq {
 
     #[inline]
     pub(crate) fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize> {
+        let polls = &self.record.story.polls;
+        polls.store(polls.load(Relaxed).wrapping_add(1), Relaxed);
         match self.skim(into) {
             Some(count) => Ok(count),
             None => self.poll_generally(into),
@@ -282,7 +290,7 @@ impl Cq {
     /// The poll of a queue that is empty, and has nothing to do but watch its busy inboxes.
     #[inline(always)]
     fn skim(&self, into: &mut [WorkCompletion]) -> Option<usize> {
-        if self.has_entries.load(Relaxed)
+        if self.record.story.entries.load(Relaxed) != 0
             || self.nic.generation.is_inherited()
             || self.datagram_qps.load(Relaxed) != 0
             || self.has_stalled.load(Relaxed)
@@ -348,6 +356,7 @@ impl Cq {
         self.drive(Driver::Program);
         self.settle();
         self.with(|inner| {
+            self.record.story.was_armed.store(1, Relaxed);
             inner.armed = inner.armed.max(level);
             self.record.armed.store(inner.armed, Relaxed);
         });

@@ -12,7 +12,7 @@ use crate::local::visitors::Retired;
 use crate::os::{self, Bell, Generation, GuardPage, Socket};
 use crate::queue_pair::Qp;
 use crate::shared::heap::Heap;
-use crate::shared::layout::Control;
+use crate::shared::layout::{Control, VERSION};
 use crate::shared::segment::{Segment, View};
 use crate::spin_lock::SpinLock;
 use crate::wire::Wire;
@@ -27,6 +27,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
+
+/// The name of the agent thread, by which tools find the processes.
+pub(crate) const AGENT: &str = "ferroce-agent";
 
 const OPEN: &str = "open soft0";
 
@@ -64,6 +67,12 @@ impl Nic {
         let keys = Keys::new(&segment.control, salt).map_err(system("mmap"))?;
         let bell = Bell::new().map_err(system("eventfd"))?;
         segment.control.peers[usize::from(slot)].id.store(id, Relaxed);
+        let story = &segment.control.story;
+        story.version.store(VERSION, Relaxed);
+        story.id.store(id, Relaxed);
+        story.user.store(os::user(), Relaxed);
+        story.slot.store(slot.into(), Relaxed);
+        story.socket.store(listener.inode().map_err(system("fstat"))?, SeqCst);
         let this = Arc::new(Peer::this(identity, segment.clone(), bell, keys.table.clone()));
         Ok(Self {
             generation: Generation::current(),

@@ -25,7 +25,8 @@ impl Channel {
     pub(super) fn new(device: &Device) -> Result<Self> {
         const OPERATION: &str = "create a completion channel";
         device.nic.check_owner(OPERATION)?;
-        let queue = EventQueue::new().map_err(|e| out_of_resources(OPERATION, "eventfd", e))?;
+        let queue = EventQueue::channel(&device.nic.control)
+            .map_err(|e| out_of_resources(OPERATION, "eventfd", e))?;
         Ok(Self { queue: Arc::new(queue), device: device.clone() })
     }
 

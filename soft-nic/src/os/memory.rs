@@ -7,6 +7,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 
 pub(crate) fn page_size() -> usize {
@@ -45,11 +46,25 @@ impl MemoryFile {
         if self.0.metadata()?.len() < length { self.0.set_len(length) } else { Ok(()) }
     }
 
-    pub(crate) fn map(&self, offset: u64, length: u64) -> io::Result<MmapRaw> {
+    pub(crate) fn first_words(&self) -> io::Result<[u64; 2]> {
+        let mut words = [[0; 8]; 2];
+        self.0.read_at(words.as_flattened_mut(), 0)?;
+        Ok(words.map(u64::from_ne_bytes))
+    }
+
+    fn part(&self, offset: u64, length: u64) -> io::Result<MmapOptions> {
         if self.0.metadata()?.len() < offset + length {
             return Err(io::Error::other("the memory file is too short"));
         }
-        let mapping = MmapOptions::new().offset(offset).len(length as usize).map_raw(&self.0)?;
+        Ok(MmapOptions::new().offset(offset).len(length as usize).clone())
+    }
+
+    pub(crate) fn map_to_read(&self, length: u64) -> io::Result<MmapRaw> {
+        self.part(0, length)?.map_raw_read_only(&self.0)
+    }
+
+    pub(crate) fn map(&self, offset: u64, length: u64) -> io::Result<MmapRaw> {
+        let mapping = self.part(offset, length)?.map_raw(&self.0)?;
         // A core dump would fill in every hole.
         mapping.advise(Advice::DontDump)?;
         Ok(mapping)

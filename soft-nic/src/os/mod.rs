@@ -2,6 +2,7 @@
 
 mod fork;
 mod memory;
+mod onlooker;
 mod process;
 mod socket;
 mod udp;
@@ -12,7 +13,7 @@ pub(crate) use memory::{GuardPage, MemoryFile, installed_memory, page_size, popu
 pub(crate) use process::{
     Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,
 };
-pub(crate) use socket::{Descriptors, Socket, SocketSet};
+pub(crate) use socket::{Descriptors, Socket, SocketSet, user};
 pub(crate) use udp::{DATAGRAM_BYTES, Datagrams, HOP_LIMIT, Interface, Marks, SEGMENTS, UdpSocket};
 pub(crate) use wake::{Bell, await_any, futex_wait, futex_wake};
 

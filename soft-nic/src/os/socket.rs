@@ -24,8 +24,13 @@ pub(crate) struct Socket {
     generation: Generation,
 }
 
+/// The user whose device this is.
+pub(crate) fn user() -> u32 {
+    geteuid().as_raw()
+}
+
 fn address(name: &str) -> io::Result<UnixAddr> {
-    Ok(UnixAddr::new_abstract(format!("ferroce/{}/{name}", geteuid()).as_bytes())?)
+    Ok(UnixAddr::new_abstract(format!("ferroce/{}/{name}", user()).as_bytes())?)
 }
 
 impl Socket {
@@ -68,6 +73,10 @@ impl Socket {
         Self::open().and_then(|this| this.dial(name).map(|()| this))
     }
 
+    pub(crate) fn inode(&self) -> io::Result<u64> {
+        Ok(nix::sys::stat::fstat(self)?.st_ino)
+    }
+
     pub(crate) fn accept(&self) -> io::Result<Self> {
         Ok(Self::own(socket::accept4(self.fd, FLAGS)?))
     }
@@ -75,7 +84,7 @@ impl Socket {
     /// The process at the other end, if it is visible from here. Fails if it is another user's.
     pub(crate) fn peer(&self) -> io::Result<Option<ProcessId>> {
         let credentials = socket::getsockopt(self, sockopt::PeerCredentials)?;
-        if credentials.uid() != geteuid().as_raw() {
+        if credentials.uid() != user() {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         Ok((credentials.pid() != 0).then_some(ProcessId(credentials.pid())))

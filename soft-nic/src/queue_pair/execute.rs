@@ -8,6 +8,7 @@ use crate::fault::{Cause, Fault};
 use crate::os;
 use crate::piece::{Piece, Refusal};
 use crate::roce::tally::Count;
+use crate::shared::story::{Culprit, Work};
 use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{
     Access, CompletionFlags, Event, Opcode, Operation, QpState, Status, Transport,
@@ -187,7 +188,14 @@ pub(crate) fn refuse(
     // An error that a receive can report gets no event.
     match report {
         Ok(fault) => receiver.end(entries, Err(fault)),
-        Err(event) => qp.events.push(event),
+        Err(event) => {
+            qp.record.story.blame(
+                Culprit::Peer,
+                refusal.reply(),
+                Work { opcode, ..Work::default() },
+            );
+            qp.events.push(event);
+        }
     }
     true
 }

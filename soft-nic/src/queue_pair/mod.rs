@@ -154,6 +154,12 @@ impl Qp {
         self.record.sends.clear();
         self.record.receives.clear();
         self.record.stretch.clear();
+        face.state.store(QpState::Reset as u32, Relaxed);
+        let story = &self.record.story;
+        story.reset(0);
+        story.send_depth.store(self.capacity.send_depth, Relaxed);
+        story.shares_receives.store(matches!(self.receives, Receives::Shared(_)).into(), Relaxed);
+        self.nic.control.story.qps.enter(index_of(self.number));
     }
 
     fn count_datagram_qp(&self, change: i32) {
@@ -166,6 +172,7 @@ impl Qp {
     }
 
     pub(crate) fn destroy(self: &Arc<Self>) {
+        self.nic.control.story.qps.strike(index_of(self.number));
         // A peer that is stuck in our memory keeps what it touches of the library's retired.
         self.shut_out_peer();
         self.clear();

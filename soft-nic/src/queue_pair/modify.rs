@@ -74,6 +74,9 @@ impl Qp {
         }
         attributes.merge(changes);
         self.show(attributes);
+        if to == QpState::ReadyToSend && self.state() != QpState::Error {
+            self.record.story.recover();
+        }
         self.sender.lock().configure(attributes, changes);
         match way {
             Way::Packets(route) => self.take_packets(route, attributes),
@@ -113,6 +116,10 @@ impl Qp {
         let face = &self.record.face;
         face.access.store(access.bits(), Relaxed);
         face.min_rnr_timer.store(attributes.min_rnr_timer.unwrap_or(0).into(), Relaxed);
+        if let Some(route) = attributes.path.and_then(|path| path.global) {
+            self.record.story.set_peer_address(route.dgid.0);
+        }
+        self.record.story.peer.store(attributes.dest_qpn.map_or(0, |peer| peer.0), Relaxed);
     }
 
     fn take_leave(self: &Arc<Self>) {
@@ -141,6 +148,7 @@ impl Qp {
         for queue in [&self.record.sends, &self.record.receives] {
             queue.retired.store(queue.posted.load(Relaxed), Relaxed);
         }
+        self.record.story.reset(self.record.sends.posted.load(Relaxed));
         drop(sender);
         self.dest_qpn.store(0, SeqCst);
         self.nic.retired.sweep();

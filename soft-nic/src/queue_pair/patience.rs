@@ -23,6 +23,7 @@ struct Waiting {
     not_before: Instant,
     missing_since: Option<Instant>,
     rnr_retries: u8,
+    obstacle: Option<Cause>,
 }
 
 impl Patience {
@@ -38,6 +39,11 @@ impl Patience {
         self.waiting = None;
     }
 
+    /// What has held the request up, if it is more than a slow peer.
+    pub(super) fn obstacle(&self) -> Option<Cause> {
+        self.waiting.as_ref()?.obstacle
+    }
+
     /// Whether it is too early to try again.
     pub(super) fn holds_back(&self) -> bool {
         self.waiting.as_ref().is_some_and(|waiting| Instant::now() < waiting.not_before)
@@ -46,8 +52,20 @@ impl Patience {
     /// Notes one more reason to wait. Returns for how long it has waited, unless that is enough.
     pub(super) fn wait(&mut self, reason: Wait) -> Result<Duration, Fault> {
         let now = Instant::now();
-        let fresh = Waiting { since: now, not_before: now, missing_since: None, rnr_retries: 0 };
+        let fresh = Waiting {
+            since: now,
+            not_before: now,
+            missing_since: None,
+            rnr_retries: 0,
+            obstacle: None,
+        };
         let waiting = self.waiting.get_or_insert(fresh);
+        waiting.obstacle = match reason {
+            Wait::Receive(_) => Some(Cause::NoReceive),
+            Wait::Peer(cause) => Some(cause),
+            // Between two tries, a relayed request waits for its reply.
+            Wait::Replies | Wait::Busy => waiting.obstacle,
+        };
         let age = now - waiting.since;
         let backoff = (age / 8).clamp(Duration::from_micros(5), LONGEST_REST / 4);
         let delay = match reason {

@@ -6,6 +6,7 @@ use super::receives::Receives;
 use crate::completion::{Entries, Entry, Origin, Outcome};
 use crate::fault::Fault;
 use crate::shared::receive_ring::{Posted, ReceiveRing};
+use crate::shared::story::{Culprit, Work};
 use crate::spans::Spans;
 use ferroce_driver::{Event, Sge};
 use std::sync::Arc;
@@ -94,7 +95,16 @@ impl Receiver {
                 (Fault::NONE, outcome)
             }
             Err(fault) => {
-                record.errors.add((fault != Fault::FLUSHED).into());
+                if fault != Fault::FLUSHED {
+                    record.errors.add(1);
+                    let length =
+                        self.sges.iter().fold(0, |sum: u32, sge| sum.saturating_add(sge.length));
+                    self.qp.record.story.blame(
+                        Culprit::Receive,
+                        fault,
+                        Work { wr_id, length, ..Work::default() },
+                    );
+                }
                 (fault, Outcome::default())
             }
         };

@@ -14,7 +14,6 @@ use crate::roce::requester::{Requester, Requests, Work};
 use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Spans};
-use crate::wire::Wire;
 use crate::wire::inbound::Packet;
 use crate::wire::outbound::Batch;
 use crate::wire::port::Route;
@@ -84,7 +83,7 @@ fn look_ahead(spans: &Spans, offset: u32, bytes: usize, for_write: bool) {
 
 /// Borrows a batch when the first packet comes: most turns send none.
 struct Lazy<'a> {
-    wire: &'a Wire,
+    qp: &'a Qp,
     route: &'a Arc<Route>,
     batch: Option<Box<Batch>>,
 }
@@ -97,12 +96,13 @@ impl Sink for Lazy<'_> {
         length: usize,
         fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let batch = self.batch.get_or_insert_with(|| self.wire.lend_batch());
-        batch.to(self.wire, self.route).send(header, length, fill)
+        let batch = self.batch.get_or_insert_with(|| self.qp.nic.wire.lend_batch());
+        batch.to(&self.qp.nic.wire, self.route).send(header, length, fill)
     }
 
     fn count(&mut self, what: Count) {
-        self.wire.add(what, 1);
+        self.qp.nic.wire.add(what, 1);
+        self.qp.record.sends.retransmitted.add((what == Count::Retransmitted).into());
     }
 }
 
@@ -110,7 +110,7 @@ impl Drop for Lazy<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(batch) = self.batch.take() {
-            self.wire.return_batch(batch);
+            self.qp.nic.wire.return_batch(batch);
         }
     }
 }
@@ -163,7 +163,7 @@ impl SendQueue {
         by: Driver,
     ) -> Option<Duration> {
         let (Packets { requester, route }, now) = (packets, Instant::now());
-        let mut sink = Lazy { wire: &qp.nic.wire, route, batch: None };
+        let mut sink = Lazy { qp, route, batch: None };
         loop {
             let state = qp.state();
             if state == QpState::Reset {
@@ -219,7 +219,7 @@ impl SendQueue {
             qp.record.sends.rnr_waits.add(1);
         }
         let (mut sink, response) =
-            (Lazy { wire: &qp.nic.wire, route, batch: None }, (&packet.header, packet.payload));
+            (Lazy { qp, route, batch: None }, (&packet.header, packet.payload));
         if let Err(fault) =
             requester.handle(Instant::now(), response, &mut Waiting { queue: self, qp }, &mut sink)
         {

@@ -12,6 +12,7 @@ use crate::completion::{Driver, Entry, Origin, Outcome};
 use crate::fault::{Cause, Fault};
 use crate::local::requester::Requester;
 use crate::shared::sleep::Urgency;
+use crate::shared::story::{Culprit, Work};
 use crate::spans::Spans;
 use arrayvec::ArrayVec;
 use ferroce_driver::contract::PostError;
@@ -148,6 +149,7 @@ impl SendQueue {
     ) -> Result<(), PostError> {
         let (state, room) = (qp.state(), self.room(qp) as usize);
         if !state.takes_sends() {
+            qp.record.story.posted_early.store(1, Relaxed);
             return Err(too_early(state));
         }
         let mut at_once =
@@ -311,6 +313,7 @@ impl SendQueue {
             }),
         };
         self.hand_over(qp);
+        self.tell_story(qp);
         if rest.is_some() {
             qp.send_cq.stall(qp, by);
         } else if qp.state() == QpState::SendQueueDrained
@@ -319,6 +322,24 @@ impl SendQueue {
             qp.events.push(Event::SendQueueDrained(qp.number));
         }
         rest
+    }
+
+    #[inline]
+    fn tell_story(&self, qp: &Qp) {
+        let (story, packets) = (&qp.record.story, self.packets.as_ref());
+        let obstacle =
+            packets.map_or(self.patience.obstacle(), |packets| packets.requester.obstacle());
+        story.waiting.store(self.backlog.len() as u32, Relaxed);
+        story.obstacle.store(obstacle.unwrap_or(Cause::Unknown) as u32, Relaxed);
+        if obstacle.is_some() {
+            story.front.set(self.front());
+        }
+    }
+
+    #[cold]
+    fn front(&self) -> Work {
+        // SAFETY: the backlog keeps the request's list in place.
+        self.backlog.get(0).map(|request| unsafe { Work::of(request) }).unwrap_or_default()
     }
 
     /// Says whether it is stalled.
@@ -408,6 +429,7 @@ impl SendQueue {
     #[cold]
     pub(super) fn fail_front(&mut self, qp: &Arc<Qp>, fault: Fault) {
         tracing::debug!(qp = %qp.number, status = ?fault.status(), cause = ?fault.cause, "failed");
+        qp.record.story.blame(Culprit::Request, fault, self.front());
         self.abandon();
         self.end_front(qp, Err(fault));
         if qp.transport == Transport::Rc {

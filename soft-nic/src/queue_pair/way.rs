@@ -77,6 +77,9 @@ impl Qp {
     /// Sets up both halves of a connection by packets. No request may have gone the local way.
     pub(super) fn take_packets(self: &Arc<Self>, route: Arc<Route>, attributes: &QpAttributes) {
         self.close_gate();
+        let story = &self.record.story;
+        story.peer_is_here.store((route.envelope.from == route.envelope.to).into(), Relaxed);
+        story.has_packets.store(1, Relaxed);
         let window = route.port.window(attributes.path_mtu.unwrap_or(Mtu::B4096));
         let requester =
             Requester::new(self.transport, self.capacity.send_depth, window, Instant::now());

@@ -194,6 +194,16 @@ impl Requester {
         Ok(())
     }
 
+    /// What holds its first request up, if it is more than a lost packet or two.
+    #[inline]
+    pub(crate) fn obstacle(&self) -> Option<Cause> {
+        match self.recovery {
+            Recovery { probes: 3.., .. } | Recovery { timeouts: 1.., .. } => Some(Cause::NoAnswer),
+            Recovery { rnr_naks: 1.., .. } => Some(Cause::NoReceive),
+            _ => None,
+        }
+    }
+
     /// When `transmit` next has something to do, unless an answer comes first.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         match self.answered < self.next {

@@ -7,6 +7,7 @@
 use super::doorbell::Doorbell;
 use super::key_table::KeyEntry;
 use super::sleep::{Alarm, Waiter};
+use super::story::{CqStory, QpStory, Story};
 use super::stretch::Stretch;
 use crate::limits::{COMPLETION_QUEUES, KEYS, QUEUE_PAIRS, SLOTS, index_of};
 use crate::roce::tally::Count;
@@ -16,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Processes attach only to the same version. Raise it with any change to what they share.
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
 
 const _: () = assert!(QUEUE_PAIRS <= Doorbell::CAPACITY && COMPLETION_QUEUES <= Doorbell::CAPACITY);
 
@@ -31,6 +32,7 @@ pub(crate) fn port_bit(address: IpAddr) -> u32 {
 
 #[repr(C)]
 pub(crate) struct Control {
+    pub(crate) story: Story,
     /// The kernel marks it when the agent thread ends.
     pub(crate) life: AtomicU32,
     pub(crate) alarm: Alarm,
@@ -77,6 +79,7 @@ pub(crate) struct QpRecord {
     pub(crate) sends: QueueRecord,
     pub(crate) receives: QueueRecord,
     pub(crate) stretch: Stretch,
+    pub(crate) story: QpStory,
 }
 
 /// What a requester needs to know of its target. It changes rarely.
@@ -166,15 +169,25 @@ pub(crate) struct QueueRecord {
     pub(crate) rnr_waits: Counter,
     pub(crate) kernel_copies: Counter,
     pub(crate) relayed: Counter,
+    pub(crate) retransmitted: Counter,
 }
 
 impl QueueRecord {
     pub(crate) fn clear(&self) {
-        let Self { posted, retired, succeeded, bytes, errors, dropped, .. } = self;
+        let Self { posted, retired, succeeded, bytes, errors, dropped, rnr_waits, .. } = self;
         [posted, retired].into_iter().for_each(|count| count.store(0, Relaxed));
-        [succeeded, bytes, errors, dropped, &self.rnr_waits, &self.kernel_copies, &self.relayed]
-            .into_iter()
-            .for_each(|counter| counter.0.store(0, Relaxed));
+        [
+            succeeded,
+            bytes,
+            errors,
+            dropped,
+            rnr_waits,
+            &self.kernel_copies,
+            &self.relayed,
+            &self.retransmitted,
+        ]
+        .into_iter()
+        .for_each(|counter| counter.0.store(0, Relaxed));
     }
 }
 
@@ -203,6 +216,7 @@ pub(crate) struct CqRecord {
     pub(crate) covered: AtomicU32,
     /// The members whose inboxes need a look.
     pub(crate) doorbell: Doorbell,
+    pub(crate) story: CqStory,
 }
 
 impl CqRecord {

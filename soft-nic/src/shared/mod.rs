@@ -13,6 +13,7 @@ pub(crate) mod receive_ring;
 pub(crate) mod ring;
 pub(crate) mod segment;
 pub(crate) mod sleep;
+pub(crate) mod story;
 pub(crate) mod stretch;
 
 // `tests/loom.rs` builds `doorbell`, `ring`, `sleep` and `stretch` over loom's atomics instead.

@@ -105,6 +105,12 @@ impl Segment {
         Ok(Self { file, control, arenas: Default::default() })
     }
 
+    /// Maps the tables so that they take relaxed loads, and nothing else.
+    pub(crate) fn look_at(file: &MemoryFile) -> io::Result<View<Control>> {
+        let mapping = file.map_to_read(CONTROL_BYTES)?;
+        Ok(View { pointer: start(&mapping).cast(), owner: Arc::new(mapping) })
+    }
+
     #[cold]
     pub(crate) fn map_arena(&self, arena: usize) -> io::Result<&MmapRaw> {
         let range = arena_range(arena);

@@ -33,6 +33,10 @@ impl Waiter {
         self.0.store(AWAKE, Relaxed);
     }
 
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.0.load(Relaxed) != AWAKE
+    }
+
     /// Calls `wake` with the futex if a thread waits, and says whether one did.
     #[inline]
     pub(crate) fn wake(&self, wake: impl FnOnce(&AtomicU32)) -> bool {

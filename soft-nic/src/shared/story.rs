@@ -1,0 +1,198 @@
+//! What a process writes down only for tools, which read it while the process runs or is stopped.
+//!
+//! Nothing is ordered here. A reader that catches a change half-way sees that at its next look.
+
+use crate::fault::{Cause, Fault};
+use crate::limits::{COMPLETION_QUEUES, QUEUE_PAIRS};
+use ferroce_driver::{Opcode, SendRequest};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+const _: () = assert!(QUEUE_PAIRS <= Roll::CAPACITY && COMPLETION_QUEUES <= Roll::CAPACITY);
+
+/// The start of the memory file. The first two fields stay as they are in every version.
+#[repr(C)]
+pub(crate) struct Story {
+    pub(crate) version: AtomicU64,
+    /// The inode of the socket that holds its slot. Peers and children have the file, but not that.
+    pub(crate) socket: AtomicU64,
+    pub(crate) id: AtomicU64,
+    pub(crate) user: AtomicU32,
+    pub(crate) slot: AtomicU32,
+    pub(crate) qps: Roll,
+    pub(crate) cqs: Roll,
+    sleepers: [AtomicU32; COMPLETION_QUEUES],
+}
+
+impl Story {
+    /// 1 while a thread sleeps on the completion channel with this descriptor.
+    pub(crate) fn sleeper(&self, channel: u32) -> &AtomicU32 {
+        &self.sleepers[channel as usize % COMPLETION_QUEUES]
+    }
+}
+
+/// The entries of a table that are in use. Reading the others would allocate their pages.
+#[repr(C)]
+pub(crate) struct Roll([AtomicU64; Self::CAPACITY / 64]);
+
+impl Roll {
+    const CAPACITY: usize = 1 << 14;
+
+    pub(crate) fn enter(&self, index: usize) {
+        self.0[index / 64].fetch_or(1 << (index % 64), Relaxed);
+    }
+
+    pub(crate) fn strike(&self, index: usize) {
+        self.0[index / 64].fetch_and(!(1 << (index % 64)), Relaxed);
+    }
+
+    pub(crate) fn indices(&self) -> impl Iterator<Item = usize> {
+        (0..Self::CAPACITY)
+            .filter(|index| self.0[index / 64].load(Relaxed) >> (index % 64) & 1 == 1)
+    }
+}
+
+/// A work request, as far as it is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    /// The program's own number for it.
+    pub wr_id: u64,
+    /// What it does. A receive has none.
+    pub opcode: Option<Opcode>,
+    /// Its bytes.
+    pub length: u32,
+    /// The remote address of a one-sided request.
+    pub address: u64,
+    /// The key for that.
+    pub key: u32,
+}
+
+impl Work {
+    /// # Safety
+    /// The request's list must be in place.
+    pub(crate) unsafe fn of(request: &SendRequest) -> Self {
+        // SAFETY: passed on from the caller.
+        let sges = unsafe { request.sges() };
+        let length = sges.iter().fold(0, |sum: u32, sge| sum.saturating_add(sge.length));
+        let (address, key) = request.remote();
+        Self { wr_id: request.wr_id, opcode: Some(request.opcode), length, address, key: key.0 }
+    }
+}
+
+#[repr(C)]
+pub(crate) struct WorkRecord([AtomicU64; 4]);
+
+impl WorkRecord {
+    pub(crate) fn set(&self, work: Work) {
+        let opcode = work.opcode.map_or(u64::MAX, |opcode| opcode.0.into());
+        let words =
+            [work.wr_id, opcode, work.address, u64::from(work.key) << 32 | u64::from(work.length)];
+        self.0.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    pub(crate) fn get(&self) -> Work {
+        let [wr_id, opcode, address, rest] = self.0.each_ref().map(|word| word.load(Relaxed));
+        let opcode = opcode.try_into().ok().map(Opcode);
+        Work { wr_id, opcode, length: rest as u32, address, key: (rest >> 32) as u32 }
+    }
+}
+
+/// Whose request has broken a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Culprit {
+    /// One in its send queue.
+    Request = 1,
+    /// One of its receives.
+    Receive,
+    /// One of the peer's.
+    Peer,
+}
+
+#[repr(C, align(128))]
+pub(crate) struct QpStory {
+    pub(crate) send_depth: AtomicU32,
+    /// The requests that have not ended.
+    pub(crate) waiting: AtomicU32,
+    /// The [`Cause`] that holds up the first of them, `front`, or zero.
+    pub(crate) obstacle: AtomicU32,
+    /// The count of posted requests at the last reset.
+    pub(crate) posted_at_reset: AtomicU32,
+    /// Whether a post was refused because it could not send yet, as it still cannot.
+    pub(crate) posted_early: AtomicU32,
+    /// A [`Culprit`] above the bits of a [`Fault`], or zero. `failed` is the request.
+    failure: AtomicU32,
+    pub(crate) has_packets: AtomicU32,
+    pub(crate) shares_receives: AtomicU32,
+    /// The number of its peer, or zero.
+    pub(crate) peer: AtomicU32,
+    /// Whether the peer is at this end's own address.
+    pub(crate) peer_is_here: AtomicU32,
+    peer_address: [AtomicU64; 2],
+    pub(crate) front: WorkRecord,
+    failed: WorkRecord,
+}
+
+impl QpStory {
+    pub(crate) fn reset(&self, posted: u32) {
+        let Self { waiting, obstacle, posted_early, failure, has_packets, peer, .. } = self;
+        for word in [waiting, obstacle, posted_early, failure, has_packets, peer] {
+            word.store(0, Relaxed);
+        }
+        self.posted_at_reset.store(posted, Relaxed);
+    }
+
+    /// It can send now, or again.
+    pub(crate) fn recover(&self) {
+        self.posted_early.store(0, Relaxed);
+        self.failure.store(0, Relaxed);
+    }
+
+    pub(crate) fn set_peer_address(&self, gid: [u8; 16]) {
+        let bits = u128::from_be_bytes(gid);
+        self.peer_address[0].store((bits >> 64) as u64, Relaxed);
+        self.peer_address[1].store(bits as u64, Relaxed);
+    }
+
+    pub(crate) fn peer_address(&self) -> IpAddr {
+        let [high, low] = self.peer_address.each_ref().map(|half| u128::from(half.load(Relaxed)));
+        Ipv6Addr::from_bits(high << 64 | low).to_canonical()
+    }
+
+    pub(crate) fn obstacle(&self) -> Option<Cause> {
+        Some(Cause::from_code(self.obstacle.load(Relaxed))).filter(|cause| *cause != Cause::Unknown)
+    }
+
+    /// Keeps the first failure, from which the others follow.
+    #[cold]
+    pub(crate) fn blame(&self, culprit: Culprit, fault: Fault, work: Work) {
+        let bits = (culprit as u32) << 16 | fault.to_bits();
+        if self.failure.compare_exchange(0, bits, Relaxed, Relaxed).is_ok() {
+            self.failed.set(work);
+        }
+    }
+
+    pub(crate) fn failure(&self) -> Option<(Culprit, Fault, Work)> {
+        let bits = self.failure.load(Relaxed);
+        let mut culprits = [Culprit::Request, Culprit::Receive, Culprit::Peer].into_iter();
+        let culprit = culprits.find(|culprit| *culprit as u32 == bits >> 16)?;
+        Some((culprit, Fault::from_bits(bits), self.failed.get()))
+    }
+}
+
+/// No peer reads this line, so a poller writes to it as cheaply as to its own memory.
+#[repr(C, align(128))]
+pub(crate) struct CqStory {
+    pub(crate) polls: AtomicU32,
+    /// The completions that wait in it.
+    pub(crate) entries: AtomicU32,
+    pub(crate) capacity: AtomicU32,
+    pub(crate) is_overrun: AtomicU32,
+    pub(crate) was_armed: AtomicU32,
+    /// The descriptor of its channel, or [`CqStory::NO_CHANNEL`].
+    pub(crate) channel: AtomicU32,
+}
+
+impl CqStory {
+    pub(crate) const NO_CHANNEL: u32 = u32::MAX;
+}
