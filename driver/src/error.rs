@@ -125,6 +125,11 @@ impl Error {
         self.0.kind
     }
 
+    #[doc(hidden)]
+    pub fn cause_alone(&self) -> &str {
+        &self.0.cause
+    }
+
     /// The cause and the remedy, without the operation.
     #[doc(hidden)]
     pub fn explanation(&self) -> String {

@@ -27,5 +27,7 @@ pub use endpoint::{Address, Endpoint, Lock};
 pub use error::{Error, ErrorKind, Result};
 pub use job::{Job, JobBuilder};
 pub use launch::launch;
+#[doc(hidden)]
+pub use launch::{Launcher, find as find_launcher};
 pub use memory::{Array, Element, Op, Part, Remote, Sink, Source, Window};
 pub use progress::Progress;

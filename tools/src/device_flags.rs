@@ -77,6 +77,14 @@ macro_rules! set {
 }
 
 impl DeviceFlags {
+    /// The device that was named, by flag or variable.
+    pub(crate) fn name(&self) -> Option<String> {
+        self.device
+            .clone()
+            .or(std::env::var("FERROCE_DEVICE").ok())
+            .filter(|name| !name.trim().is_empty())
+    }
+
     pub(crate) fn builder(&self) -> DeviceBuilder {
         let mut builder = self.network.builder();
         set!(self, builder: device gid_type pkey service_level traffic_class);

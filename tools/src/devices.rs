@@ -1,59 +1,136 @@
 //! `ferroce devices`.
 
+use crate::{screen, units};
 use anyhow::Result;
-use ferroce::{Device, DeviceInfo, GidEntry, LinkLayer, PortInfo};
+use clap::Args;
+use console::style;
+use ferroce::{Device, DeviceInfo, DeviceKind, GidEntry, LinkLayer, PortInfo};
+use ferroce_diagnostics::sysfs::{self, Identity};
+use ferroce_diagnostics::{Finding, doctor, traffic};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::process::ExitCode;
 
-pub(crate) fn run(json: bool) -> Result<()> {
-    let mut out = io::stdout().lock();
+const EXAMPLES: &str = "\
+Examples:
+  ferroce devices                every device, and the one that programs get
+  ferroce devices --counters     with the counters that are zero too
+  ferroce devices --json | jq '.ports[].counters'
+
+The exit status is 1 if an adapter cannot be used, or programs would get no device.";
+
+#[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Options {
+    /// List the counters that are zero too
+    #[arg(long)]
+    counters: bool,
+    /// Print one JSON object for each device
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let (out, mut findings) = (&mut io::stdout().lock(), Vec::new());
     // A variable that names a device which is not there must not hide those that are.
     let chosen = Device::open();
     for device in ferroce::devices()? {
-        let chosen = chosen.as_ref().ok().filter(|chosen| chosen.info().name == device.name);
-        match json {
-            true => writeln!(out, "{}", device_json(&device, chosen))?,
-            false => print(&mut out, &device)?,
+        let (chosen, found) = (
+            chosen.as_ref().ok().filter(|chosen| chosen.info().name == device.name),
+            doctor::judge_device(&device),
+        );
+        match options.json {
+            true => screen::json(out, &device_json(&device, chosen, &found)?)?,
+            false => print(out, &device, options.counters)?,
         }
+        findings.extend(found);
     }
     for (name, error) in ferroce::unusable_devices() {
-        match json {
-            true => writeln!(
+        let finding = Finding::of_unusable(&name, &error);
+        if options.json {
+            screen::json(
                 out,
-                "{}",
-                json!({ "name": name, "error": error.to_string(), "ports": [] })
-            )?,
-            false => writeln!(out, "{}: {error}", name.escape_debug())?,
+                &json!({ "name": name, "error": error.to_string(), "ports": [], "findings": [finding] }),
+            )?;
         }
+        findings.push(finding);
     }
-    match chosen {
-        Ok(_) if json => {}
-        Ok(device) => {
+    if !options.json {
+        if let Ok(device) = &chosen {
             let (name, port, gid) = (&device.info().name, device.port().number, device.gid().index);
-            let place = format!("{} port {port}, GID {gid}", name.escape_debug());
-            writeln!(out, "\nPrograms get {place}, as {}", device.reason())?;
+            screen::paragraph(
+                out,
+                "",
+                2,
+                &format!("Programs get {name} port {port}, GID {gid}, as {}", device.reason()),
+            )?;
         }
-        Err(error) => eprintln!("ferroce: programs {error}"),
+        if !findings.is_empty() {
+            screen::findings(out, &findings, "")?;
+        }
     }
-    Ok(())
+    chosen.map(|_| screen::verdict(&findings)).map_err(|error| anyhow::anyhow!("programs {error}"))
+}
+
+fn counters(device: &DeviceInfo, port: &PortInfo) -> io::Result<BTreeMap<String, u64>> {
+    match device.kind {
+        DeviceKind::Soft => traffic::soft_counters(),
+        _ => Ok(sysfs::counters(&device.name, port.number)),
+    }
 }
 
 fn capabilities(device: &DeviceInfo) -> Vec<String> {
     device.capabilities.iter_names().map(|(name, _)| name.to_ascii_lowercase()).collect()
 }
 
-fn print(out: &mut impl Write, device: &DeviceInfo) -> io::Result<()> {
-    writeln!(out, "{}: {}", device.name.escape_debug(), device.kind)?;
-    writeln!(out, "  can do: {}", capabilities(device).join(" "))?;
+fn print(out: &mut impl Write, device: &DeviceInfo, shows_zeros: bool) -> io::Result<()> {
+    let Identity { node_guid, firmware, numa_node } = sysfs::identity(&device.name);
+    let facts = [
+        ("GUID", node_guid),
+        ("firmware", firmware),
+        ("NUMA node", numa_node.map(|node| node.to_string())),
+    ];
+    let facts: String =
+        facts.into_iter().filter_map(|(name, fact)| Some(format!(", {name} {}", fact?))).collect();
+    screen::paragraph(
+        out,
+        &format!("{}: ", style(screen::plain(&device.name)).bold()),
+        4,
+        &format!("{}{facts}", device.kind),
+    )?;
+    screen::paragraph(out, "  can do: ", 10, &capabilities(device).join(" "))?;
+    let limits = &device.limits;
+    let size = if limits.region_bytes == u64::MAX {
+        "any size".to_owned()
+    } else {
+        units::bytes(limits.region_bytes)
+    };
+    let limits = format!(
+        "{} QPs with {} requests of {} SGEs and {} reads in flight, {} CQs of {} entries, {} regions of {size}",
+        limits.queue_pairs,
+        limits.queue_depth,
+        limits.sges,
+        limits.max_rd_atomic,
+        limits.completion_queues,
+        limits.cq_entries,
+        limits.regions,
+    );
+    screen::paragraph(out, "  limits: ", 10, &limits)?;
     for port in &device.ports {
         let PortInfo { number, state, link_layer, mtu, lid, .. } = port;
         let lid = if *lid == 0 { String::new() } else { format!(", LID {lid}") };
         let gigabits = port.bits_per_second as f64 / 1e9;
         let speed = if gigabits == 0.0 { String::new() } else { format!(" {gigabits} Gb/s") };
+        let state = if *state == ferroce::PortState::Active {
+            style(state).green()
+        } else {
+            style(state).red()
+        };
         writeln!(out, "  port {number}: {state}, {link_layer}{speed}, MTU {mtu}{lid}")?;
         if *link_layer != LinkLayer::Ethernet {
             let keys: Vec<_> = port.pkeys.iter().map(|key| format!("{key:#06x}")).collect();
-            writeln!(out, "    P_Keys: {}", keys.join(" "))?;
+            screen::paragraph(out, "    P_Keys: ", 12, &keys.join(" "))?;
         }
         for address in
             port.addresses.iter().filter(|ip| port.gids.iter().all(|e| e.gid.to_ip() != **ip))
@@ -61,15 +138,37 @@ fn print(out: &mut impl Write, device: &DeviceInfo) -> io::Result<()> {
             writeln!(out, "    address: {address}")?;
         }
         for GidEntry { index, gid, gid_type, interface, .. } in &port.gids {
-            let on = interface.as_ref().map(|name| format!(" on {}", name.escape_debug()));
-            let on = on.unwrap_or_default();
-            writeln!(out, "    GID {index}: {} ({gid_type}{on})", gid.to_ip())?;
+            let on = interface.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+            screen::paragraph(
+                out,
+                "    ",
+                8,
+                &format!("GID {index}: {} ({gid_type}{on})", gid.to_ip()),
+            )?;
+        }
+        let all = counters(device, port)?;
+        let shown = all.iter().filter(|(_, count)| shows_zeros || **count > 0);
+        let shown: Vec<_> = shown.map(|(name, count)| format!("{name}={count}")).collect();
+        let zeros = Some(all.len() - shown.len())
+            .filter(|zeros| *zeros > 0)
+            .map(|zeros| format!("({zeros} at zero)"));
+        if !all.is_empty() {
+            screen::paragraph(
+                out,
+                "    counters: ",
+                14,
+                &shown.into_iter().chain(zeros).collect::<Vec<_>>().join(" "),
+            )?;
         }
     }
-    Ok(())
+    writeln!(out)
 }
 
-fn device_json(device: &DeviceInfo, chosen: Option<&Device>) -> Value {
+fn device_json(
+    device: &DeviceInfo,
+    chosen: Option<&Device>,
+    findings: &[Finding],
+) -> io::Result<Value> {
     let choice = |device: &Device| {
         json!({
             "port": device.port().number,
@@ -79,10 +178,14 @@ fn device_json(device: &DeviceInfo, chosen: Option<&Device>) -> Value {
             "reason": device.reason(),
         })
     };
-    let limits = &device.limits;
-    json!({
+    let (limits, identity) = (&device.limits, sysfs::identity(&device.name));
+    let port = |port| Ok(port_json(port, counters(device, port)?));
+    Ok(json!({
         "name": device.name,
         "kind": device.kind.to_string(),
+        "node_guid": identity.node_guid,
+        "firmware": identity.firmware,
+        "numa_node": identity.numa_node,
         "chosen": chosen.map(choice),
         "capabilities": capabilities(device),
         "limits": {
@@ -90,16 +193,18 @@ fn device_json(device: &DeviceInfo, chosen: Option<&Device>) -> Value {
             "queue_depth": limits.queue_depth,
             "sges": limits.sges,
             "inline_bytes": limits.inline_bytes,
+            "completion_queues": limits.completion_queues,
             "cq_entries": limits.cq_entries,
             "regions": limits.regions,
             "region_bytes": limits.region_bytes,
             "read_depth": limits.max_rd_atomic,
         },
-        "ports": device.ports.iter().map(port_json).collect::<Value>(),
-    })
+        "ports": device.ports.iter().map(port).collect::<io::Result<Value>>()?,
+        "findings": findings,
+    }))
 }
 
-fn port_json(port: &PortInfo) -> Value {
+fn port_json(port: &PortInfo, counters: BTreeMap<String, u64>) -> Value {
     let gid_json = |entry: &GidEntry| {
         json!({
             "index": entry.index,
@@ -118,5 +223,6 @@ fn port_json(port: &PortInfo) -> Value {
         "pkeys": port.pkeys,
         "addresses": port.addresses,
         "gids": port.gids.iter().map(gid_json).collect::<Value>(),
+        "counters": counters,
     })
 }

@@ -1,11 +1,19 @@
-//! The `ferroce` command. It parses and prints; the work is done through the public API.
+//! The `ferroce` command. It parses and prints; the work is done through the public API, and in
+//! `ferroce-diagnostics`.
 
 #![forbid(unsafe_code)]
 
 mod bench;
 mod device_flags;
 mod devices;
+mod doctor;
+mod explain;
+mod partner_flags;
+mod ping;
 mod run;
+mod screen;
+mod top;
+mod topology;
 mod units;
 
 use clap::error::ErrorKind;
@@ -15,7 +23,7 @@ use std::process::ExitCode;
 
 /// RDMA on any adapter, or on none.
 #[derive(Debug, Parser)]
-#[command(name = "ferroce", version)]
+#[command(name = "ferroce", version, max_term_width = screen::COLUMNS)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -23,16 +31,22 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// List the devices, with their ports and addresses
-    Devices {
-        /// Print one JSON object for each device
-        #[arg(long)]
-        json: bool,
-    },
+    /// List the devices, with their ports, addresses, limits and counters
+    Devices(devices::Options),
     /// Measure latency, message rate and bandwidth between two processes
     Bench(Box<bench::Options>),
     /// Run an unmodified RDMA program on the soft NIC
     Run(Box<run::Options>),
+    /// Check this host, or the path to another, and say what to do about each fault
+    Doctor(Box<doctor::Options>),
+    /// Say why a live program gets no completion
+    Explain(explain::Options),
+    /// Show rates, retransmissions and errors, by process, queue pair and port
+    Top(top::Options),
+    /// Time RDMA round trips to a host, or between all the ranks of a job
+    Ping(Box<ping::Options>),
+    /// Walk an InfiniBand subnet, and flag its bad links
+    Topology(topology::Options),
 }
 
 /// Ends the program as the parser does, for flags that do not go together.
@@ -45,21 +59,26 @@ fn wrong_usage(subcommand: &str, mistake: &str) -> ! {
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Devices { json } => devices::run(json),
-        Command::Run(options) => match run::run(*options) {
-            Ok(status) => return status,
-            Err(error) => Err(error),
-        },
+        Command::Devices(options) => devices::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Explain(options) => explain::run(&options),
+        Command::Top(options) => top::run(&options),
+        Command::Ping(options) => ping::run(&options),
+        Command::Run(options) => run::run(*options),
         Command::Bench(options) => match options.job() {
-            Ok(job) => bench::run(&options, job),
+            Ok(job) => bench::run(&options, job).map(|()| ExitCode::SUCCESS),
             Err(mistake) => wrong_usage("bench", &mistake),
         },
+        Command::Topology(options) => topology::run(&options),
     };
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    let error = match result {
+        Ok(status) => return status,
+        Err(error) => error,
+    };
     // Whoever read the output has seen enough, as `head` does.
     if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("ferroce: {error:#}");
+    eprintln!("ferroce: {}", screen::plain(&format!("{error:#}")));
     ExitCode::FAILURE
 }

@@ -1,9 +1,20 @@
 //! Sizes, rates and times, as people write and read them.
 
+use std::time::Duration;
+
 /// Reads `4096`, `4k` or `4 KiB`. As in perftest, every suffix is a power of 1,024.
 pub(crate) fn parse_bytes(text: &str) -> Result<u64, String> {
     (parse_size::Config::new().with_binary().parse_size(text.trim()))
         .map_err(|_| "write a number of bytes, such as 8, 4K or 1MiB".to_owned())
+}
+
+/// Reads `500ms` or `2 s`. As in `ping` and `top`, a bare number is of seconds.
+pub(crate) fn parse_wait(text: &str) -> Result<Duration, String> {
+    let time = ferroce::parse_time(text)
+        .or_else(|error| ferroce::parse_time(&format!("{}s", text.trim())).or(Err(error)))?;
+    (time <= Duration::from_secs(86_400) && !time.is_zero())
+        .then_some(time)
+        .ok_or("use a time above zero, and up to a day".to_owned())
 }
 
 /// An exact size, in the largest unit that divides it.
@@ -46,6 +57,16 @@ mod tests {
         }
         for text in ["", "-1", "1,5M", "big", "99999999999999999999999"] {
             assert!(parse_bytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        for text in ["0.5", "0,5", " 500ms", "500 MS", "0.5s"] {
+            assert_eq!(parse_wait(text), Ok(Duration::from_millis(500)), "{text}");
+        }
+        for text in ["", "0", "-1", "soon", "2 days"] {
+            assert!(parse_wait(text).is_err(), "{text}");
         }
     }
 

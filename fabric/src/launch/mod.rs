@@ -14,7 +14,8 @@ use std::env;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub(crate) trait Launcher: Send {
+#[doc(hidden)]
+pub trait Launcher: Send {
     /// The rank, and how many there are.
     fn place(&self) -> (usize, usize);
 
@@ -40,7 +41,7 @@ pub(crate) trait Launcher: Send {
 }
 
 /// The launcher that has started this process, if one has.
-pub(crate) fn find() -> Result<Option<Box<dyn Launcher>>> {
+pub fn find() -> Result<Option<Box<dyn Launcher>>> {
     static JOINED: AtomicBool = AtomicBool::new(false);
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
     // `mpirun` within an `srun` passes on the outer PMI's variables.

@@ -1,6 +1,5 @@
 //! `ferroce bench`: finds or starts the other process, and runs the plans against it.
 
-mod control;
 mod latency;
 mod options;
 mod plan;
@@ -13,39 +12,46 @@ mod watchdog;
 pub(crate) use options::Options;
 
 use anyhow::{Context, Result, anyhow, bail};
-use control::{Control, Order};
 use ferroce::{Capabilities, Device};
+use ferroce_diagnostics::channel::{self, Channel};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use options::{Job, Measurements};
 use plan::{Connection, Plan, Side, Verb};
 use report::Table;
+use session::{Order, PROTOCOL};
 use std::io::{self, Write};
-use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
-use std::time::Duration;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) fn run(options: &Options, job: Job) -> Result<()> {
     let device = options.open_device()?;
     match job {
         Job::Serve => {
             let stream = accept(options)?;
-            serve(options, &facing(options, device, &stream)?, Control::new(stream)?)
+            serve(
+                options,
+                &channel::facing(&options.device.builder(), device, &stream)?,
+                Channel::new(stream, PROTOCOL)?,
+            )
         }
         Job::ServeParent => {
-            let control = Control::new(io::stdin().as_fd().try_clone_to_owned()?)?;
+            let control = Channel::new(io::stdin().as_fd().try_clone_to_owned()?, PROTOCOL)?;
             // The parent has been told of any error, and reports it.
             serve(options, &device, control).or(Ok(()))
         }
         Job::Measure(work) => match &work.host {
             Some(host) => {
-                let stream = dial(host, options.port)?;
-                lead(options, &facing(options, device, &stream)?, &work, stream)
+                let stream = channel::dial(host, options.port, "ferroce bench --server")?;
+                lead(
+                    options,
+                    &channel::facing(&options.device.builder(), device, &stream)?,
+                    &work,
+                    stream,
+                )
             }
             None => {
                 let (ours, theirs) = UnixStream::pair()?;
@@ -67,48 +73,12 @@ pub(crate) fn run(options: &Options, job: Job) -> Result<()> {
     }
 }
 
-/// The soft NIC stays on loopback unless it has an address. For another host it gets the one that
-/// the side channel has.
-fn facing(options: &Options, device: Device, stream: &TcpStream) -> Result<Device> {
-    let [ours, theirs] =
-        [stream.local_addr()?, stream.peer_addr()?].map(|end| end.ip().to_canonical());
-    let is_on_loopback =
-        device.link().is_some() && device.addr().is_some_and(|addr| addr.is_loopback());
-    if !is_on_loopback || ours == theirs || theirs.is_loopback() {
-        return Ok(device);
-    }
-    Ok(options.device.builder().device(&device.info().name).addr(ours).open()?)
-}
-
 fn accept(options: &Options) -> Result<TcpStream> {
-    let address = SocketAddr::new(
-        options.device.network.addr.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
-        options.port,
-    );
-    let listener = TcpListener::bind(address)
-        .with_context(|| format!("cannot listen on {address} (--addr and --port change that)"))?;
+    let listener = channel::listen(options.device.network.addr, options.port)?;
     eprintln!("waiting for a client on {}", listener.local_addr()?);
     let (stream, _) = listener.accept()?;
     stream.set_nodelay(true)?;
     Ok(stream)
-}
-
-fn dial(host: &str, port: u16) -> Result<TcpStream> {
-    let addresses = (host.to_socket_addrs())
-        .or_else(|_| (host.trim_matches(['[', ']']), port).to_socket_addrs())
-        .with_context(|| format!("{host:?} is neither a test nor a host that can be found"))?;
-    let mut failure = anyhow!("{host:?} has no address");
-    for address in addresses {
-        match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
-            Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| stream)?),
-            Err(error) => {
-                failure = anyhow!(
-                    "cannot reach {address}: {error}; start `ferroce bench --server` there"
-                );
-            }
-        }
-    }
-    Err(failure)
 }
 
 /// Only this thread is pinned, not the soft NIC's agent, which the device has started by now.
@@ -120,7 +90,7 @@ fn pin(options: &Options, side: Side) -> Result<()> {
     })
 }
 
-fn serve(options: &Options, device: &Device, mut control: Control) -> Result<()> {
+fn serve(options: &Options, device: &Device, mut control: Channel) -> Result<()> {
     (pin(options, Side::Server).and_then(|()| session::serve(device, &mut control)))
         .inspect_err(|error| control.abort(error))
 }
@@ -131,7 +101,7 @@ fn lead(
     work: &Measurements,
     socket: impl Into<OwnedFd>,
 ) -> Result<()> {
-    let mut control = Control::new(socket)?;
+    let mut control = Channel::new(socket, PROTOCOL)?;
     match measure_all(options, device, work, &mut control) {
         Ok(()) => control.send(&Order::Finish),
         Err(error) => {
@@ -161,7 +131,7 @@ fn measure_all(
     options: &Options,
     device: &Device,
     work: &Measurements,
-    control: &mut Control,
+    control: &mut Channel,
 ) -> Result<()> {
     pin(options, Side::Client)?;
     let style = ProgressStyle::with_template("{msg:20} {bar:30} {percent:>3}%")?;

@@ -1,12 +1,12 @@
 //! One side's queues and memory for a measurement, and the check of what landed there.
 
-use super::control::Control;
 use super::plan::{Connection, MemoryKind, Plan, Side, Verb};
 use anyhow::{Context, Result, ensure};
 use ferroce::{
     Access, Buffer, Capabilities, CompletionQueue, Destination, Device, ExposedMemory, GRH_BYTES,
     GidType, Listener, Memory, Mtu, ProtectionDomain, QueuePair, RemoteSlice,
 };
+use ferroce_diagnostics::channel::Channel;
 use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -102,7 +102,7 @@ impl Rig {
         device: &Device,
         plan: Plan,
         side: Side,
-        control: &mut Control,
+        control: &mut Channel,
     ) -> Result<Self> {
         let (verb, bytes) = (plan.test.verb, plan.bytes as usize);
         let pd = device.protection_domain()?;
@@ -191,7 +191,7 @@ impl Rig {
         Ok(())
     }
 
-    fn connect(&mut self, pd: &ProtectionDomain, control: &mut Control) -> Result<()> {
+    fn connect(&mut self, pd: &ProtectionDomain, control: &mut Channel) -> Result<()> {
         let addresses = self.lanes.iter().map(|lane| lane.qp.address().to_string()).collect();
         let place = (pd.device().addr().unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0);
         let listens = self.plan.rdma_cm && self.side == Side::Server;

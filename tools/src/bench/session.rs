@@ -3,7 +3,6 @@
 //! It runs in rounds that the client sizes to a few hundredths of a second. Only the rounds are
 //! timed: progress is drawn, and the other side is told what comes next, between them.
 
-use super::control::{Control, Order};
 use super::latency::{self, Samples};
 use super::plan::{Length, Plan, Side, Verb};
 use super::report::{Latency, Report};
@@ -12,18 +11,34 @@ use super::stream;
 use super::watchdog::Watchdog;
 use anyhow::{Context, Result};
 use ferroce::{Device, Link};
+use ferroce_diagnostics::channel::Channel;
 use indicatif::ProgressBar;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
+/// Raise it with any change to the messages.
+pub(super) const PROTOCOL: &str = "ferroce bench 1";
 const ROUND: Duration = Duration::from_millis(50);
 /// The warm-up ends with the first round that takes this long.
 const WARM: Duration = Duration::from_millis(10);
+
+/// What the client asks of the server.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Order {
+    Prepare(Plan),
+    /// So many messages on each queue pair.
+    Round(u64),
+    /// The warm-up is over: wipe what it delivered.
+    Wipe,
+    Verify,
+    Finish,
+}
 
 /// Runs this side's part of a round, and returns how long it took.
 fn round(
     rig: &mut Rig,
     count: u64,
-    control: &mut Control,
+    control: &mut Channel,
     samples: &mut Samples,
 ) -> Result<Duration> {
     let (mut dog, before) = (Watchdog::new(control, rig.plan.events), samples.total);
@@ -40,14 +55,14 @@ fn round(
 pub(super) fn measure(
     device: &Device,
     plan: Plan,
-    control: &mut Control,
+    control: &mut Channel,
     progress: &ProgressBar,
 ) -> Result<(Report, Option<String>)> {
     let packets = || device.counters().get("packets_sent").copied();
     let packets_before = packets();
     control.send(&Order::Prepare(plan))?;
     let mut rig = Rig::new(device, plan, Side::Client, control)?;
-    let lead = |rig: &mut Rig, control: &mut Control, samples: &mut Samples, count| {
+    let lead = |rig: &mut Rig, control: &mut Channel, samples: &mut Samples, count| {
         control.send(&Order::Round(count))?;
         control.receive::<()>()?;
         let ours = round(rig, count, control, samples)?;
@@ -121,7 +136,7 @@ pub(super) fn measure(
 }
 
 /// Does as the client says, until it has finished.
-pub(super) fn serve(device: &Device, control: &mut Control) -> Result<()> {
+pub(super) fn serve(device: &Device, control: &mut Channel) -> Result<()> {
     let (mut current, mut samples) = (None, Samples::new());
     loop {
         match (control.receive()?, current.as_mut().context("the client has sent no plan")) {

@@ -1,7 +1,7 @@
 //! Keeps a polling loop from spinning for ever, at almost no cost to the loop.
 
-use super::control::Control;
 use anyhow::{Result, bail};
+use ferroce_diagnostics::channel::Channel;
 use std::time::{Duration, Instant};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -11,7 +11,7 @@ const SPINS: u32 = 1 << 14;
 pub(super) const NAP: Duration = Duration::from_millis(20);
 
 pub(super) struct Watchdog<'a> {
-    control: &'a mut Control,
+    control: &'a mut Channel,
     sleeps: bool,
     spins: u32,
     idle_since: Option<Instant>,
@@ -20,7 +20,7 @@ pub(super) struct Watchdog<'a> {
 }
 
 impl<'a> Watchdog<'a> {
-    pub(super) fn new(control: &'a mut Control, sleeps: bool) -> Self {
+    pub(super) fn new(control: &'a mut Channel, sleeps: bool) -> Self {
         Self { control, sleeps, spins: 0, idle_since: None, peer_done: false }
     }
 

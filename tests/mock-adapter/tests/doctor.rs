@@ -1,0 +1,45 @@
+//! What the doctor says of ports that we lack.
+
+use ferroce_diagnostics::Severity::{self, Advice, Fault};
+use ferroce_diagnostics::doctor::judge_device;
+use ferroce_driver::abi::{IBV_GID_TYPE_ROCE_V1, IBV_PORT_INIT};
+use ferroce_mock_adapter::tables::*;
+use ferroce_mock_adapter::{Adapter, install};
+
+fn findings(adapter: Adapter) -> Vec<(&'static str, Severity, String)> {
+    install([adapter]);
+    let found = judge_device(&ferroce::devices().unwrap()[0]);
+    found.into_iter().map(|finding| (finding.code, finding.severity, finding.remedy)).collect()
+}
+
+#[track_caller]
+fn finds(adapter: Adapter, wanted: (&str, Severity), words: &str) {
+    let found = findings(adapter);
+    assert!(
+        matches!(&found[..], [(code, severity, remedy)] if (*code, *severity) == wanted && remedy.contains(words)),
+        "{found:?}"
+    );
+}
+
+#[test]
+fn healthy_adapters_of_each_kind_give_no_finding() {
+    for adapter in [connectx4(), connectx_roce(), ionic(), qedr(), omni_path(7)] {
+        assert_eq!(findings(adapter), []);
+    }
+}
+
+#[test]
+fn a_port_that_no_manager_has_set_up_names_the_manager() {
+    for (mut adapter, manager) in [(connectx4(), "opensm"), (omni_path(0), "opafm")] {
+        adapter.ports[0].table.state = IBV_PORT_INIT;
+        finds(adapter, ("no-subnet-manager", Fault), manager);
+    }
+}
+
+#[test]
+fn a_spare_port_and_an_old_protocol_are_advice() {
+    finds(connectx3(), ("port-down", Advice), "cable");
+    let mut adapter = connectx_roce();
+    adapter.ports[0].gids.retain(|gid| gid.2 == IBV_GID_TYPE_ROCE_V1);
+    finds(adapter, ("no-roce-v2", Advice), "RoCE v2");
+}

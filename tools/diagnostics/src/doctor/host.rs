@@ -1,0 +1,293 @@
+//! From the kernel's modules up to a transfer between two processes, on each device.
+
+use super::Checkup;
+use crate::partner::Partner;
+use crate::{Finding, sysfs};
+use ferroce::{
+    Device, DeviceBuilder, DeviceInfo, DeviceKind, Error, ErrorKind, GidType, Link, LinkLayer,
+    Listener, PortInfo, PortState,
+};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use std::fs;
+use std::process::Command;
+
+/// Less locked memory than this stops most programs.
+const USEFUL_LOCKED_BYTES: u64 = 256 << 20;
+/// What Linux has long allowed a socket by default. The soft NIC's window is made for that.
+const USUAL_SOCKET_BYTES: u64 = 212_992;
+
+/// Checks the device `only`, or all. `second` makes the command of a [`Partner`].
+pub fn check_host(
+    settings: &DeviceBuilder,
+    only: Option<&str>,
+    second: impl Fn() -> Command,
+) -> ferroce::Result<Checkup> {
+    let (only, port) = only
+        .map(|text| {
+            text.split_once([':', '/'])
+                .map_or((text, None), |(name, port)| (name, port.trim().parse::<u8>().ok()))
+        })
+        .unzip();
+    let is_wanted = |name: &str| only.is_none_or(|only| only.trim().eq_ignore_ascii_case(name));
+    let (mut devices, mut unusable) = (ferroce::devices()?, ferroce::unusable_devices());
+    let has_adapters = devices.len() + unusable.len() > 1;
+    devices.retain(|device| is_wanted(&device.name));
+    devices.iter_mut().for_each(|device| {
+        device.ports.retain(|one| port.flatten().is_none_or(|port| port == one.number))
+    });
+    unusable.retain(|(name, _)| is_wanted(name));
+
+    let mut checkup = Checkup::default();
+    let adapters: Vec<_> =
+        devices.iter().filter(|device| device.kind != DeviceKind::Soft).collect();
+    checkup.software(&adapters, &unusable, only.is_none());
+    checkup.ports(&adapters);
+    let chosen = settings.clone().open();
+    let failure = chosen.as_ref().err().map(|error| {
+        Finding::of_error(
+            only.unwrap_or("the settings"),
+            error,
+            "bad-setting",
+            "check the flags and the FERROCE_* variables",
+        )
+    });
+    let choice = |device: &Device| {
+        format!("programs get {} port {}", device.info().name, device.port().number)
+    };
+    checkup.note(
+        "settings",
+        chosen.as_ref().map_or("programs get no device".to_owned(), choice),
+        failure,
+    );
+    for device in &devices {
+        for port in
+            device.ports.iter().filter(|port| port.state == PortState::Active && chosen.is_ok())
+        {
+            let name = if device.ports.len() > 1 {
+                format!("{}:{}", device.name, port.number)
+            } else {
+                device.name.clone()
+            };
+            match settings.clone().device(format!("{}:{}", device.name, port.number)).open() {
+                Ok(device) if device.link().is_some() => {
+                    checkup.soft_nic(settings, device, has_adapters, &second)
+                }
+                Ok(device) => checkup.adapter(&name, device, second()),
+                // An address or a fault that was asked for is another device's.
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unsupported) =>
+                {
+                    _ = checkup.note(
+                        format_args!("transfer on {name}"),
+                        "not tried: the settings do not fit it",
+                        None,
+                    );
+                }
+                Err(error) => {
+                    _ = checkup.note_transfer(
+                        format_args!("transfer on {name}"),
+                        &name,
+                        Err(error.into()),
+                    )
+                }
+            }
+        }
+    }
+    Ok(checkup)
+}
+
+/// What is wrong with a device's ports. One that is down beside an active one is probably unused.
+pub fn judge_device(device: &DeviceInfo) -> Vec<Finding> {
+    let has_active = device.ports.iter().any(|port| port.state == PortState::Active);
+    let judge = |port: &PortInfo| {
+        let subject = format!("{} port {}", device.name, port.number);
+        if let Err(error) = port.check_active("", &device.name) {
+            let finding = Finding::of_error(&device.name, &error, "port-down", "");
+            return Some(Finding {
+                subject,
+                ..if has_active && port.state == PortState::Down {
+                    finding.into_advice()
+                } else {
+                    finding
+                }
+            });
+        }
+        let interface =
+            port.gids.iter().find_map(|entry| entry.interface.as_deref()).unwrap_or("INTERFACE");
+        if port.link_layer == LinkLayer::Ethernet && port.addresses.is_empty() {
+            let remedy = format_args!(
+                "give its interface one: `ip addr add ADDRESS/PREFIX dev {interface}`"
+            );
+            return Some(Finding::fault(
+                "no-address",
+                subject,
+                "it has no GID with an IP address that other hosts can reach",
+                remedy,
+            ));
+        }
+        (!port.gids.is_empty() && port.gids.iter().all(|entry| entry.gid_type == GidType::RoceV1)).then(|| {
+            let cause = "its GIDs are all for RoCE v1, which no router forwards and no RoCE v2 peer answers";
+            Finding::fault("no-roce-v2", subject, cause, "turn RoCE v2 on in its driver, if it has that").into_advice()
+        })
+    };
+    device.ports.iter().filter_map(judge).collect()
+}
+
+impl Checkup {
+    fn software(
+        &mut self,
+        adapters: &[&DeviceInfo],
+        unusable: &[(String, Error)],
+        scans_bus: bool,
+    ) {
+        let mut findings: Vec<_> =
+            unusable.iter().map(|(name, error)| Finding::of_unusable(name, error)).collect();
+        findings.extend(sysfs::driverless().into_iter().filter(|_| scans_bus).map(
+            |(address, module)| {
+                let remedy =
+                    format_args!("run `modprobe {module}`; if that is loaded, look at `dmesg`");
+                Finding::fault(
+                    "module-missing",
+                    format_args!("the adapter at PCI {address}"),
+                    "the kernel has made no RDMA device of it",
+                    remedy,
+                )
+            },
+        ));
+        if adapters.is_empty() && findings.is_empty() {
+            self.note("adapters", "none; soft0 needs no library, module or permission", None);
+            return;
+        }
+        let names: Vec<_> = adapters.iter().map(|adapter| &*adapter.name).collect();
+        for (check, codes) in [
+            ("modules", &["module-missing"][..]),
+            ("library", &["library-missing"]),
+            ("providers", &["provider-missing"]),
+            ("permissions", &["permission-denied", "device-file-missing"]),
+        ] {
+            let found: Vec<_> =
+                findings.extract_if(.., |finding| codes.contains(&finding.code)).collect();
+            let subjects: Vec<_> = found.iter().map(|finding| &*finding.subject).collect();
+            match (&subjects[..], &names[..]) {
+                ([], []) => {}
+                ([], _) => {
+                    _ = self.note(check, format_args!("there for {}", names.join(", ")), None)
+                }
+                _ => _ = self.note(check, format!("lacking for {}", subjects.join(", ")), found),
+            }
+        }
+        if !findings.is_empty() {
+            self.note("adapters", "not all can be used", findings);
+        }
+    }
+
+    fn ports(&mut self, adapters: &[&DeviceInfo]) {
+        for device in adapters {
+            let describe = |port: &PortInfo| match (port.state, port.link_layer) {
+                (PortState::Active, LinkLayer::Ethernet) => {
+                    format!("{} is active, with {} GIDs", port.number, port.gids.len())
+                }
+                (PortState::Active, _) => format!(
+                    "{} is active, with LID {} from a subnet manager",
+                    port.number, port.lid
+                ),
+                (state, _) => format!("{} is {state}", port.number),
+            };
+            let ports: Vec<_> = device.ports.iter().map(describe).collect();
+            self.note(
+                format_args!("ports of {}", device.name),
+                ports.join("; "),
+                judge_device(device),
+            );
+        }
+    }
+
+    fn adapter(&mut self, name: &str, device: Device, second: Command) {
+        let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(RLIM_INFINITY, |(limit, _)| limit);
+        // A capability may lift the limit, which only a trial shows.
+        let binds = limit < USEFUL_LOCKED_BYTES
+            && device
+                .protection_domain()
+                .and_then(|pd| pd.buffer(limit as usize + 1))
+                .is_err_and(|error| error.kind() == ErrorKind::LockedMemoryLimit);
+        let finding = binds.then(|| {
+            let remedy = "lift the limit: `ulimit -l unlimited`, memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity in systemd, or --ulimit memlock=-1 in Docker";
+            Finding::fault("locked-memory", name, format_args!("a process may register only {} KiB of locked memory", limit >> 10), remedy)
+        });
+        let detail = if binds {
+            format!("{} KiB", limit >> 10)
+        } else {
+            format!("at least {} MiB", USEFUL_LOCKED_BYTES >> 20)
+        };
+        if !self.note(format_args!("locked memory, {name}"), detail, finding) && limit < 4 << 20 {
+            return;
+        }
+        if let Some(addr) = device.addr() {
+            let failure = Listener::bind(&device, (addr, 0))
+                .err()
+                .map(|error| Finding::of_unusable(name, &error));
+            let detail = if failure.is_none() {
+                format!("it can listen at {addr}")
+            } else {
+                "it cannot listen".to_owned()
+            };
+            self.note(format_args!("connections, {name}"), detail, failure);
+        }
+        let outcome =
+            Partner::start(device, second).and_then(|mut partner| partner.connect()?.transfer());
+        self.note_transfer(format_args!("transfer on {name}"), name, outcome);
+    }
+
+    /// Beside an adapter its packets are not needed, and rxe would have their port.
+    fn soft_nic(
+        &mut self,
+        settings: &DeviceBuilder,
+        device: Device,
+        has_adapters: bool,
+        second: &impl Fn() -> Command,
+    ) {
+        let mut may_copy = None;
+        let mut trial = |device: Device| {
+            let mut partner = Partner::start(device, second())?;
+            may_copy = partner.card.may_copy;
+            partner.connect()?.transfer()
+        };
+        let has_packets = device.link() == Some(Link::Udp);
+        if !has_packets {
+            self.note_transfer("transfer on soft0", "soft0", trial(device));
+        }
+        if has_packets || !has_adapters {
+            let device =
+                settings.clone().device("soft0").link(Link::Udp).open().map_err(Into::into);
+            // It opens its port first, so that the refusal is its own and not the partner's.
+            let outcome = device.and_then(|device| {
+                crate::partner::echo::Mailbox::new(&device, 1, 8)
+                    .map_err(Into::into)
+                    .and_then(|_| trial(device))
+            });
+            self.note_transfer("transfer on soft0 by UDP", "soft0", outcome);
+        }
+        if let Some(may_copy) = may_copy {
+            let finding = (!may_copy).then(|| {
+                let cause = "process_vm_writev is forbidden, so memory that a program has registered itself is copied twice, by both processes";
+                let remedy = "let the library allocate the memory; or set kernel.yama.ptrace_scope=0, and in a container add --cap-add SYS_PTRACE";
+                Finding::fault("copy-forbidden", "soft0", cause, remedy).into_advice()
+            });
+            self.note(
+                "cross-process copy",
+                if may_copy { "allowed" } else { "forbidden" },
+                finding,
+            );
+        }
+        let limit = fs::read_to_string("/proc/sys/net/core/rmem_max")
+            .ok()
+            .and_then(|text| text.trim().parse::<u64>().ok());
+        if let Some(limit) = limit {
+            let finding = (limit < USUAL_SOCKET_BYTES).then(|| {
+                let cause = format_args!("net.core.rmem_max is only {limit}, so few packets can be in flight, and bursts are lost");
+                Finding::fault("small-socket-buffers", "soft0", cause, "run `sysctl -w net.core.rmem_max=4194304`").into_advice()
+            });
+            self.note("socket buffers", format_args!("up to {} KiB", limit >> 10), finding);
+        }
+    }
+}

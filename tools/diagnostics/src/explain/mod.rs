@@ -1,0 +1,244 @@
+//! Why a live program gets no completion. It looks at the soft NIC twice, and judges what has stood
+//! still in between.
+
+mod completions;
+mod queue_pairs;
+mod words;
+
+use crate::Finding;
+use anyhow::{Result, anyhow, bail};
+use ferroce::{Notify, QpNumber};
+use ferroce_soft_nic::inspect::{self, Cq, Nic, Qp};
+use serde::Serialize;
+use std::collections::HashMap;
+use std::time::Duration;
+use std::{fs, io, iter, thread};
+
+/// What one process is doing.
+#[derive(Debug, Serialize)]
+pub struct Explanation {
+    pub pid: u32,
+    pub name: String,
+    pub queue_pairs: Vec<QpSummary>,
+    pub completion_queues: Vec<CqSummary>,
+    pub findings: Vec<Finding>,
+}
+
+/// A queue pair. The counts of what has ended are for the time that it was watched.
+#[derive(Debug, Serialize)]
+pub struct QpSummary {
+    pub qp: u32,
+    pub transport: String,
+    pub state: String,
+    pub peer_qp: Option<u32>,
+    /// Only if the peer is reached by packets.
+    pub peer_address: Option<String>,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    pub requests_waiting: u32,
+    pub requests_ended: u64,
+    /// Unknown with a shared receive queue.
+    pub receives_posted: Option<u32>,
+    pub receives_ended: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CqSummary {
+    pub cq: u32,
+    pub capacity: u32,
+    pub completions_waiting: u32,
+    pub polls: u32,
+    pub armed: Option<&'static str>,
+    pub has_sleeper: bool,
+}
+
+/// Watches `pid` for so long or, if it has no soft NIC, the processes that it has started: `ferroce
+/// run` and launchers stay as their programs' parents.
+pub fn explain(pid: u32, watch: Duration) -> Result<Vec<Explanation>> {
+    let mut before = inspect::inspect(pid).map_err(|error| cannot_look(pid, error))?;
+    if before.is_empty() {
+        before = everybody()?;
+        before.retain(|nic| {
+            iter::successors(parent(nic.pid), |pid| parent(*pid)).take(64).any(|other| other == pid)
+        });
+    }
+    if before.is_empty() {
+        bail!(
+            "process {pid} does not have the soft NIC open; `ferroce top` lists those that do, and an adapter's queues cannot be seen"
+        );
+    }
+    thread::sleep(watch);
+    let mut host = everybody()?;
+    // One that was stopped as it opened the device has no agent to be found by.
+    if host.iter().all(|nic| nic.pid != pid) {
+        host.extend(inspect::inspect(pid).unwrap_or_default());
+    }
+    let pairs = before
+        .iter()
+        .filter_map(|before| Some((before, host.iter().find(|now| now.id == before.id)?)));
+    let explanations = pairs
+        .map(|(before, now)| Ok(Scene::new(before, now, &host)?.explain()))
+        .collect::<Result<Vec<_>>>()?;
+    if explanations.is_empty() {
+        bail!("process {pid} has ended, or closed the device, while it was watched");
+    }
+    Ok(explanations)
+}
+
+/// The soft NICs that this user may look at.
+pub(crate) fn everybody() -> io::Result<Vec<Nic>> {
+    Ok(inspect::processes()?.into_iter().flat_map(inspect::inspect).flatten().collect())
+}
+
+fn parent(pid: u32) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+}
+
+fn cannot_look(pid: u32, error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        io::ErrorKind::NotFound => {
+            anyhow!("there is no process {pid}; `ferroce top` lists those that use the soft NIC")
+        }
+        io::ErrorKind::PermissionDenied => {
+            anyhow!("this user may not look at process {pid}; run this as its user, or as root")
+        }
+        _ => anyhow!("cannot look at process {pid}: {error}"),
+    }
+}
+
+/// Two looks at a process, and its surroundings at the second.
+struct Scene<'a> {
+    before: &'a Nic,
+    now: &'a Nic,
+    host: &'a [Nic],
+    is_living: Box<dyn Fn(QpNumber) -> bool>,
+    uses: HashMap<u32, Use>,
+}
+
+/// What a completion queue's queue pairs have in common.
+#[derive(Default)]
+struct Use {
+    qps: Vec<QpNumber>,
+    has_progress: bool,
+    /// Whether requests or receives are yet to complete on it.
+    expects: bool,
+    has_working_qp: bool,
+}
+
+impl<'a> Scene<'a> {
+    fn new(before: &'a Nic, now: &'a Nic, host: &'a [Nic]) -> io::Result<Self> {
+        let mut this =
+            Self { before, now, host, is_living: Box::new(now.living()?), uses: HashMap::new() };
+        for qp in &now.qps {
+            let [requests, receives] = this.ended(qp);
+            let is_new = this.earlier(qp).is_none();
+            for (cq, ended, expects) in [
+                (qp.sends.cq, requests, qp.waiting > 0),
+                (qp.receives.cq, receives, has_receives(qp)),
+            ] {
+                let users = this.uses.entry(cq).or_default();
+                users.qps.extend(Some(qp.number).filter(|number| users.qps.last() != Some(number)));
+                users.has_progress |= ended > 0 || is_new;
+                users.expects |= expects;
+                users.has_working_qp |= is_working(qp);
+            }
+        }
+        Ok(this)
+    }
+
+    /// The queue pair at the first look, if it was in the same state.
+    fn earlier(&self, qp: &Qp) -> Option<&'a Qp> {
+        self.before.qp(qp.number).filter(|old| (old.serial, old.state) == (qp.serial, qp.state))
+    }
+
+    /// The requests and the receives that have succeeded in between.
+    fn ended(&self, qp: &Qp) -> [u64; 2] {
+        let old = self.before.qp(qp.number).filter(|old| old.serial == qp.serial);
+        let [requests, receives] =
+            old.map_or([0; 2], |old| [old.sends.succeeded, old.receives.succeeded]);
+        [
+            qp.sends.succeeded.saturating_sub(requests),
+            qp.receives.succeeded.saturating_sub(receives),
+        ]
+    }
+
+    fn polls(&self, cq: &Cq) -> u32 {
+        cq.polls.wrapping_sub(self.before.cq(cq.index).map_or(0, |old| old.polls))
+    }
+
+    /// Whether the program wants a completion of this queue, and has had none.
+    fn waits_in_vain(&self, index: u32) -> bool {
+        let is_wanted = |cq: &Cq| {
+            self.polls(cq) > 0 || cq.has_sleeper || cq.channel_has_sleeper || cq.armed.is_some()
+        };
+        self.now.cq(index).is_some_and(|cq| cq.entries == 0 && is_wanted(cq))
+            && !self.uses[&index].has_progress
+    }
+
+    fn explain(&self) -> Explanation {
+        let Nic { pid, name, qps, cqs, .. } = self.now;
+        let mut findings: Vec<_> = qps.iter().filter_map(|qp| self.judge_qp(qp)).collect();
+        if self.before.is_stopped && self.now.is_stopped {
+            let remedy = format_args!("let it go on, with `kill -CONT {pid}` or in its debugger");
+            findings.push(Finding::fault(
+                "stopped",
+                format_args!("process {pid}"),
+                "it is stopped, so it polls nothing",
+                remedy,
+            ));
+        } else {
+            findings.extend(cqs.iter().filter_map(|cq| self.judge_cq(cq)));
+        }
+        Explanation {
+            pid: *pid,
+            name: name.clone(),
+            queue_pairs: qps.iter().map(|qp| self.qp_summary(qp)).collect(),
+            completion_queues: cqs.iter().map(|cq| self.cq_summary(cq)).collect(),
+            findings,
+        }
+    }
+
+    fn qp_summary(&self, qp: &Qp) -> QpSummary {
+        let [requests_ended, receives_ended] = self.ended(qp);
+        QpSummary {
+            qp: qp.number.0,
+            transport: qp.transport.to_string(),
+            state: qp.state.to_string(),
+            peer_qp: qp.peer.map(|peer| peer.number.0),
+            peer_address: qp
+                .peer
+                .filter(|peer| peer.by_packets)
+                .map(|peer| peer.address.to_string()),
+            send_cq: qp.sends.cq,
+            receive_cq: qp.receives.cq,
+            requests_waiting: qp.waiting,
+            requests_ended,
+            receives_posted: (!qp.shares_receives).then_some(qp.receives.held),
+            receives_ended,
+        }
+    }
+
+    fn cq_summary(&self, cq: &Cq) -> CqSummary {
+        CqSummary {
+            cq: cq.index,
+            capacity: cq.capacity,
+            completions_waiting: cq.entries,
+            polls: self.polls(cq),
+            armed: cq
+                .armed
+                .map(|notify| if notify == Notify::Solicited { "solicited" } else { "any" }),
+            has_sleeper: cq.has_sleeper || cq.channel_has_sleeper,
+        }
+    }
+}
+
+fn has_receives(qp: &Qp) -> bool {
+    qp.shares_receives || qp.receives.held > 0
+}
+
+fn is_working(qp: &Qp) -> bool {
+    !matches!(qp.state, ferroce::QpState::Reset | ferroce::QpState::Init | ferroce::QpState::Error)
+}

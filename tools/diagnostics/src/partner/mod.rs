@@ -1,0 +1,192 @@
+//! The other end of a trial: a server on another host, or a second process on this one.
+
+pub(crate) mod echo;
+mod server;
+
+pub use server::{serve, serve_parent};
+
+use crate::channel::{self, Channel};
+use anyhow::{Context, Result, ensure};
+use ferroce::{
+    Buffer, Capabilities, CompletionQueue, Connection, Device, DeviceBuilder, ProtectionDomain,
+    QueuePair, RemoteSlice, Request, Source,
+};
+use serde::{Deserialize, Serialize};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+/// The TCP port of the side channel.
+pub const PORT: u16 = 18520;
+/// Raise it with any change to the messages.
+const PROTOCOL: &str = "ferroce doctor or ping 1";
+/// How long either side waits for the other.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The size of a trial's transfer: many packets, and little locked memory.
+pub(crate) const TRANSFER_BYTES: usize = 256 << 10;
+
+/// How a partner introduces itself.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub(crate) host: String,
+    pub(crate) device: String,
+    pub(crate) gid: String,
+    pub(crate) mtu: u32,
+    /// The address of its echo, unless its device has no datagrams.
+    pub(crate) echo: Option<String>,
+    /// Whether a second process may copy from this one by system call.
+    pub(crate) may_copy: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Order {
+    CountProbes,
+    /// To this queue pair or, with none, through a listener.
+    Connect(Option<String>),
+    Finish,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Door {
+    Address(String),
+    Listener(SocketAddr),
+}
+
+#[derive(Debug)]
+pub struct Partner {
+    /// This end's.
+    pub(crate) device: Device,
+    pub(crate) card: Card,
+    channel: Channel,
+    _child: Option<Second>,
+}
+
+#[derive(Debug)]
+struct Second(Child);
+
+impl Drop for Second {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// A reliable connection, and the partner's memory.
+pub(crate) struct Line {
+    qp: QueuePair,
+    cq: CompletionQueue,
+    pd: ProtectionDomain,
+    memory: RemoteSlice,
+    _connection: Option<Connection>,
+}
+
+impl Partner {
+    /// The server at `host`.
+    pub fn dial(settings: &DeviceBuilder, host: &str, port: u16) -> Result<Self> {
+        let device = settings.clone().open()?;
+        let stream = channel::dial(host, port, "ferroce doctor --server")?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        Self::greet(channel::facing(settings, device, &stream)?, stream.into(), None)
+    }
+
+    /// A process that `command` starts, and that calls [`serve_parent`].
+    pub fn start(device: Device, mut command: Command) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_read_timeout(Some(PATIENCE))?;
+        let child = command.env_remove("FERROCE_PCAP").stdin(OwnedFd::from(theirs)).spawn();
+        drop(command);
+        Self::greet(
+            device,
+            ours.into(),
+            Some(Second(child.context("cannot start a second process")?)),
+        )
+    }
+
+    fn greet(device: Device, socket: OwnedFd, child: Option<Second>) -> Result<Self> {
+        let mut channel = Channel::new(socket, PROTOCOL)?;
+        if child.is_some() {
+            channel.send(&format!("{}:{}", device.info().name, device.port().number))?;
+        }
+        Ok(Self { device, card: channel.receive()?, channel, _child: child })
+    }
+
+    /// How many probes have reached it since the last call.
+    pub(crate) fn count_probes(&mut self) -> Result<u64> {
+        self.channel.send(&Order::CountProbes)?;
+        self.channel.receive()
+    }
+
+    pub(crate) fn connect(&mut self) -> Result<Line> {
+        let (pd, cq) = (self.device.protection_domain()?, self.device.completion_queue(8)?);
+        let mut qp = pd.queue_pair(&cq).send_depth(4).receive_depth(1).build()?;
+        let by_address = self.device.info().capabilities.contains(Capabilities::CONNECT_BY_ADDRESS);
+        self.channel.send(&Order::Connect(by_address.then(|| qp.address().to_string())))?;
+        let (door, memory) = self.channel.receive()?;
+        let connection = match door {
+            Door::Address(address) => qp.connect(&address.parse()?).map(|()| None)?,
+            Door::Listener(address) => Some(Connection::connect(&mut qp, address, &[], PATIENCE)?),
+        };
+        self.channel.receive::<()>()?;
+        Ok(Line { qp, cq, pd, memory: RemoteSlice::from_bytes(memory), _connection: connection })
+    }
+}
+
+impl Drop for Partner {
+    fn drop(&mut self) {
+        _ = self.channel.send(&Order::Finish);
+    }
+}
+
+impl Line {
+    fn carry_out(&mut self, request: Request<impl Source>) -> ferroce::Result<Option<Buffer>> {
+        self.qp.post(request)?;
+        let completion = self.cq.next(PATIENCE)?;
+        completion.check().map(|()| completion.into_buffer())
+    }
+
+    /// Writes, sends and reads back, and compares the bytes.
+    pub(crate) fn transfer(&mut self) -> Result<()> {
+        let mut bytes = self.pd.buffer(TRANSFER_BYTES)?;
+        fastrand::fill(&mut bytes);
+        let bytes = bytes.freeze();
+        self.carry_out(Request::write(bytes.clone(), self.memory))?;
+        self.carry_out(Request::send(()))?;
+        let back = self.carry_out(Request::read(self.pd.buffer(TRANSFER_BYTES)?, self.memory))?;
+        ensure!(
+            back.as_deref() == Some(&bytes),
+            "the bytes that were read back differ from those that were written"
+        );
+        Ok(())
+    }
+
+    /// Times reads, for devices that have no datagrams.
+    pub(crate) fn probe(
+        &mut self,
+        series: echo::Series,
+        mut on_probe: impl FnMut(),
+    ) -> Result<echo::Echoes> {
+        ensure!(
+            series.bytes <= self.memory.len(),
+            "a probe can be at most {} bytes",
+            self.memory.len()
+        );
+        let (mut buffer, mut round_trips) = (self.pd.buffer(series.bytes)?, Vec::new());
+        for _ in 0..series.count {
+            on_probe();
+            let start = std::time::Instant::now();
+            buffer = self
+                .carry_out(Request::read(buffer, self.memory.slice(..series.bytes)))?
+                .expect("it was read into one");
+            round_trips.push(start.elapsed());
+            std::thread::sleep(series.interval.saturating_sub(start.elapsed()));
+        }
+        Ok(echo::Echoes { sent: series.count, round_trips })
+    }
+}
+
+pub(crate) fn host_name() -> String {
+    nix::sys::utsname::uname()
+        .map(|names| names.nodename().to_string_lossy().into_owned())
+        .unwrap_or_default()
+}

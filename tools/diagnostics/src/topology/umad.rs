@@ -1,0 +1,231 @@
+//! libibumad, loaded at run time. The layouts are those of `infiniband/umad.h`.
+
+use super::exchange::{TIMEOUT, Transport};
+use super::mad::{DIRECTED_CLASS, Mad, PERFORMANCE_CLASS};
+use anyhow::{Context, Result, anyhow};
+use libloading::Library;
+use std::error::Error;
+use std::ffi::{CString, c_char, c_int, c_long, c_uint};
+use std::time::Instant;
+use std::{io, mem, ptr, slice};
+
+type Name = [u8; 20];
+
+/// `umad_port_t`.
+#[repr(C)]
+struct RawPort {
+    ca_name: Name,
+    portnum: c_int,
+    lids_and_manager: [c_uint; 4],
+    state: c_uint,
+    phys_state: c_uint,
+    rate: c_uint,
+    capmask: u32,
+    gid: [u64; 2],
+    pkeys_size: c_uint,
+    pkeys: *const u16,
+    link_layer: Name,
+}
+
+/// `umad_ca_t`.
+#[repr(C)]
+struct RawDevice {
+    ca_name: Name,
+    node_type: c_uint,
+    numports: c_int,
+    versions: [u8; 80],
+    guids: [u64; 2],
+    ports: [*const RawPort; 10],
+}
+
+/// `ib_user_mad_t` with its MAD. Only the library reads and writes the header.
+#[repr(C, align(8))]
+struct Buffer {
+    header: [u8; 64],
+    mad: Mad,
+}
+
+#[cfg(target_pointer_width = "64")]
+const _: () = assert!(size_of::<RawPort>() == 112 && size_of::<RawDevice>() == 208);
+
+macro_rules! functions {
+    ($($function:ident($($argument:ty),*) -> $result:ty;)*) => {
+        pub(super) struct Umad {
+            $($function: unsafe extern "C" fn($($argument),*) -> $result,)*
+            _loaded: Library,
+        }
+
+        fn load() -> Result<Umad, libloading::Error> {
+            // SAFETY: the library of this name has these functions, with these signatures.
+            unsafe {
+                let library = Library::new("libibumad.so.3")?;
+                Ok(Umad { $($function: *library.get(stringify!($function))?,)* _loaded: library })
+            }
+        }
+    };
+}
+
+functions! {
+    umad_init() -> c_int;
+    umad_get_cas_names(*mut Name, c_int) -> c_int;
+    umad_get_ca(*const c_char, *mut RawDevice) -> c_int;
+    umad_release_ca(*mut RawDevice) -> c_int;
+    umad_open_port(*const c_char, c_int) -> c_int;
+    umad_close_port(c_int) -> c_int;
+    umad_size() -> usize;
+    umad_register(c_int, c_int, c_int, u8, *mut c_long) -> c_int;
+    umad_set_addr(*mut Buffer, c_int, c_int, c_int, c_int) -> c_int;
+    umad_set_pkey(*mut Buffer, c_int) -> c_int;
+    umad_send(c_int, c_int, *mut Buffer, c_int, c_int, c_int) -> c_int;
+    umad_recv(c_int, *mut Buffer, *mut c_int, c_int) -> c_int;
+}
+
+/// A port of this host.
+#[derive(Clone, Debug)]
+pub(super) struct LocalPort {
+    pub(super) device: String,
+    pub(super) number: c_int,
+    pub(super) link_layer: String,
+    /// These three are numbered as in PortInfo.
+    pub(super) state: u32,
+    pub(super) physical_state: u32,
+    pub(super) capabilities: u32,
+    pub(super) pkeys: Vec<u16>,
+}
+
+fn text(name: &Name) -> String {
+    String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+/// A failure is a negated `errno`.
+fn outcome(code: c_int) -> io::Result<c_int> {
+    if code < 0 { Err(io::Error::from_raw_os_error(code.saturating_neg())) } else { Ok(code) }
+}
+
+impl Umad {
+    pub(super) fn load() -> Result<Self> {
+        let umad = load().map_err(|error| {
+            let cause = error.source().unwrap_or(&error);
+            anyhow!("{cause}; install libibumad (Debian: libibumad3; Fedora: libibumad)")
+        })?;
+        // SAFETY: it takes nothing. Where it can fail, opening a port fails for the same cause.
+        unsafe { (umad.umad_init)() };
+        Ok(umad)
+    }
+
+    pub(super) fn ports(&self) -> Vec<LocalPort> {
+        let mut names = [Name::default(); 1024];
+        // SAFETY: there is room for as many names as it is told.
+        let count = unsafe { (self.umad_get_cas_names)(names.as_mut_ptr(), names.len() as c_int) };
+        let names = names.iter().take(count.try_into().unwrap_or(0));
+        names.flat_map(|name| self.ports_of(text(name)).unwrap_or_default()).collect()
+    }
+
+    /// `None` for the name that the library makes up on a host without devices.
+    fn ports_of(&self, device: String) -> Option<Vec<LocalPort>> {
+        let name = CString::new(device.as_str()).ok()?;
+        // SAFETY: zeros are a valid `RawDevice`. After a success each of its ports is null or valid,
+        // with `pkeys_size` keys, until it is released.
+        unsafe {
+            let mut raw: RawDevice = mem::zeroed();
+            outcome((self.umad_get_ca)(name.as_ptr(), &mut raw)).ok()?;
+            let ports = raw.ports.iter().filter_map(|port| port.as_ref()).map(|port| LocalPort {
+                device: device.clone(),
+                number: port.portnum,
+                link_layer: text(&port.link_layer),
+                state: port.state,
+                physical_state: port.phys_state,
+                capabilities: u32::from_be(port.capmask),
+                pkeys: match port.pkeys.is_null() {
+                    true => Vec::new(),
+                    false => slice::from_raw_parts(port.pkeys, port.pkeys_size as usize).to_vec(),
+                },
+            });
+            let ports = ports.collect();
+            (self.umad_release_ca)(&mut raw);
+            Some(ports)
+        }
+    }
+
+    pub(super) fn open(self, local: &LocalPort) -> io::Result<OpenPort> {
+        let name = CString::new(local.device.as_str())?;
+        // SAFETY: the name is a C string.
+        let fd = outcome(unsafe { (self.umad_open_port)(name.as_ptr(), local.number) })?;
+        // Counters are asked for in the default partition, as a full member if possible.
+        let index = |pkey| local.pkeys.iter().position(|&entry| entry == pkey);
+        let pkey_index = index(0xffff).or(index(0x7fff)).unwrap_or(0) as c_int;
+        let mut port = OpenPort { umad: self, fd, directed: 0, performance: 0, pkey_index };
+        // SAFETY: it takes nothing. The size is settled once a port is open.
+        if unsafe { (port.umad.umad_size)() } != mem::offset_of!(Buffer, mad) {
+            return Err(io::Error::other("libibumad's packet header has an unknown size"));
+        }
+        port.directed = port.register(DIRECTED_CLASS)?;
+        port.performance = port.register(PERFORMANCE_CLASS)?;
+        Ok(port)
+    }
+}
+
+/// An open port, with an agent for each of two management classes.
+pub(super) struct OpenPort {
+    umad: Umad,
+    fd: c_int,
+    directed: c_int,
+    performance: c_int,
+    pkey_index: c_int,
+}
+
+impl OpenPort {
+    fn register(&self, class: u8) -> io::Result<c_int> {
+        // SAFETY: the port is open. Without a method mask, the agent gets only its own answers.
+        outcome(unsafe { (self.umad.umad_register)(self.fd, class.into(), 1, 0, ptr::null_mut()) })
+    }
+}
+
+impl Transport for OpenPort {
+    fn send(&mut self, lid: u16, mad: &Mad) -> Result<()> {
+        const QP1_QKEY: c_int = 0x8001_0000_u32.cast_signed();
+        let (agent, qp, qkey, pkey_index) = match mad[1] {
+            DIRECTED_CLASS => (self.directed, 0, 0, 0),
+            _ => (self.performance, 1, QP1_QKEY, self.pkey_index),
+        };
+        let mut buffer = Buffer { header: [0; 64], mad: *mad };
+        let (length, timeout) = (mad.len() as c_int, TIMEOUT.as_millis() as c_int);
+        // SAFETY: the buffer is a header of the library's size, followed by `length` bytes.
+        let code = unsafe {
+            (self.umad.umad_set_addr)(&mut buffer, lid.into(), qp, 0, qkey);
+            (self.umad.umad_set_pkey)(&mut buffer, pkey_index);
+            (self.umad.umad_send)(self.fd, agent, &mut buffer, length, timeout, 0)
+        };
+        let sent = if code < 0 { Err(io::Error::last_os_error()) } else { Ok(()) };
+        sent.context("cannot send a management packet")
+    }
+
+    fn receive(&mut self, deadline: Instant) -> Result<Option<Mad>> {
+        let mut buffer = Buffer { header: [0; 64], mad: [0; 256] };
+        loop {
+            let mut length = buffer.mad.len() as c_int;
+            let wait = deadline.saturating_duration_since(Instant::now()).as_millis() as c_int;
+            // Even a late call gets a moment, since with no timeout the library does not poll.
+            let (late, wait) = (wait == 0, wait.max(1));
+            // SAFETY: as in `send`.
+            if unsafe { (self.umad.umad_recv)(self.fd, &mut buffer, &mut length, wait) } >= 0 {
+                return Ok(Some(buffer.mad));
+            }
+            // The result hides an interruption, which `errno` shows.
+            let error = io::Error::last_os_error();
+            match error.kind() {
+                _ if late => return Ok(None),
+                io::ErrorKind::TimedOut => return Ok(None),
+                io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock => {}
+                _ => return Err(error).context("cannot receive a management packet"),
+            }
+        }
+    }
+}
+
+impl Drop for OpenPort {
+    fn drop(&mut self) {
+        // SAFETY: the port is open, and is not used again. Its agents go with it.
+        unsafe { (self.umad.umad_close_port)(self.fd) };
+    }
+}

@@ -1,0 +1,56 @@
+//! `ferroce doctor`.
+
+use crate::partner_flags::{PartnerFlags, second};
+use crate::screen;
+use anyhow::Result;
+use clap::Args;
+use console::style;
+use ferroce_diagnostics::Severity;
+use ferroce_diagnostics::doctor::{Check, check_host, check_path};
+use std::io;
+use std::process::ExitCode;
+
+const EXAMPLES: &str = "\
+Examples:
+  ferroce doctor              check this host, and make a transfer on each device
+  ferroce doctor -d mlx5_0    only on that one
+  ferroce doctor --server     on node7, and then here:
+  ferroce doctor node7        check the path: addresses, a blocked port, loss and the MTU
+
+The exit status is 1 if it finds a fault. Advice does not count as one.";
+
+#[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Options {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    partner: PartnerFlags,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    if let Some(served) = options.partner.serve() {
+        return served;
+    }
+    let flags = &options.partner.device;
+    let checkup = match options.partner.dial()? {
+        Some(mut partner) => check_path(&mut partner)?,
+        None => check_host(&flags.builder(), flags.name().as_deref(), second)?,
+    };
+    let out = &mut io::stdout().lock();
+    if options.json {
+        screen::json(out, &checkup)?;
+        return Ok(screen::verdict(&checkup.findings));
+    }
+    for Check { name, severity, detail } in &checkup.checks {
+        let mark = match severity {
+            None => style("ok    ").green(),
+            Some(Severity::Advice) => style("advice").yellow(),
+            Some(Severity::Fault) => style("fault ").red(),
+        };
+        screen::paragraph(out, &format!("{mark}  "), 8, &format!("{name}: {detail}"))?;
+    }
+    screen::findings(out, &checkup.findings, "Nothing is wrong.")?;
+    Ok(screen::verdict(&checkup.findings))
+}
