@@ -36,6 +36,8 @@ pub(crate) enum Contender {
     Ferroce(&'static str),
     /// The same, with `process_vm_writev` forbidden.
     Sandboxed(&'static str),
+    /// The same, while `ferroce top` takes ten samples a second.
+    Watched(&'static str),
     /// The arguments of `ucx_perftest`.
     Ucx(&'static str),
     /// The same, over TCP on loopback.
@@ -59,6 +61,14 @@ impl Contender {
                     ferroce(arguments, unit)
                 });
                 sandboxed.join().expect("it does not panic")
+            }
+            Self::Watched(arguments) => {
+                let mut top = Command::new(beside("ferroce")?);
+                let mut top =
+                    top.args(["top", "--json", "-i", "100ms"]).stdout(Stdio::null()).spawn()?;
+                let figure = ferroce(arguments, unit);
+                top.kill().and_then(|()| top.wait())?;
+                figure
             }
             Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),

@@ -1,7 +1,7 @@
 //! What is compared with what, and the targets.
 
 use crate::contenders::Contender::{
-    self, Fabric, Ferroce, Floor, Mpi, Perftest, Sandboxed, Ucx, UcxTcp,
+    self, Fabric, Ferroce, Floor, Mpi, Perftest, Sandboxed, Ucx, UcxTcp, Watched,
 };
 use crate::contenders::Unit::{self, Bandwidth, Latency, Rate};
 use crate::floors;
@@ -92,6 +92,12 @@ fn verbs() -> Vec<Row> {
             Latency,
             Perftest("ib_send_lat -s 8 -n 500000"),
             &[("`ferroce bench send-lat`", Ferroce("send-lat -s 8"), AtMost(1.5))],
+        ),
+        row(
+            "8 B send latency, watched",
+            Latency,
+            Watched("send-lat -s 8"),
+            &[("unwatched", Ferroce("send-lat -s 8"), AtMost(1.05))],
         ),
         row("udp: 8 B send latency", Latency, Ferroce("send-lat -s 8 --link udp"), &[ping_pong]),
         row("udp: 8 B write rate", Rate, Ferroce("write-bw -s 8 --link udp"), &[over_tcp]),
