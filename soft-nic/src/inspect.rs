@@ -1,7 +1,7 @@
 //! Reads the state of a live process's soft NIC from outside. The process takes no part in it.
 
 pub use crate::fault::Cause;
-pub use crate::shared::story::{Culprit, Work};
+pub use crate::shared::story::{Culprit, Totals, Work};
 
 use crate::limits::{qp_number, slot_of};
 use crate::nic::AGENT;
@@ -56,6 +56,8 @@ pub struct Nic {
     pub id: u64,
     /// What it has counted of packets.
     pub packets: Vec<(&'static str, u64)>,
+    /// What the queue pairs that it has destroyed have carried.
+    pub departed: Totals,
     /// Its queue pairs, by number.
     pub qps: Vec<Qp>,
     /// Its completion queues, by index.
@@ -94,6 +96,8 @@ pub struct Qp {
     pub posted_early: bool,
     /// The first failure since the last reset.
     pub failure: Option<Failure>,
+    /// What it has carried.
+    pub totals: Totals,
 }
 
 /// The other end of a connection.
@@ -120,16 +124,14 @@ pub struct Queue {
     pub held: u32,
     /// The requests that have succeeded.
     pub succeeded: u64,
-    /// Their bytes.
-    pub bytes: u64,
-    /// Those that have failed, but for flushes.
-    pub errors: u64,
     /// Unreliable messages that are known not to have been delivered.
     pub dropped: u64,
-    /// How often the peer had no receive.
+    /// Those of `succeeded` since the queue pair was last reset.
+    pub succeeded_since_reset: u64,
+    /// Those of `dropped`.
+    pub dropped_since_reset: u64,
+    /// How often a message has had to wait for a receive.
     pub rnr_waits: u64,
-    /// Packets that were sent again.
-    pub retransmitted: u64,
 }
 
 /// What has broken a queue pair.
@@ -180,6 +182,7 @@ impl Nic {
             is_stopped: process.is_stopped(),
             id: story.id.load(Relaxed),
             packets: Count::NAMES.iter().copied().zip(counts).collect(),
+            departed: story.departed(),
             qps: story
                 .qps
                 .indices()
@@ -216,12 +219,6 @@ impl Nic {
 }
 
 impl Qp {
-    /// Its requests and receives that have failed, and a request of the peer's that has broken it.
-    pub fn errors(&self) -> u64 {
-        let has_refused = self.failure.is_some_and(|failure| failure.culprit == Culprit::Peer);
-        self.sends.errors.wrapping_add(self.receives.errors).wrapping_add(has_refused.into())
-    }
-
     fn read(control: &Control, number: QpNumber) -> Self {
         let record = control.qp(number);
         let (face, story) = (&record.face, &record.story);
@@ -261,12 +258,15 @@ impl Qp {
                 != story.posted_at_reset.load(Relaxed),
             posted_early: story.posted_early.load(Relaxed) != 0,
             failure: story.failure().map(failure),
+            totals: record.totals(),
         }
     }
 }
 
 impl Queue {
     fn read(record: &QueueRecord, cq: u32, depth: u32) -> Self {
+        let [succeeded_before, dropped_before] =
+            record.at_reset.each_ref().map(|count| count.load(Relaxed));
         let retired = record.retired.load(Relaxed);
         let held = record.posted.load(Relaxed).wrapping_sub(retired).cast_signed();
         Self {
@@ -275,11 +275,10 @@ impl Queue {
             // The two counts move while they are read.
             held: held.max(0).cast_unsigned().min(depth),
             succeeded: record.succeeded.get(),
-            bytes: record.bytes.get(),
-            errors: record.errors.get(),
             dropped: record.dropped.get(),
+            succeeded_since_reset: record.succeeded.get().saturating_sub(succeeded_before),
+            dropped_since_reset: record.dropped.get().saturating_sub(dropped_before),
             rnr_waits: record.rnr_waits.get(),
-            retransmitted: record.retransmitted.get(),
         }
     }
 }

@@ -32,17 +32,18 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let (out, mut findings) = (&mut io::stdout().lock(), Vec::new());
+    let (out, mut findings) = (&mut screen::report(), Vec::new());
     // A variable that names a device which is not there must not hide those that are.
     let chosen = Device::open();
-    for device in ferroce::devices()? {
+    let devices = ferroce::devices()?;
+    for device in &devices {
         let (chosen, found) = (
             chosen.as_ref().ok().filter(|chosen| chosen.info().name == device.name),
-            doctor::judge_device(&device),
+            doctor::judge_device(device, &devices),
         );
         match options.json {
-            true => screen::json(out, &device_json(&device, chosen, &found)?)?,
-            false => print(out, &device, options.counters)?,
+            true => screen::json(out, &device_json(device, chosen, &found)?)?,
+            false => print(out, device, options.counters)?,
         }
         findings.extend(found);
     }

@@ -7,7 +7,6 @@ use clap::Args;
 use console::style;
 use ferroce_diagnostics::Severity;
 use ferroce_diagnostics::doctor::{Check, check_host, check_path};
-use std::io;
 use std::process::ExitCode;
 
 const EXAMPLES: &str = "\
@@ -38,7 +37,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         Some(mut partner) => check_path(&mut partner)?,
         None => check_host(&flags.builder(), flags.name().as_deref(), second)?,
     };
-    let out = &mut io::stdout().lock();
+    let out = &mut screen::report();
     if options.json {
         screen::json(out, &checkup)?;
         return Ok(screen::verdict(&checkup.findings));

@@ -38,7 +38,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let (out, mut findings) = (&mut io::stdout().lock(), Vec::new());
+    let (out, mut findings) = (&mut screen::report(), Vec::new());
     for (index, explanation) in explain(options.pid, options.watch)?.into_iter().enumerate() {
         match options.json {
             true => screen::json(out, &explanation)?,

@@ -7,6 +7,26 @@ use std::process::ExitCode;
 
 pub(crate) const COLUMNS: usize = 100;
 
+/// Standard output, for a report whose exit status must not depend on all of it being read.
+pub(crate) struct Report(io::Stdout);
+
+pub(crate) fn report() -> Report {
+    Report(io::stdout())
+}
+
+impl Write for Report {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.0.write(bytes) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(bytes.len()),
+            other => other,
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
 fn is_plain(letter: char) -> bool {
     matches!(letter, '"' | '\'' | '\\') || letter.escape_debug().len() == 1
 }

@@ -250,12 +250,15 @@ fn top_counts_each_queue_pair_and_keeps_names_as_text() {
     drop(qp.reset().unwrap());
     qp.connect(&qp.address()).unwrap();
     (0..7).for_each(|_| qp.post(Request::write((), RemoteSlice::EMPTY)).unwrap());
+    (0..7).for_each(|_| drop(success(&mut cq)));
+    // What it has carried counts for the process even so.
+    drop(qp);
     let mut counted = 0.0;
     for sample in samples.by_ref().take(10_000) {
         let process = ours(&sample);
         counted += process["per_second"]["messages_out"].as_f64().unwrap()
             * sample["seconds"].as_f64().unwrap();
-        if process["queue_pairs"][0]["total"]["messages_out"] == 107.0 {
+        if counted > 6.5 {
             break;
         }
     }

@@ -17,7 +17,7 @@ use std::{env, io, thread};
 
 const ROLE: &str = "FERROCE_TEST_ROLE";
 
-/// The process, the codes that must be found, and words that must be said.
+/// The process, the codes that must be found (with a `?` as advice), and words that must be said.
 macro_rules! cases {
     ($($body:ident: [$($code:literal),*], $words:literal;)*) => {
         const CASES: &[(&str, fn(), &[&str], &str)] = &[$((stringify!($body), $body, &[$($code),*], $words)),*];
@@ -28,13 +28,17 @@ cases! {
     an_idle_program: [], "Nothing is stuck: it is idle";
     a_busy_program: [], "requests are completing";
     a_conversation_in_unsignaled_sends: [], "Nothing is stuck";
+    a_conversation_on_two_queues: [], "Nothing is stuck";
+    datagrams_that_were_dropped_before_a_reset: [], "Nothing is stuck";
+    a_server_after_its_first_answer: ["unsignaled?"], "ADVICE";
+    a_server_before_its_first_client: ["qp-not-ready?"], "ADVICE";
     an_armed_queue: [], "Nothing is stuck";
     an_idle_job: [], "Nothing is stuck";
     a_mended_queue_pair: [], "Nothing is stuck";
     unsignaled_requests: ["unsignaled"], "its send queue (3) are unsignaled";
     a_queue_full_of_unsignaled_requests: ["unsignaled"], "full for good";
     a_peer_with_no_receive: ["peer-has-no-receive"], "the send of 5 bytes";
-    a_peer_with_no_receive_by_packets: ["peer-has-no-receive"], "with 1 more behind it";
+    a_peer_with_no_receive_by_packets: ["peer-has-no-receive", "no-receive"], "with 1 more behind it";
     no_receive_for_a_peer: ["no-receive"], "waits with the send";
     a_queue_pair_that_is_not_connected: ["qp-not-ready"], "it is in INIT";
     a_post_that_came_too_early: ["qp-not-ready"], "has been refused";
@@ -55,6 +59,7 @@ cases! {
     a_bad_key: ["earlier-error", "earlier-error"], "the write of 5 bytes at 0x";
     a_receive_that_is_too_small: ["earlier-error", "earlier-error"], "the receive of 2 bytes";
     datagrams_with_no_receive: ["dropped"], "dropped 1 message";
+    datagrams_after_the_last_receive: ["dropped"], "dropped 2 messages";
 }
 
 fn main() -> ExitCode {
@@ -128,7 +133,8 @@ fn eventually(mut check: impl FnMut() -> Result<(), String>) {
 fn examine(role: &str, codes: &[&str], words: &str) {
     let mut patient = Patient::start(role);
     assert_eq!(patient.hear(), "ready");
-    let (pid, wanted) = (patient.0.id(), Some(i32::from(!codes.is_empty())));
+    let (pid, wanted) =
+        (patient.0.id(), Some(i32::from(codes.iter().any(|code| !code.ends_with('?')))));
     eventually(|| {
         let ((status, json), (_, text)) =
             (explain(&format!("{pid} --json")), explain(&pid.to_string()));
@@ -146,7 +152,10 @@ fn examine(role: &str, codes: &[&str], words: &str) {
         );
         let flowing = text.split_whitespace().collect::<Vec<_>>().join(" ");
         let is_right = status == wanted
-            && findings.iter().map(|finding| &finding["code"]).eq(codes)
+            && findings
+                .iter()
+                .map(|finding| &finding["code"])
+                .eq(codes.iter().map(|code| code.trim_end_matches('?')))
             && flowing.contains(words);
         is_right.then_some(()).ok_or(text)
     });
@@ -244,9 +253,37 @@ fn a_busy_program() {
 }
 
 fn a_conversation_in_unsignaled_sends() {
+    converse(2)
+}
+
+fn a_server_after_its_first_answer() {
+    converse(1)
+}
+
+fn a_server_before_its_first_client() {
+    let (mut qp, ..) = alone(Device::builder());
+    qp.receive(0, ()).unwrap();
+    then_sleep()
+}
+
+fn a_conversation_on_two_queues() {
+    let device = Device::open().unwrap();
+    let [mut sends, mut receives] = [256; 2].map(|room| device.completion_queue(room).unwrap());
+    let pd = device.protection_domain().unwrap();
+    let mut qp = pd.queue_pair(&sends).receive_cq(&receives).build().unwrap();
+    qp.connect(&qp.address()).unwrap();
+    (0..3).for_each(|_| qp.receive(0, ()).unwrap());
+    (0..2).for_each(|_| qp.post(Request::send(()).unsignaled()).unwrap());
+    then(|| {
+        [&mut sends, &mut receives].into_iter().for_each(|cq| cq.poll().unwrap().for_each(drop));
+        thread::sleep(Duration::from_millis(1));
+    })
+}
+
+fn converse(exchanges: usize) -> ! {
     let Pair { mut a, mut b, mut a_cq, mut b_cq, .. } = pair();
     a.receive(0, ()).unwrap();
-    for _ in 0..2 {
+    for _ in 0..exchanges {
         a.receive(0, ()).and_then(|()| b.receive(0, ())).unwrap();
         a.post(Request::send(()).unsignaled())
             .and_then(|()| b.post(Request::send(()).unsignaled()))
@@ -460,9 +497,29 @@ fn a_receive_that_is_too_small() {
     then_wait_on(&mut a_cq)
 }
 
+/// A queue pair that has been sent more datagrams than it had receives.
+fn short_of_receives(receives: usize, datagrams: usize) -> (QueuePair, CompletionQueue) {
+    let Pair { mut a, mut b, mut a_cq, b_cq, pd } = pair_with(|qp| qp.transport(Transport::Ud));
+    (0..receives).for_each(|_| b.receive(0, pd.buffer(64).unwrap()).unwrap());
+    for _ in 0..datagrams {
+        a.post(Request::send("hello").to(&pd.destination(&b.address()).unwrap())).unwrap();
+        drop(success(&mut a_cq));
+    }
+    (b, b_cq)
+}
+
+fn datagrams_after_the_last_receive() {
+    let (_qp, mut cq) = short_of_receives(1, 3);
+    then_wait_on(&mut cq)
+}
+
+fn datagrams_that_were_dropped_before_a_reset() {
+    let (mut qp, _cq) = short_of_receives(0, 1);
+    drop(qp.reset().unwrap());
+    then_sleep()
+}
+
 fn datagrams_with_no_receive() {
-    let Pair { mut a, b, mut a_cq, mut b_cq, pd } = pair_with(|qp| qp.transport(Transport::Ud));
-    a.post(Request::send("hello").to(&pd.destination(&b.address()).unwrap())).unwrap();
-    drop((success(&mut a_cq), a));
+    let (_qp, mut b_cq) = short_of_receives(0, 1);
     then_wait_on(&mut b_cq)
 }

@@ -171,7 +171,10 @@ pub(crate) fn refuse(
     let holds_receive =
         matches!(opcode, Some(Opcode::WRITE_WITH_IMMEDIATE | Opcode::SEND_WITH_INVALIDATE));
     let report = match refusal {
-        Refusal::NoReceive if qp.transport == Transport::Rc => return false,
+        Refusal::NoReceive if qp.transport == Transport::Rc => {
+            qp.record.receives.rnr_waits.add(1);
+            return false;
+        }
         Refusal::Receive(fault) => Ok(fault),
         Refusal::Invalid(Cause::Malformed) => Err(Event::QpFatal(qp.number)),
         _ if qp.transport != Transport::Rc => {
@@ -194,6 +197,7 @@ pub(crate) fn refuse(
                 refusal.reply(),
                 Work { opcode, ..Work::default() },
             );
+            qp.record.receives.refused.add(1);
             qp.events.push(event);
         }
     }

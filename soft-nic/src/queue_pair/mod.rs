@@ -173,6 +173,7 @@ impl Qp {
 
     pub(crate) fn destroy(self: &Arc<Self>) {
         self.nic.control.story.qps.strike(index_of(self.number));
+        self.nic.control.story.add_departed(self.record.totals());
         // A peer that is stuck in our memory keeps what it touches of the library's retired.
         self.shut_out_peer();
         self.clear();

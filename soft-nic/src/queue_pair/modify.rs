@@ -145,9 +145,8 @@ impl Qp {
         for cq in [&self.send_cq, &self.receive_cq] {
             cq.with(|inner| inner.entries.purge(self.number));
         }
-        for queue in [&self.record.sends, &self.record.receives] {
-            queue.retired.store(queue.posted.load(Relaxed), Relaxed);
-        }
+        self.record.sends.reset();
+        self.record.receives.reset();
         self.record.story.reset(self.record.sends.posted.load(Relaxed));
         drop(sender);
         self.dest_qpn.store(0, SeqCst);

@@ -7,7 +7,7 @@
 use super::doorbell::Doorbell;
 use super::key_table::KeyEntry;
 use super::sleep::{Alarm, Waiter};
-use super::story::{CqStory, QpStory, Story};
+use super::story::{CqStory, QpStory, Story, Totals};
 use super::stretch::Stretch;
 use crate::limits::{COMPLETION_QUEUES, KEYS, QUEUE_PAIRS, SLOTS, index_of};
 use crate::roce::tally::Count;
@@ -80,6 +80,22 @@ pub(crate) struct QpRecord {
     pub(crate) receives: QueueRecord,
     pub(crate) stretch: Stretch,
     pub(crate) story: QpStory,
+}
+
+impl QpRecord {
+    pub(crate) fn totals(&self) -> Totals {
+        let Self { sends, receives, .. } = self;
+        Totals {
+            requests: sends.succeeded.get(),
+            request_bytes: sends.bytes.get(),
+            receives: receives.succeeded.get(),
+            receive_bytes: receives.bytes.get(),
+            retransmitted: sends.retransmitted.get(),
+            errors: [&sends.errors, &receives.errors, &receives.refused]
+                .into_iter()
+                .fold(0, |sum, count| sum.wrapping_add(count.get())),
+        }
+    }
 }
 
 /// What a requester needs to know of its target. It changes rarely.
@@ -170,6 +186,10 @@ pub(crate) struct QueueRecord {
     pub(crate) kernel_copies: Counter,
     pub(crate) relayed: Counter,
     pub(crate) retransmitted: Counter,
+    /// The peer's requests that have broken the queue pair, with no receive to report it.
+    pub(crate) refused: Counter,
+    /// `succeeded` and `dropped` at the last reset.
+    pub(crate) at_reset: [AtomicU64; 2],
 }
 
 impl QueueRecord {
@@ -185,9 +205,18 @@ impl QueueRecord {
             &self.kernel_copies,
             &self.relayed,
             &self.retransmitted,
+            &self.refused,
         ]
         .into_iter()
         .for_each(|counter| counter.0.store(0, Relaxed));
+        self.reset();
+    }
+
+    /// Frees every slot. The counts go on.
+    pub(crate) fn reset(&self) {
+        self.retired.store(self.posted.load(Relaxed), Relaxed);
+        self.at_reset[0].store(self.succeeded.get(), Relaxed);
+        self.at_reset[1].store(self.dropped.get(), Relaxed);
     }
 }
 

@@ -23,9 +23,41 @@ pub(crate) struct Story {
     pub(crate) qps: Roll,
     pub(crate) cqs: Roll,
     sleepers: [AtomicU32; COMPLETION_QUEUES],
+    departed: [AtomicU64; 6],
+}
+
+/// The traffic of a queue pair, or of several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// The requests that have succeeded.
+    pub requests: u64,
+    /// Their bytes.
+    pub request_bytes: u64,
+    /// The receives that have.
+    pub receives: u64,
+    /// Their bytes.
+    pub receive_bytes: u64,
+    /// Packets that were sent again.
+    pub retransmitted: u64,
+    /// Requests and receives that have failed, but for flushes; and the peer's that have broken it.
+    pub errors: u64,
 }
 
 impl Story {
+    /// Adds up a queue pair that is destroyed.
+    pub(crate) fn add_departed(&self, totals: Totals) {
+        let Totals { requests, request_bytes, receives, receive_bytes, retransmitted, errors } =
+            totals;
+        let counts = [requests, request_bytes, receives, receive_bytes, retransmitted, errors];
+        self.departed.iter().zip(counts).for_each(|(sum, count)| _ = sum.fetch_add(count, Relaxed));
+    }
+
+    pub(crate) fn departed(&self) -> Totals {
+        let [requests, request_bytes, receives, receive_bytes, retransmitted, errors] =
+            self.departed.each_ref().map(|sum| sum.load(Relaxed));
+        Totals { requests, request_bytes, receives, receive_bytes, retransmitted, errors }
+    }
+
     /// 1 while a thread sleeps on the completion channel with this descriptor.
     pub(crate) fn sleeper(&self, channel: u32) -> &AtomicU32 {
         &self.sleepers[channel as usize % COMPLETION_QUEUES]

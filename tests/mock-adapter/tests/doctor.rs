@@ -2,13 +2,13 @@
 
 use ferroce_diagnostics::Severity::{self, Advice, Fault};
 use ferroce_diagnostics::doctor::judge_device;
-use ferroce_driver::abi::{IBV_GID_TYPE_ROCE_V1, IBV_PORT_INIT};
+use ferroce_driver::abi::{IBV_GID_TYPE_ROCE_V1, IBV_PORT_DOWN, IBV_PORT_INIT};
 use ferroce_mock_adapter::tables::*;
 use ferroce_mock_adapter::{Adapter, install};
 
 fn findings(adapter: Adapter) -> Vec<(&'static str, Severity, String)> {
     install([adapter]);
-    let found = judge_device(&ferroce::devices().unwrap()[0]);
+    let found = judge_device(&ferroce::devices().unwrap()[0], &[]);
     found.into_iter().map(|finding| (finding.code, finding.severity, finding.remedy)).collect()
 }
 
@@ -42,4 +42,17 @@ fn a_spare_port_and_an_old_protocol_are_advice() {
     let mut adapter = connectx_roce();
     adapter.ports[0].gids.retain(|gid| gid.2 == IBV_GID_TYPE_ROCE_V1);
     finds(adapter, ("no-roce-v2", Advice), "RoCE v2");
+}
+
+#[test]
+fn a_port_with_no_cable_is_a_fault_only_if_no_adapter_has_one() {
+    let mut spare = connectx4();
+    spare.ports[0].table.state = IBV_PORT_DOWN;
+    install([spare, qedr()]);
+    let devices = ferroce::devices().unwrap();
+    let spare = devices.iter().find(|device| device.name.starts_with("mlx5")).unwrap();
+    for (among, severity) in [(&devices[..], Advice), (&[], Fault)] {
+        let found = judge_device(spare, among);
+        assert_eq!((found[0].code, found[0].severity), ("port-down", severity));
+    }
 }

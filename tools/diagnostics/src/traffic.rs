@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Instant;
 
-pub use ferroce_soft_nic::inspect::{Nic, Qp};
+pub use ferroce_soft_nic::inspect::{Nic, Qp, Totals};
 
 /// All counters, at one moment.
 #[derive(Debug)]
@@ -75,15 +75,26 @@ impl Flow {
         }
     }
 
-    fn of_qp(qp @ Qp { sends, receives, .. }: &Qp) -> Self {
+    fn of(totals: Totals) -> Self {
         Self {
-            messages_out: sends.succeeded as f64,
-            bytes_out: sends.bytes as f64,
-            messages_in: receives.succeeded as f64,
-            bytes_in: receives.bytes as f64,
-            retransmissions: sends.retransmitted as f64,
-            errors: qp.errors() as f64,
+            messages_out: totals.requests as f64,
+            bytes_out: totals.request_bytes as f64,
+            messages_in: totals.receives as f64,
+            bytes_in: totals.receive_bytes as f64,
+            retransmissions: totals.retransmitted as f64,
+            errors: totals.errors as f64,
         }
+    }
+
+    fn of_qp(qp: &Qp) -> Self {
+        Self::of(qp.totals)
+    }
+
+    fn of_nic(nic: &Nic) -> Self {
+        nic.qps
+            .iter()
+            .map(Self::of_qp)
+            .fold(Self::of(nic.departed), |sum, qp| sum.zip(qp, |a, b| a + b))
     }
 
     /// Drivers name their counters as they like, so this goes by the words in the names.
@@ -159,10 +170,8 @@ impl Reading {
                     total,
                 }
             };
-            let queue_pairs: Vec<_> = nic.qps.iter().map(qp).collect();
-            let per_second = queue_pairs
-                .iter()
-                .fold(Flow::default(), |sum, qp| sum.zip(qp.per_second, |a, b| a + b));
+            let queue_pairs = nic.qps.iter().map(qp).collect();
+            let per_second = rate(Flow::of_nic(nic), old.map(Flow::of_nic));
             ProcessRates { pid: nic.pid, name: nic.name.clone(), per_second, queue_pairs }
         };
         let port = |(key, counters): &((String, u8), _)| {

@@ -87,7 +87,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let series = options.series(1000);
     let progress = ProgressBar::new(series.count.into()).with_finish(ProgressFinish::AndClear);
     let report = ping(&mut partner, series, move || progress.inc(1))?;
-    let out = &mut io::stdout().lock();
+    let out = &mut screen::report();
     if options.json {
         screen::json(out, &report)?
     } else {
@@ -112,10 +112,12 @@ fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
 }
 
 fn all_pairs(options: &Options, job: Job) -> Result<ExitCode> {
-    let Some(matrix) = job.measure(options.partner.device.builder(), options.series(100))? else {
+    let warn = |text: String| eprintln!("ferroce: {}", screen::plain(&text));
+    let Some(matrix) = job.measure(options.partner.device.builder(), options.series(100), warn)?
+    else {
         return Ok(ExitCode::SUCCESS);
     };
-    let out = &mut io::stdout().lock();
+    let out = &mut screen::report();
     if options.json {
         screen::json(out, &matrix)?;
     } else {

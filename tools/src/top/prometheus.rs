@@ -7,16 +7,16 @@ use std::io::{self, Write};
 type Metric = (&'static str, &'static str, fn(&Qp) -> u64);
 
 const OF_QUEUE_PAIRS: [Metric; 8] = [
-    ("requests", "Requests of the send queue that have succeeded", |qp| qp.sends.succeeded),
-    ("request_bytes", "The bytes that they have moved", |qp| qp.sends.bytes),
-    ("receives", "Receives that have succeeded", |qp| qp.receives.succeeded),
-    ("receive_bytes", "The bytes that they have taken", |qp| qp.receives.bytes),
-    ("errors", "Requests and receives that have failed, but for flushes", Qp::errors),
+    ("requests", "Requests of the send queue that have succeeded", |qp| qp.totals.requests),
+    ("request_bytes", "The bytes that they have moved", |qp| qp.totals.request_bytes),
+    ("receives", "Receives that have succeeded", |qp| qp.totals.receives),
+    ("receive_bytes", "The bytes that they have taken", |qp| qp.totals.receive_bytes),
+    ("errors", "Requests and receives that have failed, but for flushes", |qp| qp.totals.errors),
     ("dropped", "Unreliable messages that were not delivered", |qp| {
         qp.sends.dropped.wrapping_add(qp.receives.dropped)
     }),
     ("rnr_waits", "Times that the peer had no receive", |qp| qp.sends.rnr_waits),
-    ("retransmissions", "Packets that were sent again", |qp| qp.sends.retransmitted),
+    ("retransmissions", "Packets that were sent again", |qp| qp.totals.retransmitted),
 ];
 
 fn quoted(text: &str) -> String {

@@ -49,7 +49,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let saved = options.diff.as_deref().map(topology::load).transpose().map_err(plain)?;
     let report = topology::survey(options.device.as_deref(), saved.as_ref()).map_err(plain)?;
 
-    let mut out = BufWriter::new(io::stdout().lock());
+    let mut out = BufWriter::new(screen::report());
     if let Some(path) = &options.dot {
         let mut graph = Vec::new();
         dot::write(&mut graph, &report, saved.as_ref())?;

@@ -41,7 +41,7 @@ pub fn check_host(
     let adapters: Vec<_> =
         devices.iter().filter(|device| device.kind != DeviceKind::Soft).collect();
     checkup.software(&adapters, &unusable, only.is_none());
-    checkup.ports(&adapters);
+    checkup.ports(&devices);
     let chosen = settings.clone().open();
     let failure = chosen.as_ref().err().map(|error| {
         Finding::of_error(
@@ -96,9 +96,12 @@ pub fn check_host(
     Ok(checkup)
 }
 
-/// What is wrong with a device's ports. One that is down beside an active one is probably unused.
-pub fn judge_device(device: &DeviceInfo) -> Vec<Finding> {
-    let has_active = device.ports.iter().any(|port| port.state == PortState::Active);
+/// What is wrong with a device's ports. One that is down is probably unused, if it or another of the
+/// adapters `among` has an active one: each port of a card is often a device of its own.
+pub fn judge_device(device: &DeviceInfo, among: &[DeviceInfo]) -> Vec<Finding> {
+    let adapters = among.iter().filter(|other| other.kind == DeviceKind::Adapter).chain([device]);
+    let has_active =
+        adapters.flat_map(|one| &one.ports).any(|port| port.state == PortState::Active);
     let judge = |port: &PortInfo| {
         let subject = format!("{} port {}", device.name, port.number);
         if let Err(error) = port.check_active("", &device.name) {
@@ -181,8 +184,8 @@ impl Checkup {
         }
     }
 
-    fn ports(&mut self, adapters: &[&DeviceInfo]) {
-        for device in adapters {
+    fn ports(&mut self, devices: &[DeviceInfo]) {
+        for device in devices.iter().filter(|device| device.kind != DeviceKind::Soft) {
             let describe = |port: &PortInfo| match (port.state, port.link_layer) {
                 (PortState::Active, LinkLayer::Ethernet) => {
                     format!("{} is active, with {} GIDs", port.number, port.gids.len())
@@ -197,7 +200,7 @@ impl Checkup {
             self.note(
                 format_args!("ports of {}", device.name),
                 ports.join("; "),
-                judge_device(device),
+                judge_device(device, devices),
             );
         }
     }

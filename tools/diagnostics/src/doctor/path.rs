@@ -18,9 +18,15 @@ pub fn check_path(partner: &mut Partner) -> Result<Checkup> {
     let address = device.addr().unwrap_or(device.gid().gid.to_ip());
     let ends = format!("{} at {address}, and {} at {}", device.info().name, card.device, card.gid);
     let has_datagrams = device.info().capabilities.contains(Capabilities::UD);
-    let mut mailbox = has_datagrams
-        .then(|| Mailbox::new(&device, 4 * WINDOW, device.port().mtu.bytes() as usize))
-        .transpose()?;
+    let mailbox = has_datagrams
+        .then(|| Mailbox::new(&device, 4 * WINDOW, device.port().mtu.bytes() as usize));
+    let mut mailbox = match mailbox.transpose() {
+        Ok(mailbox) => mailbox,
+        Err(error) => {
+            checkup.note_transfer("this end", &device.info().name, Err(error.into()));
+            return Ok(checkup);
+        }
+    };
     let same_device = "choose devices of one kind on both ends, with -d";
     let way = match (&mut mailbox, &card.echo) {
         (Some(mailbox), Some(echo)) => match mailbox.destination(&echo.parse()?) {
@@ -98,9 +104,14 @@ impl Probing<'_> {
         while carried >= 256 && self.send(WINDOW, carried)?[2] == 0 {
             carried /= 2;
         }
+        let detail = match carried {
+            256.. => format!("{carried} bytes get through"),
+            _ => "not even 256 bytes get through".to_owned(),
+        };
         let finding = if carried < wanted {
             let cause = format!(
-                "it is an MTU black hole: the ports use {wanted} bytes, and nothing above {carried} gets through. Small messages work, and large ones end in retry-exceeded"
+                "it is an MTU black hole: the ports use {wanted} bytes, and {} do not get through. Small messages work, and large ones end in retry-exceeded",
+                2 * carried
             );
             let remedy = format!(
                 "raise the MTU of every switch and router between to {}, or lower both interfaces' to {}",
@@ -117,6 +128,6 @@ impl Probing<'_> {
                     .into_advice()
             })
         };
-        Ok(checkup.note("MTU", format_args!("{carried} bytes get through"), finding))
+        Ok(checkup.note("MTU", detail, finding))
     }
 }

@@ -78,6 +78,9 @@ impl Scene<'_> {
             Some(_) => {
                 "they came before it was armed, and give no event: poll until it is empty after arming it"
             }
+            None if cq.channel.is_some() => {
+                "it is not armed: take each event from its channel, arm it again, and then poll until it is empty"
+            }
             None => {
                 "poll it; check that the program does not poll another queue instead, or block elsewhere"
             }

@@ -37,7 +37,7 @@ pub struct QpSummary {
     pub receive_cq: u32,
     pub requests_waiting: u32,
     pub requests_ended: u64,
-    /// Unknown with a shared receive queue.
+    /// Each counts until its completion is polled. Unknown with a shared receive queue.
     pub receives_posted: Option<u32>,
     pub receives_ended: u64,
 }
@@ -181,7 +181,10 @@ impl<'a> Scene<'a> {
     fn explain(&self) -> Explanation {
         let Nic { pid, name, qps, cqs, .. } = self.now;
         let mut findings: Vec<_> = qps.iter().filter_map(|qp| self.judge_qp(qp)).collect();
-        if self.before.is_stopped && self.now.is_stopped {
+        let is_stopped = self.before.is_stopped && self.now.is_stopped;
+        let judged = cqs.iter().filter(|cq| !is_stopped || cq.is_overrun);
+        findings.extend(judged.filter_map(|cq| self.judge_cq(cq)));
+        if is_stopped {
             let remedy = format_args!("let it go on, with `kill -CONT {pid}` or in its debugger");
             findings.push(Finding::fault(
                 "stopped",
@@ -189,8 +192,6 @@ impl<'a> Scene<'a> {
                 "it is stopped, so it polls nothing",
                 remedy,
             ));
-        } else {
-            findings.extend(cqs.iter().filter_map(|cq| self.judge_cq(cq)));
         }
         Explanation {
             pid: *pid,

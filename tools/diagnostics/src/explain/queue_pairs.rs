@@ -34,10 +34,39 @@ impl Scene<'_> {
             let earlier = self.earlier(qp)?;
             rules.iter().find_map(|rule| rule(self, earlier, qp))
         })?;
-        Some(Finding {
+        let finding = Finding {
             qp: Some(qp.number.0),
             ..Finding::fault(code, format_args!("QP {}", qp.number), cause, remedy)
-        })
+        };
+        Some(if self.may_be_meant(code, qp) { finding.into_advice() } else { finding })
+    }
+
+    /// Whether a sound program can look the same.
+    fn may_be_meant(&self, code: &str, qp: &Qp) -> bool {
+        match code {
+            // A server that has answered its first request.
+            "unsignaled" => {
+                qp.sends.held < qp.sends.depth
+                    && qp.receives.succeeded_since_reset > 0
+                    && self.awaits_message(qp)
+            }
+            // One that waits for its first client.
+            "qp-not-ready" => {
+                qp.state == QpState::Init && !qp.posted_early && !self.is_last_hope(qp)
+            }
+            _ => false,
+        }
+    }
+
+    fn awaits_message(&self, qp: &Qp) -> bool {
+        has_receives(qp) && self.waits_in_vain(qp.receives.cq)
+    }
+
+    /// Whether the program waits on a queue of its, to which no other can bring a completion.
+    fn is_last_hope(&self, qp: &Qp) -> bool {
+        [qp.sends.cq, qp.receives.cq]
+            .into_iter()
+            .any(|cq| self.waits_in_vain(cq) && !self.uses[&cq].has_working_qp)
     }
 
     /// The peer's process, if it can be seen.
@@ -143,8 +172,7 @@ impl Scene<'_> {
     }
 
     fn not_ready(&self, _: &Qp, qp: &Qp) -> Option<Verdict> {
-        let is_last_hope = |cq| self.waits_in_vain(cq) && !self.uses[&cq].has_working_qp;
-        let is_awaited = is_last_hope(qp.sends.cq) || is_last_hope(qp.receives.cq);
+        let is_awaited = self.is_last_hope(qp);
         let connect = "take it through INIT and RTR to RTS, and check what each of those calls and each post returns";
         let (what, remedy) = match qp.state {
             QpState::Reset | QpState::Init | QpState::ReadyToReceive if qp.posted_early => {
@@ -178,15 +206,20 @@ impl Scene<'_> {
     }
 
     /// Its peer waits for it.
-    fn starving(&self, _: &Qp, qp: &Qp) -> Option<Verdict> {
+    fn starving(&self, earlier: &Qp, qp: &Qp) -> Option<Verdict> {
         let peer = qp.peer.filter(|_| self.ended(qp)[1] == 0)?;
-        let other = self.home_of(peer).filter(|home| home.id != self.now.id)?.qp(peer.number)?;
-        let (_, work) = other.obstacle.filter(|(cause, _)| *cause == Cause::NoReceive)?;
-        let cause = format!(
-            "it has no receive posted, and {}, waits with {}",
-            self.name_of(peer),
-            words::request(work)
-        );
+        let what = match self.home_of(peer) {
+            Some(home) => {
+                let other = home.qp(peer.number).filter(|_| home.id != self.now.id)?;
+                let (_, work) = other.obstacle.filter(|(cause, _)| *cause == Cause::NoReceive)?;
+                format!("waits with {}", words::request(work))
+            }
+            None if qp.receives.rnr_waits > earlier.receives.rnr_waits => {
+                "sends the same message again and again".to_owned()
+            }
+            None => return None,
+        };
+        let cause = format!("it has no receive posted, and {}, {what}", self.name_of(peer));
         Some(("no-receive", cause, POST_RECEIVES.to_owned()))
     }
 
@@ -201,13 +234,14 @@ impl Scene<'_> {
             return None;
         }
         // One that has gone on sending after an answer does not wait for its sends.
-        let is_by_design =
-            qp.has_completed || (qp.sends.succeeded > 1 && qp.receives.succeeded > 0);
+        let is_by_design = qp.has_completed
+            || (qp.sends.succeeded_since_reset > 1 && qp.receives.succeeded_since_reset > 0);
+        let expects_another = self.uses[&cq].expects || self.awaits_message(qp);
         let effect = match () {
             _ if held == qp.sends.depth => {
                 "Its send queue is full for good, as only a completion frees slots"
             }
-            _ if self.waits_in_vain(cq) && !(is_by_design && self.uses[&cq].expects) => {
+            _ if self.waits_in_vain(cq) && !(is_by_design && expects_another) => {
                 "They have succeeded, and will never give a completion"
             }
             _ => return None,
@@ -217,21 +251,24 @@ impl Scene<'_> {
         Some(("unsignaled", cause, remedy.to_owned()))
     }
 
-    /// Unreliable messages vanish: none has ever been delivered, or none of the latest.
+    /// Unreliable messages vanish: none has been delivered, or none of the latest, or none can be.
     fn dropping(&self, earlier: &Qp, qp: &Qp) -> Option<Verdict> {
         let ([sent, received], sends, receives) = (self.ended(qp), qp.sends, qp.receives);
-        let cause = if receives.dropped > 0
+        let is_left_empty = !has_receives(qp) && self.waits_in_vain(receives.cq);
+        let cause = if receives.dropped_since_reset > 0
             && received == 0
-            && (receives.succeeded == 0 || receives.dropped > earlier.receives.dropped)
+            && (receives.succeeded_since_reset == 0
+                || receives.dropped > earlier.receives.dropped
+                || is_left_empty)
         {
-            format!("it has dropped {} that came", count(receives.dropped, "message"))
-        } else if sends.dropped > 0
-            && (sends.dropped == sends.succeeded
+            format!("it has dropped {} that came", count(receives.dropped_since_reset, "message"))
+        } else if sends.dropped_since_reset > 0
+            && (sends.dropped_since_reset == sends.succeeded_since_reset
                 || (sent > 0 && sends.dropped >= earlier.sends.dropped + sent))
         {
             format!(
                 "{} that it sent found no ready peer with a receive posted",
-                count(sends.dropped, "message")
+                count(sends.dropped_since_reset, "message")
             )
         } else {
             return None;

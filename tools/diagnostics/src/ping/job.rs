@@ -55,8 +55,13 @@ impl Job {
         Ok(ferroce_fabric::find_launcher()?.map(Self))
     }
 
-    /// Every rank calls it, and rank 0 gets the result.
-    pub fn measure(mut self, settings: DeviceBuilder, series: Series) -> Result<Option<Matrix>> {
+    /// Every rank calls it, and rank 0 gets the result. `on_error` is told why this rank cannot probe another.
+    pub fn measure(
+        mut self,
+        settings: DeviceBuilder,
+        series: Series,
+        mut on_error: impl FnMut(String),
+    ) -> Result<Option<Matrix>> {
         let (rank, size) = self.0.place();
         ensure!(
             (2..=MOST_RANKS).contains(&size),
@@ -86,6 +91,9 @@ impl Job {
             {
                 let echoes =
                     mailbox.destination(&echo).and_then(|to| mailbox.probe(&to, series, || ()));
+                let echoes = echoes.inspect_err(|error| {
+                    on_error(format!("rank {rank}, to rank {other}: {error}"))
+                });
                 row[other] = Some(echoes.map(Trips::from).unwrap_or_default());
             }
         }

@@ -46,7 +46,8 @@ fn pairs(ranks: &[Rank], trips: &[Vec<Option<Trips>>], slack: u64) -> Vec<Pair> 
                 .filter_map(|trips| trips.round_trip_ns)
                 .min_by_key(|times| times.p50),
             usual: 0,
-            flaw: None,
+            // One end may not even have been able to send.
+            flaw: both.iter().any(|trips| trips.received == 0).then_some(Flaw::Dead),
         })
     };
     let mut pairs: Vec<_> = (0..ranks.len())
@@ -61,11 +62,9 @@ fn pairs(ranks: &[Rank], trips: &[Vec<Option<Trips>>], slack: u64) -> Vec<Pair> 
     });
     for pair in &mut pairs {
         pair.usual = usual[usize::from(pair.is_within_host)];
-        pair.flaw = match pair.times {
-            None => Some(Flaw::Dead),
-            Some(_) if pair.lost > 0 => Some(Flaw::Lossy),
-            Some(times) => (times.p10 > FACTOR * pair.usual + slack).then_some(Flaw::Slow),
-        };
+        let is_slow = pair.times.is_some_and(|times| times.p10 > FACTOR * pair.usual + slack);
+        pair.flaw =
+            pair.flaw.or((pair.lost > 0).then_some(Flaw::Lossy)).or(is_slow.then_some(Flaw::Slow));
     }
     pairs
 }
@@ -243,6 +242,14 @@ mod tests {
             if (a / 2 == 1) != (b / 2 == 1) { (40, 100) } else { GOOD }
         });
         assert_eq!(found, ["slow-node ranks 2, 3 (h1)"]);
+    }
+
+    #[test]
+    fn a_pair_that_works_in_one_direction_only_is_dead() {
+        let good = Trips { sent: 9, received: 9, round_trip_ns: Some(Spread::from_array([1; 6])) };
+        let trips = [vec![None, Some(good)], vec![Some(Trips::default()), None]];
+        let found = judge(&[Rank::default(), Rank::default()], &trips, false);
+        assert_eq!(found[0].code, "dead-link");
     }
 
     #[test]
