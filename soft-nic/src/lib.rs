@@ -40,8 +40,9 @@ pub use objects::{
     AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, PortHold,
     ProtectionDomain, QueuePair, Region, SharedReceiveQueue, Window,
 };
-pub use opening::{Settings, check_reach, describe_at, is_here};
+pub use opening::{Settings, check_reach, describe_with, is_here};
 pub use os::Generation;
+pub use os::xdp::Rings;
 pub use roce::faults::Faults;
 #[cfg(fuzzing)]
 pub use roce::fuzz;

@@ -5,6 +5,7 @@ use crate::nic::Nic;
 use crate::os::Interface;
 use crate::roce::faults::Faults;
 use crate::roce::packet::MOST_OVERHEAD;
+use crate::wire::bypass;
 use crate::wire::capture::Capture;
 use crate::wire::port::Route;
 use crate::wire::tap::Tap;
@@ -20,6 +21,8 @@ pub struct Settings {
     pub addr: Option<IpAddr>,
     /// Whether its traffic goes as packets even within this host. The faults and the capture need that.
     pub packets: bool,
+    /// Whether those to other hosts go through AF_XDP. That needs `addr` and `packets`.
+    pub xdp: bool,
     /// What happens to its packets.
     pub faults: Faults,
     /// The file that they are captured to.
@@ -32,13 +35,16 @@ pub(crate) struct Opening {
     pub(crate) addr: Option<IpAddr>,
     /// It has one exactly if it wants packets.
     pub(crate) tap: Option<Arc<Tap>>,
+    /// On the `xdp` link, whether the driver needs no copy.
+    pub(crate) is_zero_copy: Option<bool>,
 }
 
-/// Describes the soft NIC as it is with the address `addr`, whose GID then comes first.
-pub fn describe_at(addr: Option<IpAddr>) -> Result<DeviceInfo> {
+/// Describes the soft NIC as it is with `settings`. The GID of their address comes first.
+pub fn describe_with(settings: &Settings) -> Result<DeviceInfo> {
     let mut info = describe();
     let port = &mut info.ports[0];
-    let Some(addr) = addr.filter(|addr| !addr.is_unspecified() && !port.addresses.contains(addr))
+    let Some(addr) =
+        settings.addr.filter(|addr| !addr.is_unspecified() && !port.addresses.contains(addr))
     else {
         return Ok(info);
     };
@@ -58,7 +64,7 @@ pub fn describe_at(addr: Option<IpAddr>) -> Result<DeviceInfo> {
         .mtu()
         .map_err(|error| Error::system(OPEN, "reading the interface's MTU", error))?;
     let overhead = if addr.is_ipv4() { 20 } else { 40 } + 8 + MOST_OVERHEAD;
-    let fitting = (1..=port.mtu.code())
+    let fitting = (1..=if settings.xdp { bypass::MOST_MTU } else { port.mtu }.code())
         .rev()
         .filter_map(Mtu::from_code)
         .find(|mtu| mtu.bytes() as usize + overhead <= bytes);
@@ -81,13 +87,14 @@ pub fn is_here(address: IpAddr) -> bool {
 
 impl Opening {
     pub(crate) fn new(nic: &Nic, settings: &Settings) -> Result<Self> {
-        let info = describe_at(settings.addr)?;
+        let info = describe_with(settings)?;
+        let is_zero_copy = settings.xdp.then(|| nic.wire.bypass(nic, settings.addr)).transpose()?;
         let capture = settings.pcap.as_deref().map(Capture::open).transpose()?;
         let tap = settings.packets.then(|| Arc::new(Tap::new(&settings.faults, capture)));
         tap.iter().for_each(|tap| nic.wire.add_tap(tap));
         let addr =
             settings.addr.filter(|_| info.ports[0].gids.len() > nic.info.ports[0].gids.len());
-        Ok(Self { info, addr, tap })
+        Ok(Self { info, addr, tap, is_zero_copy })
     }
 
     #[inline]
@@ -137,7 +144,8 @@ impl Opening {
         if self.tap.as_ref().is_some_and(|tap| tap.captures()) {
             port.report_marks();
         }
-        Ok(Route::new(port, to, self.tap.clone()))
+        let route = Route::new(port, to, self.tap.clone());
+        route.check(operation).map(|()| route)
     }
 
     /// The addresses at which packets may come unannounced, and whether it can do without each:

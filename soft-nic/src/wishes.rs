@@ -17,6 +17,9 @@ pub enum Link {
     Local,
     /// RoCE v2 over UDP, also within this host.
     Udp,
+    /// As [`Udp`](Self::Udp), but past the kernel's network stack to other hosts, through AF_XDP. It
+    /// needs privilege, and an address on an Ethernet interface that it has to itself.
+    Xdp,
 }
 
 impl fmt::Display for Link {
@@ -24,6 +27,7 @@ impl fmt::Display for Link {
         f.pad(match self {
             Self::Local => "local",
             Self::Udp => "udp",
+            Self::Xdp => "xdp",
         })
     }
 }
@@ -32,14 +36,17 @@ impl FromStr for Link {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (kind, cause) = match text.trim().to_ascii_lowercase().as_str() {
-            "local" => return Ok(Self::Local),
-            "udp" => return Ok(Self::Udp),
-            "xdp" => (ErrorKind::Unsupported, "is not in this version"),
-            _ => (ErrorKind::InvalidInput, "is not a link"),
-        };
-        Err(Error::new(kind, "choose a link", format_args!("{text:?} {cause}"))
-            .with_remedy("use local or udp"))
+        match text.trim().to_ascii_lowercase().as_str() {
+            "local" => Ok(Self::Local),
+            "udp" => Ok(Self::Udp),
+            "xdp" => Ok(Self::Xdp),
+            _ => Err(Error::new(
+                ErrorKind::InvalidInput,
+                "choose a link",
+                format_args!("{text:?} is not a link"),
+            )
+            .with_remedy("use local, udp or xdp")),
+        }
     }
 }
 
@@ -66,8 +73,7 @@ impl Settings {
         fill(&mut addr, "FERROCE_ADDR", parse_address)?;
         fill(&mut link, "FERROCE_LINK", Link::from_str)?;
         wishes.fill()?;
-        let packets = link == Some(Link::Udp) || wishes.first().is_some();
-        Ok(Self { addr, packets, ..wishes.settings()? })
+        wishes.settings(addr, link)
     }
 }
 
@@ -111,8 +117,13 @@ impl Wishes {
         self.chances().iter().any(|(_, chance)| chance.is_some())
     }
 
+    /// The link that they need, where `asked` was asked for.
+    pub fn link(&self, asked: Option<Link>) -> Option<Link> {
+        if self.first().is_some() && asked != Some(Link::Xdp) { Some(Link::Udp) } else { asked }
+    }
+
     /// Checks them, and picks a seed if there is none.
-    pub fn settings(&self) -> Result<Settings> {
+    pub fn settings(&self, addr: Option<IpAddr>, link: Option<Link>) -> Result<Settings> {
         let invalid = |cause, remedy| {
             Err(Error::new(ErrorKind::InvalidInput, OPEN, cause).with_remedy(remedy))
         };
@@ -141,7 +152,14 @@ impl Wishes {
         let [loss, duplicate, reorder, corrupt] =
             self.chances().map(|(_, chance)| chance.unwrap_or(0.0));
         let faults = Faults { loss, duplicate, reorder, corrupt, delay, partition, seed };
-        Ok(Settings { faults, pcap: self.pcap.clone(), ..Settings::default() })
+        let link = self.link(link).unwrap_or(Link::Local);
+        Ok(Settings {
+            addr,
+            packets: link != Link::Local,
+            xdp: link == Link::Xdp,
+            faults,
+            pcap: self.pcap.clone(),
+        })
     }
 }
 

@@ -117,7 +117,10 @@ pub fn main(cases: Vec<Case>) -> ExitCode {
         return ExitCode::SUCCESS;
     }
 
-    let device = Device::open().unwrap();
+    // The rings of the xdp link are left to the sides.
+    let is_xdp = env::var("FERROCE_LINK").is_ok_and(|link| link == "xdp");
+    let device =
+        if is_xdp { Device::builder().link(Link::Udp) } else { Device::builder() }.open().unwrap();
     let is_local = device.link() == Some(Link::Local) && env::var(HOSTS).is_err();
     let has_peer = env::var(PEER).is_ok();
     let applies = |case: &Case, setup| {

@@ -11,7 +11,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::{env, thread};
 
-/// Puts the sides in two network namespaces, as in `left=192.0.2.1,right=192.0.2.2`.
+/// Puts the sides in two network namespaces, as in `left=192.0.2.1,right=192.0.2.2`. An address may
+/// be followed by a link, as in `192.0.2.1/xdp`.
 pub(crate) const HOSTS: &str = "FERROCE_TEST_HOSTS";
 /// Puts one side on the host where the suite waits at this address and TCP port.
 pub(crate) const PEER: &str = "FERROCE_TEST_PEER";
@@ -86,11 +87,14 @@ fn command_for(
         (Ok(hosts), _) => {
             let host = hosts.split(',').nth(side).and_then(|host| host.split_once('='));
             let (namespace, address) = host.expect("it names two namespaces, with their addresses");
+            let (address, link) = address.split_once('/').unwrap_or((address, "local"));
             command = Command::new("ip");
             command
                 .args(["netns", "exec", namespace])
                 .arg(env::current_exe()?)
                 .env("FERROCE_ADDR", address)
+                // Only one process of a host can have the rings.
+                .env("FERROCE_LINK", if is_b && one_host { "local" } else { link })
         }
         (_, Setup::Udp) => {
             command.env("FERROCE_LINK", "udp").env("FERROCE_ADDR", addresses[side].to_string())

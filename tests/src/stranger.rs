@@ -3,6 +3,7 @@
 use crate::{End, PATIENCE, Run, private_loopback};
 use ferroce::{Gid, GlobalRoute, Mtu, Psn, QpAttributes, QpNumber};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::time::Instant;
 
 const PORT: u16 = 4791;
@@ -25,7 +26,23 @@ impl Stranger {
 
     /// One that sends to `target`, over IPv4.
     pub fn new(target: (IpAddr, QpNumber)) -> Self {
-        let socket = UdpSocket::bind((private_loopback(), PORT)).unwrap();
+        Self::at((private_loopback(), PORT), target)
+    }
+
+    /// The same, from any address of this host. Its packets have the identification 0.
+    pub fn at(address: (IpAddr, u16), target: (IpAddr, QpNumber)) -> Self {
+        let (socket, whole) = (UdpSocket::bind(address).unwrap(), libc::IP_PMTUDISC_DO);
+        // SAFETY: the value has that size.
+        let set = unsafe {
+            libc::setsockopt(
+                socket.as_raw_fd(),
+                libc::IPPROTO_IP,
+                libc::IP_MTU_DISCOVER,
+                (&raw const whole).cast(),
+                4,
+            )
+        };
+        assert_eq!(set, 0);
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         Self { socket, target }
     }

@@ -37,7 +37,7 @@ pub(crate) struct DeviceFlags {
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct NetworkFlags {
-    /// The soft NIC's link: local, or udp for packets even within this host
+    /// The soft NIC's link: local; udp, for packets even within this host; or xdp, past the kernel
     #[arg(long)]
     link: Option<Link>,
     /// The local IP address

@@ -78,7 +78,7 @@ fn main() -> ExitCode {
                 .exit_code();
         }
     }
-    unreachable!("a role ends when it is killed")
+    ExitCode::SUCCESS
 }
 
 fn trial(name: &str, body: impl FnOnce() + Send + 'static) -> Trial {

@@ -57,6 +57,11 @@ impl Device {
         self.nic.wire.counts()
     }
 
+    /// On the `xdp` link, whether the interface's driver needs no copy.
+    pub fn is_zero_copy(&self) -> Option<bool> {
+        self.opening.is_zero_copy
+    }
+
     /// Lets none of its packets through, or all again. Says whether it was opened to have packets.
     pub fn set_partitioned(&self, is_cut: bool) -> bool {
         self.opening.tap.as_ref().inspect(|tap| tap.set_partitioned(is_cut)).is_some()

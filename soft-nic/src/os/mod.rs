@@ -1,20 +1,25 @@
 //! Every call to the operating system. A port replaces this module alone.
 
 mod fork;
+mod interface;
 mod memory;
 mod onlooker;
 mod process;
+mod routing;
 mod socket;
 mod udp;
 mod wake;
+pub(crate) mod xdp;
 
 pub use fork::Generation;
+pub(crate) use interface::{Ethernet, Interface};
 pub(crate) use memory::{GuardPage, MemoryFile, installed_memory, page_size, populate};
 pub(crate) use process::{
     Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,
 };
+pub(crate) use routing::{NextHop, Routing};
 pub(crate) use socket::{Descriptors, Socket, SocketSet, user};
-pub(crate) use udp::{DATAGRAM_BYTES, Datagrams, HOP_LIMIT, Interface, Marks, SEGMENTS, UdpSocket};
+pub(crate) use udp::{DATAGRAM_BYTES, Datagrams, HOP_LIMIT, Marks, SEGMENTS, UdpSocket};
 pub(crate) use wake::{Bell, await_any, futex_wait, futex_wake};
 
 /// Unpredictable bits, for keys and names.

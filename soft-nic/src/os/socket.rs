@@ -34,7 +34,8 @@ fn address(name: &str) -> io::Result<UnixAddr> {
 }
 
 impl Socket {
-    fn own(fd: RawFd) -> Self {
+    /// Takes any descriptor that a forked child must not keep.
+    pub(super) fn own(fd: RawFd) -> Self {
         let generation = Generation::current();
         close_in_children(fd, true);
         Self { fd, generation }

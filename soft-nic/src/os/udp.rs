@@ -1,14 +1,15 @@
-//! UDP sockets as RoCE v2 needs them, and the interfaces under them. No call blocks.
+//! UDP sockets as RoCE v2 needs them. No call blocks.
 //!
 //! A socket that is bound to one address, is not connected and forbids fragments numbers the IPv4
 //! packets of each call from 0. The ICRC depends on that.
 
+use super::Interface;
 use super::socket::Socket;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int};
 use nix::errno::Errno;
-use nix::net::if_::{InterfaceFlags, if_nametoindex};
+use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{self, AddressFamily, SockType, SockaddrLike, SockaddrStorage, sockopt};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::{io, mem, ptr};
 
@@ -20,53 +21,6 @@ pub(crate) const SEGMENTS: usize = 64;
 pub(crate) const HOP_LIMIT: u8 = 64;
 /// What is asked for. The kernel gives at most twice `net.core.rmem_max`.
 const BUFFER_BYTES: c_int = 4 << 20;
-
-/// An address of this host.
-#[derive(Clone, Debug)]
-pub(crate) struct Interface {
-    pub(crate) address: IpAddr,
-    pub(crate) name: String,
-    pub(crate) is_up: bool,
-}
-
-impl Interface {
-    pub(crate) fn all() -> Vec<Self> {
-        let convert = |entry: nix::ifaddrs::InterfaceAddress| {
-            let address = entry.address?;
-            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
-            Some(Self {
-                address: v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))?,
-                // A label such as `eth0:1` is not an interface of its own.
-                name: entry.interface_name.split(':').next()?.to_owned(),
-                is_up: entry.flags.contains(InterfaceFlags::IFF_UP),
-            })
-        };
-        nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(convert).collect()
-    }
-
-    pub(crate) fn with(address: IpAddr) -> Option<Self> {
-        // All of 127.0.0.0/8 is loopback's, though it lists one address.
-        let is_v4_loopback = address.is_ipv4() && address.is_loopback();
-        let listed = if is_v4_loopback { Ipv4Addr::LOCALHOST.into() } else { address };
-        Some(Self { address, ..Self::all().into_iter().find(|one| one.address == listed)? })
-    }
-
-    pub(crate) fn mtu(&self) -> io::Result<usize> {
-        let socket = Socket::of(AddressFamily::Inet, SockType::Datagram)?;
-        // SAFETY: `ifreq` is plain bytes, and the call fills in the member that is read.
-        unsafe {
-            let mut request: libc::ifreq = mem::zeroed();
-            let name = request.ifr_name.iter_mut().zip(self.name.bytes().take(libc::IFNAMSIZ - 1));
-            name.for_each(|(to, from)| *to = from as _);
-            Errno::result(libc::ioctl(
-                socket.as_fd().as_raw_fd(),
-                libc::SIOCGIFMTU as _,
-                &mut request,
-            ))?;
-            Ok(request.ifr_ifru.ifru_mtu as usize)
-        }
-    }
-}
 
 /// The fields of the IP header that a sender may choose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

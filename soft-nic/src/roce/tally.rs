@@ -21,6 +21,9 @@ counts! {
     Forwarded = "packets_forwarded",
     /// The kernel would not take it.
     NotSent = "packets_not_sent",
+    /// Those of the sent and the received that have gone through AF_XDP rings.
+    SentByXdp = "xdp_sent",
+    ReceivedByXdp = "xdp_received",
     Probes = "probes",
     Timeouts = "timeouts",
     SequenceNaksReceived = "sequence_naks_received",

@@ -5,7 +5,7 @@ use super::manager::{self, Owner};
 use super::outbound::Batch;
 use super::port::Port;
 use super::tap::Tap;
-use super::{Source, endpoint};
+use super::{Source, endpoint, frame};
 use crate::completion::Driver;
 use crate::limits::{index_of, slot_of};
 use crate::nic::Nic;
@@ -21,18 +21,25 @@ use std::iter::Peekable;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// Beside rings, a poller spares itself the system call for sockets that are silent: it reads them
+/// only this often, or for so long after they had something.
+const SOCKET_PAUSE: Duration = Duration::from_micros(50);
+const SOCKET_AFTERGLOW: Duration = Duration::from_millis(2);
 
 /// What the IP and UDP headers say of a packet.
 #[derive(Clone, Copy)]
 pub(crate) struct Arrival {
     pub(crate) envelope: Envelope,
     pub(super) marks: Marks,
+    /// Its IPv4 ID, if the link shows that.
+    pub(super) id: Option<u16>,
 }
 
 impl Arrival {
     pub(super) fn new(from: SocketAddr, to: IpAddr, marks: Marks) -> Self {
-        Self { envelope: Envelope { from: from.ip(), from_port: from.port(), to }, marks }
+        Self { envelope: Envelope { from: from.ip(), from_port: from.port(), to }, marks, id: None }
     }
 }
 
@@ -61,35 +68,76 @@ pub(super) struct Reception {
     by: Driver,
     /// How many reads in a row have found small datagrams.
     streak: u32,
+    /// When the sockets were last read, and last had something. It is kept only beside rings.
+    sockets_read: [Instant; 2],
 }
 
 impl Default for Reception {
     fn default() -> Self {
         let (sources, icrc, answers, current, has_had, busy, strays) = Default::default();
         let (datagrams, by) = (Some(Box::new(Datagrams::new())), Driver::Program);
-        Self { sources, datagrams, icrc, answers, current, has_had, busy, strays, by, streak: 0 }
+        Self {
+            sources,
+            datagrams,
+            icrc,
+            answers,
+            current,
+            has_had,
+            busy,
+            strays,
+            by,
+            streak: 0,
+            sockets_read: [Instant::now(); 2],
+        }
     }
 }
 
 impl Reception {
-    /// Reads each socket once, and says how many datagrams that gave.
+    /// Reads each source once, and says how many frames and datagrams that gave.
     #[inline]
     pub(super) fn pump(&mut self, nic: &Nic, by: Driver) -> usize {
         let Some(mut datagrams) = self.datagrams.take() else { return 0 };
-        let (sources, mut found) = (std::mem::take(&mut self.sources), 0);
+        let (sources, mut frames, mut found) = (std::mem::take(&mut self.sources), None, 0);
         self.by = by;
         for source in &sources {
-            // A lone packet should not wait for a look at the next, nor a large one leave the cache.
-            let count = source.socket().receive(&mut datagrams, self.streak > 1);
-            (0..count).for_each(|index| self.take_datagram(nic, source, &mut datagrams, index));
-            found += count;
+            let Some(rings) = source.rings() else { continue };
+            *frames.get_or_insert(0) +=
+                rings.receive(|frame| self.take_frame(nic, &source.port, frame));
         }
-        self.streak = if found > 0 { self.streak.saturating_add(1) } else { 0 };
+        let now = frames.filter(|_| by == Driver::Program).map(|_| Instant::now());
+        let [last_read, last_found] = self.sockets_read;
+        if now
+            .is_none_or(|now| now > last_read + SOCKET_PAUSE || now < last_found + SOCKET_AFTERGLOW)
+        {
+            for source in &sources {
+                // A lone packet should not wait for a look at the next, nor a large one leave the cache.
+                let count = source.socket().receive(&mut datagrams, self.streak > 1);
+                (0..count).for_each(|index| self.take_datagram(nic, source, &mut datagrams, index));
+                found += count;
+            }
+            self.streak = if found > 0 { self.streak.saturating_add(1) } else { 0 };
+            if let Some(now) = now {
+                self.sockets_read = [now, if found > 0 { now } else { last_found }];
+            }
+        }
         (self.datagrams, self.sources) = (Some(datagrams), sources);
+        found += frames.unwrap_or(0);
         if found + self.busy.len() + self.strays.len() > 0 {
             self.finish(nic, by);
         }
         found
+    }
+
+    #[inline]
+    fn take_frame(&mut self, nic: &Nic, port: &Arc<Port>, frame: &mut [u8]) {
+        count_received(nic, Count::Received, 1);
+        count_received(nic, Count::ReceivedByXdp, 1);
+        match frame::read(frame, port.address()) {
+            Some((arrival, packet)) => {
+                self.route(nic, port, &arrival, (arrival.id.unwrap_or(0), false), packet)
+            }
+            None => nic.wire.add(Count::Malformed, 1),
+        }
     }
 
     fn take_datagram(
@@ -104,9 +152,7 @@ impl Reception {
         let arrival = Arrival::new(datagram.from, to, datagram.marks);
         let (is_large, packets) =
             (datagram.bytes.len() > 16 << 10, datagram.bytes.chunks_mut(datagram.segment));
-        // Only the holder of the lock adds to this one.
-        let received = &nic.control.packets[Count::Received as usize];
-        received.store(received.load(Relaxed) + packets.len().max(1) as u64, Relaxed);
+        count_received(nic, Count::Received, packets.len().max(1));
         if packets.len() == 0 {
             nic.wire.add(Count::Malformed, 1);
         }
@@ -398,6 +444,13 @@ impl Reception {
     }
 }
 
+/// Only the holder of the reception's lock adds to these counts.
+#[inline]
+fn count_received(nic: &Nic, what: Count, amount: usize) {
+    let count = &nic.control.packets[what as usize];
+    count.store(count.load(Relaxed) + amount as u64, Relaxed);
+}
+
 /// Passes a packet on to the process in `slot`, and says whether there is one.
 fn forward(nic: &Nic, port: &Port, slot: u16, arrival: &Arrival, packet: &[u8]) -> bool {
     let is_there = slot != nic.this.identity.slot
@@ -415,7 +468,9 @@ fn check<'a>(
     guess: u16,
     packet: &'a mut [u8],
 ) -> Result<Packet<'a>, Count> {
-    let id = icrc.check(&arrival.envelope, guess, packet);
+    let id = icrc
+        .check(&arrival.envelope, guess, packet)
+        .filter(|id| arrival.id.is_none_or(|known| known == *id));
     if let Some(capture) = tap.and_then(|tap| tap.capture.as_ref()) {
         capture.record(false, arrival, id.unwrap_or(0), packet);
     }

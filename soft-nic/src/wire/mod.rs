@@ -3,6 +3,7 @@
 //! | module | job |
 //! | --- | --- |
 //! | `port`, `group`, `steering` | The UDP port, and sharing it between processes |
+//! | `bypass`, `frame` | AF_XDP rings in its place, and the headers that they need |
 //! | `outbound`, `inbound` | Sends packets in batches; takes each that comes to its owner |
 //! | `endpoint` | What a queue pair does with one |
 //! | `manager`, `scout` | The connection manager's exchanges, and peers that are gone |
@@ -11,8 +12,10 @@
 //!
 //! The reception's lock is taken before any other.
 
+pub(crate) mod bypass;
 pub(crate) mod capture;
 pub(crate) mod endpoint;
+mod frame;
 mod group;
 pub(crate) mod inbound;
 pub(crate) mod manager;
@@ -26,6 +29,7 @@ pub(crate) mod watch;
 use crate::completion::Driver;
 use crate::nic::Nic;
 use crate::nic::peer::Peer;
+use crate::os::xdp::Rings;
 use crate::os::{self, UdpSocket};
 use crate::queue_pair::Qp;
 use crate::roce::PORT;
@@ -33,7 +37,8 @@ use crate::roce::tally::Count;
 use crate::shared::layout::port_bit;
 use crate::shared::sleep::Urgency;
 use crate::spin_lock::SpinLock;
-use ferroce_driver::Result;
+use bypass::Bypass;
+use ferroce_driver::{OPEN, Result};
 use inbound::Reception;
 use manager::Manager;
 use outbound::Batch;
@@ -65,6 +70,11 @@ struct Membership {
 }
 
 impl Source {
+    #[inline]
+    fn rings(&self) -> Option<&Rings> {
+        self.port.bypass.get().filter(|_| self.multicast.is_none()).map(|bypass| &bypass.rings)
+    }
+
     fn socket(&self) -> &UdpSocket {
         self.multicast.as_ref().map_or(&self.port.udp, |membership| &membership.socket)
     }
@@ -75,6 +85,7 @@ pub(crate) struct Wire {
     is_open: AtomicBool,
     /// A port stays open for as long as the device.
     sources: Mutex<Vec<Source>>,
+    opening_rings: Mutex<()>,
     reception: SpinLock<Option<Box<Reception>>>,
     /// The threads that wait for that lock. Pollers would otherwise never let go of it.
     waiting: AtomicU32,
@@ -95,6 +106,7 @@ impl Wire {
             this,
             is_open: false.into(),
             sources: Mutex::default(),
+            opening_rings: Mutex::default(),
             reception: SpinLock::default(),
             waiting: 0.into(),
             batches: SpinLock::default(),
@@ -214,6 +226,20 @@ impl Wire {
         }
         self.this.control().ports_open.fetch_or(port_bit(address), Release);
         Ok(port)
+    }
+
+    /// Has the port on `address` bypass the kernel from now on, and says whether with no copy.
+    pub(crate) fn bypass(&self, nic: &Nic, address: Option<IpAddr>) -> Result<bool> {
+        let _alone = self.opening_rings.lock().unwrap();
+        let port = address.and_then(|address| self.open_port(address));
+        if let Some(bypass) = port.as_ref().and_then(|port| port.bypass.get()) {
+            return Ok(bypass.rings.is_zero_copy());
+        }
+        let bypass = Bypass::open(address)?;
+        let port = self.port(nic, OPEN, address.expect("the rings have one"))?;
+        let is_zero_copy = port.bypass.get_or_init(|| bypass).rings.is_zero_copy();
+        self.publish(&self.sources.lock().unwrap());
+        Ok(is_zero_copy)
     }
 
     /// The port on `address`, if it is open.

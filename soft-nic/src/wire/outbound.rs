@@ -1,7 +1,6 @@
 //! Gathers packets of one length for one process, and sends them with one system call.
 
 use super::Wire;
-use super::inbound::Arrival;
 use super::port::Route;
 use crate::limits::slot_of;
 use crate::os::DATAGRAM_BYTES;
@@ -57,6 +56,15 @@ fn send(wire: &Wire, route: &Route, bytes: &[u8], segment: usize, packets: usize
     if packets == 0 {
         return;
     }
+    let bypass = route.port.bypass.get();
+    if let Some(sent) = bypass.and_then(|bypass| bypass.send(route, bytes, segment, packets)) {
+        wire.add(Count::Sent, sent);
+        wire.add(Count::SentByXdp, sent);
+        if sent < packets {
+            wire.add(Count::NotSent, packets - sent);
+        }
+        return;
+    }
     match route.port.udp.send(&route.name, route.marks, bytes, segment) {
         Ok(()) => wire.add(Count::Sent, packets),
         Err(error) => {
@@ -81,7 +89,7 @@ pub(super) fn send_late(wire: &Wire, route: &Route, packet: &mut [u8]) {
 
 fn record(route: &Route, id: u16, packet: &[u8]) {
     let Some(capture) = route.tap.as_ref().and_then(|tap| tap.capture.as_ref()) else { return };
-    capture.record(true, &Arrival { envelope: route.envelope, marks: route.marks }, id, packet);
+    capture.record(true, &route.departure(), id, packet);
 }
 
 pub(crate) struct Outlet<'a> {

@@ -1,5 +1,6 @@
 //! UDP port 4791 on one address, and the way from it to a peer.
 
+use super::bypass::{Bypass, KnownHop};
 use super::group::{Group, Sockets};
 use super::tap::Tap;
 use crate::nic::out_of_resources;
@@ -11,7 +12,7 @@ use nix::sys::socket::SockaddrStorage;
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) struct Port {
     pub(super) interface: Interface,
@@ -19,6 +20,7 @@ pub(crate) struct Port {
     pub(super) udp: UdpSocket,
     pub(super) set: SocketSet,
     pub(super) group: Mutex<Group>,
+    pub(super) bypass: OnceLock<Bypass>,
     buffer_bytes: usize,
     /// The most packets in one call. It is 1 if the interface cannot cut them apart.
     pub(super) segments: AtomicUsize,
@@ -65,7 +67,15 @@ impl Port {
             let group = Group::new(address, slot, &set)?.into();
             let udp = UdpSocket::shared(&interface, PORT)?;
             let buffer_bytes = udp.buffer_bytes()?;
-            Ok(Self { interface, udp, set, group, buffer_bytes, segments: SEGMENTS.into() })
+            Ok(Self {
+                interface,
+                udp,
+                set,
+                group,
+                bypass: OnceLock::new(),
+                buffer_bytes,
+                segments: SEGMENTS.into(),
+            })
         };
         open().map_err(|error| cannot_bind(operation, address, error))
     }
@@ -97,6 +107,7 @@ pub(crate) struct Route {
     pub(super) name: SockaddrStorage,
     pub(super) marks: Marks,
     pub(super) tap: Option<Arc<Tap>>,
+    pub(super) hop: KnownHop,
 }
 
 impl Route {
@@ -105,6 +116,18 @@ impl Route {
         // Programs that are written for one subnet leave the hop limit at 0.
         let hop_limit = if to.hop_limit == 0 { HOP_LIMIT } else { to.hop_limit };
         let marks = Marks { traffic_class: to.traffic_class, hop_limit };
-        Arc::new(Self { name: port.udp.name(envelope.to, PORT), port, envelope, marks, tap })
+        Arc::new(Self {
+            name: port.udp.name(envelope.to, PORT),
+            port,
+            envelope,
+            marks,
+            tap,
+            hop: KnownHop::default(),
+        })
+    }
+
+    /// Refuses it if its port's link cannot take it.
+    pub(crate) fn check(&self, operation: &'static str) -> Result<()> {
+        self.port.bypass.get().map_or(Ok(()), |bypass| bypass.check(operation, self))
     }
 }

@@ -8,6 +8,7 @@ use super::Source;
 use crate::completion::Driver;
 use crate::nic::Nic;
 use crate::os::Descriptors;
+use crate::os::xdp::Rings;
 use crate::shared::layout::LOOPBACKS;
 use crate::shared::sleep::Urgency;
 use std::os::fd::AsFd;
@@ -140,7 +141,11 @@ impl Watch {
     pub(crate) fn descriptors(&self) -> [Descriptors<'_>; 2] {
         let ports = self.sources.iter().filter(|source| source.multicast.is_none());
         let watched = self.sources.iter().filter(|_| self.watching);
-        [ports.map(|s| s.port.set.as_fd()).collect(), watched.map(|s| s.socket().as_fd()).collect()]
+        let rings = watched.clone().flat_map(Source::rings).flat_map(Rings::descriptors);
+        [
+            ports.map(|s| s.port.set.as_fd()).collect(),
+            watched.map(|s| s.socket().as_fd()).chain(rings).collect(),
+        ]
     }
 
     /// Reads packets for as long as they keep coming, up to a turn's worth, and says whether more

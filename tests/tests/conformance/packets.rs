@@ -1,7 +1,7 @@
 //! The rules of the wire, against a peer that makes its packets by hand. Side B only keeps step.
 
 use ferroce::raw::Opcode;
-use ferroce::{Event, QpNumber, QpState, Status};
+use ferroce::{Event, Link, QpNumber, QpState, Status};
 use ferroce_tests::Need::Packets;
 use ferroce_tests::stranger::{Packet, Stranger};
 use ferroce_tests::{End, PATIENCE, Run, cases};
@@ -19,6 +19,8 @@ cases! {
     s38_a_request_that_is_cut_wrongly_is_invalid: Packets;
     s38_a_response_of_the_wrong_length_or_kind_fails_the_read: Packets;
     s39_the_icrc_covers_all_but_the_variant_byte: Packets;
+    s39_a_link_that_sees_the_identification_checks_it: Packets;
+    packets_go_by_the_link_that_was_asked_for: Packets;
     a_bad_packet_is_dropped_and_counted_by_its_cause: Packets;
 }
 
@@ -264,6 +266,36 @@ fn s39_the_icrc_covers_all_but_the_variant_byte(run: &Run) {
         }
         end.memory.holds(0, &[3; 3]);
     });
+}
+
+fn s39_a_link_that_sees_the_identification_checks_it(run: &Run) {
+    let (end, address) = (run.connected(), run.device.addr().unwrap());
+    let (theirs, number) = run.swap((address, end.qp.number().0));
+    run.b(|| {
+        let peer = Stranger::at((address, 0), (theirs, QpNumber(number)));
+        let answer = peer.bytes(&Packet(ACKNOWLEDGE, PSN, vec![0x62, 0, 0, 0]));
+        [0, 1, 0xbe4a].into_iter().for_each(|id| peer.send_bytes(&peer.seal(&answer, id)));
+    });
+    run.a(|| {
+        let wrong = if run.device.link() == Some(Link::Xdp) { 2 } else { 0 };
+        await_count(run, "dropped_bad_icrc", wrong);
+        await_count(run, "dropped_stale", 3 - wrong);
+    });
+}
+
+fn packets_go_by_the_link_that_was_asked_for(run: &Run) {
+    let mut end = run.connected();
+    let mut read = || _ = end.finish(end.work(Opcode::READ, 0..0));
+    // The kernel sends the first, while it looks for the neighbour.
+    run.a(&mut read);
+    let before = run.device.counters();
+    run.a(|| (0..20).for_each(|_| read()));
+    let (after, is_xdp) = (run.device.counters(), run.device.link() == Some(Link::Xdp));
+    for [all, by_rings] in [["packets_sent", "xdp_sent"], ["packets_received", "xdp_received"]] {
+        // A packet is counted once it has left, which the other side may learn sooner.
+        let [all, by_rings] = [all, by_rings].map(|name| after[name] - before[name]);
+        assert!(all >= 19 && if is_xdp { by_rings >= 19 } else { by_rings == 0 }, "{after:?}");
+    }
 }
 
 fn a_bad_packet_is_dropped_and_counted_by_its_cause(run: &Run) {

@@ -1,7 +1,7 @@
 //! The side channel between client and server: lines of JSON over a socket.
 
 use anyhow::{Context, Result, anyhow, bail};
-use ferroce::{Device, DeviceBuilder};
+use ferroce::{Device, DeviceBuilder, Link};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -124,4 +124,14 @@ pub fn facing(settings: &DeviceBuilder, device: Device, stream: &TcpStream) -> R
         return Ok(device);
     }
     Ok(settings.clone().device(&device.info().name).addr(ours).open()?)
+}
+
+/// Refuses a device on which a second process of this host cannot be the other side.
+pub fn check_second_process(device: &Device) -> Result<()> {
+    if device.link() == Some(Link::Xdp) {
+        bail!(
+            "the xdp link is for the way to another host: name one, and run this with --server there"
+        );
+    }
+    Ok(())
 }

@@ -54,6 +54,7 @@ pub(crate) fn run(options: &Options, job: Job) -> Result<()> {
                 )
             }
             None => {
+                channel::check_second_process(&device)?;
                 let (ours, theirs) = UnixStream::pair()?;
                 let mut second = Command::new(std::env::current_exe()?)
                     .args(std::env::args_os().skip(1))

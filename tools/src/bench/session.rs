@@ -112,7 +112,9 @@ pub(super) fn measure(
     };
     let messages_per_second = arrived as f64 / elapsed.as_secs_f64();
     let flaw = ours.flaw.or(theirs.flaw.map(|flaw| flaw.escape_debug().to_string()));
-    let link = device.link().map(|link| if packets() == packets_before { link } else { Link::Udp });
+    let link = device.link().map(|link| {
+        if link != Link::Local || packets() == packets_before { link } else { Link::Udp }
+    });
     let report = Report {
         test: plan.test.to_string(),
         device: device.info().name.clone(),

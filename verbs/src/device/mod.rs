@@ -61,13 +61,12 @@ impl Device {
             return Err(Error::new(ErrorKind::Unsupported, OPEN, cause)
                 .with_remedy("leave one of them out"));
         }
-        let (addr, packets) = (settings.addr, settings.link == Some(Link::Udp));
-        let for_soft = soft::Settings { addr, packets, ..settings.faults.settings()? };
-        let (soft_info, foreign_addr) = match is_wanted(soft::NAME).then(|| soft::describe_at(addr))
-        {
-            Some(Err(error)) => (Some(soft::describe()), Some(error)),
-            other => (other.transpose()?, None),
-        };
+        let for_soft = settings.faults.settings(settings.addr, settings.link)?;
+        let (soft_info, foreign_addr) =
+            match is_wanted(soft::NAME).then(|| soft::describe_with(&for_soft)) {
+                Some(Err(error)) => (Some(soft::describe()), Some(error)),
+                other => (other.transpose()?, None),
+            };
         let candidates: Vec<_> = adapters.iter().map(Adapter::info).chain(&soft_info).collect();
         if let (Some(name), true) = (name, candidates.is_empty()) {
             return Err(unusable.pop().map(|(_, error)| error).unwrap_or_else(|| {
@@ -92,6 +91,15 @@ impl Device {
             _ if names.is_empty() => "this host has no RDMA adapter".to_owned(),
             _ => "no adapter can be used".to_owned(),
         };
+        if let Backend::Soft(soft) = &backend
+            && let Some(is_zero_copy) = soft.is_zero_copy()
+        {
+            reason += if is_zero_copy {
+                ". AF_XDP is in zero-copy mode"
+            } else {
+                ". AF_XDP is in copy mode"
+            };
+        }
         if settings.faults.has_chances() {
             reason += &format!(". The seed of its faults is {}", for_soft.faults.seed);
         }
@@ -163,7 +171,7 @@ impl Device {
     /// Lets none of its packets through, or all again.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) unless its link is [`Link::Udp`].
+    /// [`Unsupported`](ErrorKind::Unsupported) if its link is [`Link::Local`], or it is an adapter.
     pub fn set_partitioned(&self, partitioned: bool) -> Result<()> {
         match self.backend() {
             Backend::Soft(device) if device.set_partitioned(partitioned) => Ok(()),

@@ -78,7 +78,7 @@ impl DeviceBuilder {
         fill(&mut self.service_level, "FERROCE_SERVICE_LEVEL", parse_number)?;
         fill(&mut self.traffic_class, "FERROCE_TRAFFIC_CLASS", parse_number)?;
         self.faults.fill()?;
-        self.link = self.faults.first().map(|_| Link::Udp).or(self.link);
+        self.link = self.faults.link(self.link);
         check_limit(OPEN, "service_level", self.service_level.unwrap_or(0), 15)?;
         self.addr = self.addr.map(|addr| addr.to_canonical());
         Device::new(self)

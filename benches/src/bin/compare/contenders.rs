@@ -1,12 +1,13 @@
 //! Runs one contender once, on CPUs 0 and 1, and reads its figure.
 
+use crate::{floors, hosts};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::thread;
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
+use std::{fs, thread};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Unit {
@@ -16,6 +17,7 @@ pub(crate) enum Unit {
     Rate,
     /// Bytes a second.
     Bandwidth,
+    Bytes,
 }
 
 impl Unit {
@@ -26,6 +28,7 @@ impl Unit {
             Self::Latency => format!("{figure:.0} ns"),
             Self::Rate => format!("{:.2} M/s", figure / 1e6),
             Self::Bandwidth => format!("{:.2} GB/s", figure / 1e9),
+            Self::Bytes => format!("{:.1} KiB", figure / 1024.0),
         }
     }
 }
@@ -38,6 +41,14 @@ pub(crate) enum Contender {
     Sandboxed(&'static str),
     /// The same, while `ferroce top` takes ten samples a second.
     Watched(&'static str),
+    /// A link, and the arguments for a run on it between two hosts.
+    Across(&'static str, &'static str),
+    /// The arguments of `time_scale`.
+    Scale(&'static str),
+    /// The size of the messages of libfabric's `fi_pingpong`, over shared memory.
+    Libfabric(&'static str),
+    /// A size.
+    Memcpy(usize),
     /// The arguments of `ucx_perftest`.
     Ucx(&'static str),
     /// The same, over TCP on loopback.
@@ -70,6 +81,12 @@ impl Contender {
                 top.kill().and_then(|()| top.wait())?;
                 figure
             }
+            Self::Across(link, arguments) => across(link, arguments, unit),
+            Self::Scale(arguments) => {
+                each_time(&mut Command::new(beside("time_scale")?), arguments, Unit::Latency)
+            }
+            Self::Libfabric(bytes) => libfabric(bytes),
+            Self::Memcpy(bytes) => Ok(floors::memcpy(bytes)),
             Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
             Self::Perftest(arguments) => perftest(arguments),
@@ -109,14 +126,56 @@ fn each_time(command: &mut Command, arguments: &str, unit: Unit) -> Result<f64> 
 
 fn ferroce(arguments: &str, unit: Unit) -> Result<f64> {
     let mut command = Command::new(beside("ferroce")?);
-    command.args("bench --json --cpus 0,1 -D 0.3".split(' ').chain(arguments.split(' ')));
+    command.args("bench --json --cpus 0,1".split(' ').chain(arguments.split(' ')));
+    command.args((!arguments.contains("-D")).then_some("-D0.3"));
     let report: Value = serde_json::from_str(&output(&mut command)?)?;
     let field = match unit {
         Unit::Latency => &report["latency_ns"]["mean"],
         Unit::Rate => &report["messages_per_second"],
-        Unit::Bandwidth => &report["bytes_per_second"],
+        Unit::Bandwidth | Unit::Bytes => &report["bytes_per_second"],
     };
     field.as_f64().context("the report lacks the figure")
+}
+
+/// Waits for a server, which is ended if its client has failed.
+fn finish<T>(mut server: Child, client: Result<T>) -> Result<T> {
+    if client.is_err() {
+        server.kill()?;
+    }
+    server.wait()?;
+    client
+}
+
+fn across(link: &str, arguments: &str, unit: Unit) -> Result<f64> {
+    let mut server = Command::new(beside("ferroce")?);
+    server.args("bench --server --cpus 0,1 --addr 192.0.2.2 --link".split(' ')).arg(link);
+    let mut server = hosts::on(1, || server.stderr(Stdio::piped()).spawn())?;
+    // Its first line says that it listens.
+    let mut says = BufReader::new(server.stderr.take().context("no pipe")?);
+    says.read_line(&mut String::new())?;
+    let arguments = format!("{arguments} --link {link} --addr 192.0.2.1 192.0.2.2");
+    finish(server, hosts::on(0, || ferroce(&arguments, unit)))
+}
+
+/// Bytes a second, in one direction at a time.
+fn libfabric(bytes: &str) -> Result<f64> {
+    let command = |cpu| {
+        let mut command = Command::new("taskset");
+        command
+            .args(["-c", cpu])
+            .args("fi_pingpong -p shm -e rdm -I 2000 -S".split(' '))
+            .arg(bytes);
+        command
+    };
+    let server = command("1").stdout(Stdio::null()).spawn()?;
+    // It does not say when it listens.
+    let is_listening = || {
+        fs::read_to_string("/proc/net/tcp").is_ok_and(|all| all.contains(":B9E8 00000000:0000 0A"))
+    };
+    (0..500).take_while(|_| !is_listening()).for_each(|_| thread::sleep(Duration::from_millis(10)));
+    let table = finish(server, output(command("0").arg("127.0.0.1")))?;
+    let figure = table.lines().nth(1).and_then(|line| line.split_whitespace().nth(5));
+    Ok(figure.with_context(|| format!("no MB/sec in {table:?}"))?.parse::<f64>()? * 1e6)
 }
 
 fn ucx(transports: &str, arguments: &str, unit: Unit) -> Result<f64> {
@@ -133,18 +192,12 @@ fn ucx(transports: &str, arguments: &str, unit: Unit) -> Result<f64> {
     // Its first line says that it listens.
     let mut says = BufReader::new(server.stdout.take().context("no pipe")?);
     says.read_line(&mut String::new())?;
-    let table = output(perftest("0").arg("127.0.0.1"));
-    if table.is_err() {
-        server.kill()?;
-    }
-    server.wait()?;
-
-    let table = table?;
+    let table = finish(server, output(perftest("0").arg("127.0.0.1")))?;
     let [values, names] = [0, 1].map(|back| table.lines().nth_back(back).unwrap_or_default());
     let (column, scale) = match unit {
         Unit::Latency => ("overall_lat", 1e3),
         Unit::Rate => ("overall_mr", 1.0),
-        Unit::Bandwidth => ("overall_bw", f64::from(1 << 20)),
+        Unit::Bandwidth | Unit::Bytes => ("overall_bw", f64::from(1 << 20)),
     };
     let found = names.split(',').zip(values.split(',')).find(|(name, _)| *name == column);
     Ok(found.with_context(|| format!("no {column} in {table:?}"))?.1.trim().parse::<f64>()? * scale)
@@ -164,13 +217,7 @@ fn perftest(arguments: &str) -> Result<f64> {
     let mut says = BufReader::new(server.stdout.take().context("no pipe")?).lines();
     says.find(|line| line.as_ref().is_ok_and(|line| line.contains("Waiting")));
     thread::sleep(Duration::from_millis(50));
-    let table = output(command("0").arg("127.0.0.1"));
-    if table.is_err() {
-        server.kill()?;
-    }
-    server.wait()?;
-
-    let table = table?;
+    let table = finish(server, output(command("0").arg("127.0.0.1")))?;
     let values = table.lines().skip_while(|line| !line.contains("t_avg")).nth(1);
     let mean = values.and_then(|line| line.split_whitespace().nth(5));
     Ok(mean.with_context(|| format!("no t_avg in {table:?}"))?.parse::<f64>()? * 1e3)

@@ -1,7 +1,9 @@
 //! What the machine can do with no protocol at all.
 
+use crate::hosts::{self, ADDRESSES};
 use crossbeam_utils::CachePadded;
 use ferroce_benches::{NAP, WAKES, median, monotonic_ns, pin, time, with_warm_up};
+use ferroce_soft_nic::Rings;
 use memmap2::{MmapMut, MmapRaw};
 use nix::sys::eventfd::EventFd;
 use nix::sys::socket::{setsockopt, sockopt};
@@ -46,10 +48,10 @@ pub(crate) fn cache_line() -> f64 {
 }
 
 /// Bytes a second.
-pub(crate) fn memcpy() -> f64 {
-    let (from, mut to) = (pages(MESSAGE), pages(MESSAGE));
+pub(crate) fn memcpy(bytes: usize) -> f64 {
+    let (from, mut to) = (pages(bytes), pages(bytes));
     let copy = |_| black_box(&mut to[..]).copy_from_slice(black_box(&from[..]));
-    MESSAGE as f64 / pinned(|| time(12_000, copy), || ())
+    bytes as f64 / pinned(|| time(((2 << 30) / bytes).clamp(10, 2_000_000), copy), || ())
 }
 
 /// Bytes a second. The kernel takes the same way into this process as into another.
@@ -135,6 +137,60 @@ pub(crate) fn udp_bulk() -> f64 {
         taken.store(batch + 1, Release);
     };
     BATCH as f64 / pinned(|| time(BATCHES, send), || (0..with_warm_up(BATCHES)).for_each(receive))
+}
+
+/// AF_XDP rings on both hosts, each with a frame for the other: the size of an 8 B send's, and only
+/// as right as the XDP program needs.
+fn rings() -> [(Rings, [u8; 66]); 2] {
+    [0, 1].map(|host| {
+        let mut frame = [0; 66];
+        frame[..24].copy_from_slice(
+            b"\xff\xff\xff\xff\xff\xff\x02\0\0\0\0\0\x08\0\x45\0\0\x34\0\0\x40\0\x40\x11",
+        );
+        frame[30..38].copy_from_slice([ADDRESSES[1 - host], [0, 0, 0x12, 0xb7]].as_flattened());
+        (
+            hosts::on(host, || Rings::open(Some(ADDRESSES[host].into()))).expect("this is root"),
+            frame,
+        )
+    })
+}
+
+fn send_frame((rings, frame): &(Rings, [u8; 66])) {
+    let fill = |_, into: &mut [u8]| (into[..frame.len()].copy_from_slice(frame), frame.len()).1;
+    assert_eq!(rings.send(1, fill), 1);
+}
+
+/// Nanoseconds for a frame to get to the other host's rings, on which a thread spins.
+pub(crate) fn xdp_latency() -> f64 {
+    const TRIPS: usize = 60_000;
+    let [ping, pong] = rings();
+    let client = |_| {
+        send_frame(&ping);
+        while ping.0.receive(|frame| _ = black_box(frame[65])) == 0 {}
+    };
+    let server = |_| {
+        while pong.0.receive(|frame| _ = black_box(frame[65])) == 0 {}
+        send_frame(&pong);
+    };
+    pinned(|| time(TRIPS, client), || (0..with_warm_up(TRIPS)).for_each(server)) * 1e9 / 2.0
+}
+
+/// Frames a second, one to a call. The sender learns through memory how far the receiver has come.
+pub(crate) fn xdp_rate() -> f64 {
+    const FRAMES: usize = 120_000;
+    let ([sender, (receiver, _)], taken) = (rings(), CachePadded::new(AtomicUsize::new(0)));
+    let send = |frame: usize| {
+        while frame.is_multiple_of(128) && frame - taken.load(Acquire) > 128 {}
+        send_frame(&sender);
+    };
+    let receive = || {
+        let mut count = 0;
+        while count < with_warm_up(FRAMES) {
+            count += receiver.receive(|frame| _ = black_box(frame[65]));
+            taken.store(count, Release);
+        }
+    };
+    1.0 / pinned(|| time(FRAMES, send), receive)
 }
 
 /// Nanoseconds from a write to an eventfd until a thread that sleeps on it runs, on another core.

@@ -5,12 +5,17 @@
 
 mod contenders;
 mod floors;
+mod hosts;
+mod plot;
 mod rows;
+mod sizes;
 
 use anyhow::Result;
 use clap::Parser;
 use ferroce_benches::median;
 use rows::{Row, Target};
+use std::fs;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 #[derive(Debug, Parser)]
@@ -21,6 +26,9 @@ struct Options {
     /// How often each row is run
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Draw latency.svg and bandwidth.svg into this folder, from the runs at "every size"
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
 }
 
 /// Ferroce's figure, and then each rival's. Odd rounds run them in the opposite order.
@@ -63,7 +71,17 @@ fn main() -> Result<ExitCode> {
     let options = Options::parse();
     let mut rows = rows::all();
     rows.retain(|row| row.name.contains(&options.filter));
-    anyhow::ensure!(!rows.is_empty(), "no row's name contains {:?}", options.filter);
+    if !fs::read_to_string("/proc/self/uid_map")?.contains(&u32::MAX.to_string())
+        && rows.extract_if(.., |row| row.name.starts_with("xdp")).count() > 0
+    {
+        eprintln!("compare: the rows of xdp need root, and are left out");
+    }
+    let mut sweep = sizes::NAME.contains(&options.filter).then(sizes::Sweep::default);
+    anyhow::ensure!(
+        !rows.is_empty() || sweep.is_some(),
+        "no row's name contains {:?}",
+        options.filter
+    );
     let mut results = vec![Vec::new(); rows.len()];
     for round in 0..options.rounds {
         let distance = floors::cache_line();
@@ -71,9 +89,18 @@ fn main() -> Result<ExitCode> {
         for (row, results) in rows.iter().zip(&mut results) {
             results.push(run(row, round)?);
         }
+        // A sweep takes as long as all the rows.
+        sweep
+            .iter_mut()
+            .filter(|_| rows.is_empty() || round % 2 == 0)
+            .try_for_each(sizes::Sweep::add_round)?;
     }
     println!("| work | Ferroce | beside | its figure | ratio | target |");
     println!("| --- | --- | --- | --- | --- | --- |");
-    let missed = rows.iter().zip(&results).filter(|(row, rounds)| !print(row, rounds)).count();
+    let mut missed = rows.iter().zip(&results).filter(|(row, rounds)| !print(row, rounds)).count();
+    if let Some(sweep) = sweep {
+        missed += usize::from(!sweep.print());
+        options.plots.iter().try_for_each(|folder| sweep.draw(folder))?;
+    }
     Ok(if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

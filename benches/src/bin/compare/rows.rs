@@ -1,9 +1,10 @@
 //! What is compared with what, and the targets.
 
 use crate::contenders::Contender::{
-    self, Fabric, Ferroce, Floor, Mpi, Perftest, Sandboxed, Ucx, UcxTcp, Watched,
+    self, Across, Fabric, Ferroce, Floor, Libfabric, Memcpy, Mpi, Perftest, Sandboxed, Scale, Ucx,
+    UcxTcp, Watched,
 };
-use crate::contenders::Unit::{self, Bandwidth, Latency, Rate};
+use crate::contenders::Unit::{self, Bandwidth, Bytes, Latency, Rate};
 use crate::floors;
 use Target::{AtLeast, AtMost};
 
@@ -31,12 +32,24 @@ fn row(
 }
 
 pub(crate) fn all() -> Vec<Row> {
-    verbs().into_iter().chain(fabric()).collect()
+    [verbs(), scale(), xdp(), fabric()].into_iter().flatten().collect()
 }
 
 fn verbs() -> Vec<Row> {
-    let line = ("a cache line", Floor(floors::cache_line), Target::None);
-    let memcpy = ("memcpy", Floor(floors::memcpy), AtLeast(0.9));
+    let line = |target| ("a cache line", Floor(floors::cache_line), target);
+    let raw = |name, test: &str, target| {
+        (name, Ucx(format!("-x posix -d memory -s 8 -t {test}").leak()), target)
+    };
+    let raw_am_lat = raw("UCX's raw `am_lat`", "am_lat -n 2000000", AtMost(1.0));
+    let raw_put_bw = raw("UCX's raw `put_bw`", "put_bw -n 20000000", AtLeast(1.0));
+    let raw_am_bw = raw("UCX's raw `am_bw`", "am_bw -n 7000000", AtLeast(1.0));
+    let heap_sends = |name, bytes: &'static str, count: u32, target| {
+        let tag_bw =
+            ("UCX `tag_bw`", Ucx(format!("-t tag_bw -s {bytes} -n {count} -w 200").leak()), target);
+        let ours = Ferroce(format!("send-bw -s {bytes} --memory heap").leak());
+        row(name, Bandwidth, ours, &[tag_bw, ("libfabric shm", Libfabric(bytes), target)])
+    };
+    let memcpy = ("memcpy", Memcpy(1 << 20), AtLeast(0.95));
     let process_vm = ("`process_vm_writev`", Floor(floors::process_vm), AtLeast(0.9));
     let ring = ("a bare two-copy ring", Floor(floors::two_copy_ring), AtLeast(0.9));
     let put_lat = ("UCX `ucp_put_lat`", Ucx("-t ucp_put_lat -s 8 -n 2000000"), AtMost(1.0));
@@ -49,16 +62,26 @@ fn verbs() -> Vec<Row> {
     let with_gso = ("raw UDP with GSO", Floor(floors::udp_bulk), AtLeast(0.8));
     let lossless = Ferroce("write-bw -s 1M --link udp");
     vec![
-        row("8 B write latency", Latency, Ferroce("write-lat -s 8"), &[put_lat, line]),
-        row("8 B send latency", Latency, Ferroce("send-lat -s 8"), &[am_lat, line]),
-        row("8 B write rate", Rate, Ferroce("write-bw -s 8"), &[put_bw(AtLeast(1.0))]),
+        row(
+            "8 B write latency",
+            Latency,
+            Ferroce("write-lat -s 8"),
+            &[line(AtMost(1.15)), put_lat],
+        ),
+        row(
+            "8 B send latency",
+            Latency,
+            Ferroce("send-lat -s 8"),
+            &[am_lat, raw_am_lat, line(Target::None)],
+        ),
+        row("8 B write rate", Rate, Ferroce("write-bw -s 8"), &[put_bw(AtLeast(1.0)), raw_put_bw]),
         row(
             "8 B write rate, unbatched",
             Rate,
             Ferroce("write-bw -s 8 -l 1"),
             &[put_bw(Target::None)],
         ),
-        row("8 B send rate", Rate, Ferroce("send-bw -s 8"), &[tag_bw(AtLeast(1.0))]),
+        row("8 B send rate", Rate, Ferroce("send-bw -s 8"), &[tag_bw(AtLeast(1.0)), raw_am_bw]),
         row(
             "8 B send rate, unbatched",
             Rate,
@@ -69,6 +92,8 @@ fn verbs() -> Vec<Row> {
         row("1 MiB read", Bandwidth, Ferroce("read-bw -s 1M"), &[memcpy]),
         row("1 MiB write, heap", Bandwidth, Ferroce("write-bw -s 1M --memory heap"), &[process_vm]),
         row("1 MiB read, heap", Bandwidth, Ferroce("read-bw -s 1M --memory heap"), &[process_vm]),
+        heap_sends("64 KiB send, heap", "65536", 40_000, AtLeast(1.0)),
+        heap_sends("1 MiB send, heap", "1048576", 3000, AtLeast(1.5)),
         row(
             "1 MiB write, heap, call forbidden",
             Bandwidth,
@@ -107,6 +132,61 @@ fn verbs() -> Vec<Row> {
             Bandwidth,
             Ferroce("write-bw -s 1M --loss 1%"),
             &[("no loss", lossless, AtLeast(0.5))],
+        ),
+    ]
+}
+
+fn scale() -> Vec<Row> {
+    let one = [("with one", Scale("latency"), AtMost(1.2))];
+    vec![
+        row("scale: latency with 10,000 idle QPs", Latency, Scale("latency --qps 10001"), &one),
+        row(
+            "scale: latency with 100,000 regions",
+            Latency,
+            Scale("latency --regions 100000"),
+            &one,
+        ),
+        row(
+            "scale: an idle QP, resident",
+            Bytes,
+            Scale("resident --qps 10000"),
+            &[("the budget", Floor(|| 16384.0), AtMost(1.0))],
+        ),
+        row(
+            "scale: connecting 1,000 QPs",
+            Latency,
+            Scale("connect --qps 1000"),
+            &[("100 QPs", Scale("connect --qps 100"), AtMost(12.0))],
+        ),
+    ]
+}
+
+fn xdp() -> Vec<Row> {
+    let (bare, latency, rate) = ("a bare AF_XDP loop", "send-lat -s 8", "send-bw -s 8 -l 1");
+    vec![
+        row(
+            "xdp: 8 B send latency",
+            Latency,
+            Across("xdp", latency),
+            &[
+                ("udp", Across("udp", latency), AtMost(0.769)),
+                (bare, Floor(floors::xdp_latency), AtMost(1.2)),
+            ],
+        ),
+        row(
+            "xdp: 8 B send rate, unbatched",
+            Rate,
+            Across("xdp", rate),
+            &[
+                ("udp", Across("udp", rate), AtLeast(1.3)),
+                (bare, Floor(floors::xdp_rate), AtLeast(0.834)),
+            ],
+        ),
+        row(
+            "xdp: 1 MiB write",
+            Bandwidth,
+            Across("xdp", "write-bw -s 1M"),
+            &[("udp", Across("udp", "write-bw -s 1M"), Target::None)],
         ),
     ]
 }

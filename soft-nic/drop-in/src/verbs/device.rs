@@ -66,7 +66,7 @@ extern "C" fn ibv_get_device_name(device: Option<&ibv_device>) -> *const c_char 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_guid(_: *mut ibv_device) -> u64 {
     let first_gid =
-        || Ok(ferroce_soft_nic::describe_at(Settings::from_env()?.addr)?.ports[0].gids[0].gid);
+        || Ok(ferroce_soft_nic::describe_with(&Settings::from_env()?)?.ports[0].gids[0].gid);
     guard("ibv_get_device_guid", first_gid).map_or(0, guid)
 }
 

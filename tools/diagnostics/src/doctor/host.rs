@@ -249,6 +249,14 @@ impl Checkup {
         has_adapters: bool,
         second: &impl Fn() -> Command,
     ) {
+        if device.link() == Some(Link::Xdp) {
+            self.note(
+                "transfer on soft0",
+                "not tried: the xdp link has opened, and needs another host",
+                None,
+            );
+            return;
+        }
         let mut may_copy = None;
         let mut trial = |device: Device| {
             let mut partner = Partner::start(device, second())?;

@@ -92,6 +92,7 @@ impl Partner {
 
     /// A process that `command` starts, and that calls [`serve_parent`].
     pub fn start(device: Device, mut command: Command) -> Result<Self> {
+        channel::check_second_process(&device)?;
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(PATIENCE))?;
         let child = command.env_remove("FERROCE_PCAP").stdin(OwnedFd::from(theirs)).spawn();

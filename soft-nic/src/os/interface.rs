@@ -1,0 +1,87 @@
+//! This host's network interfaces.
+
+use super::socket::Socket;
+use nix::errno::Errno;
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::{AddressFamily, SockType};
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::{io, mem};
+
+const ETHTOOL_GCHANNELS: u32 = 0x3c;
+
+/// An address of this host.
+#[derive(Clone, Debug)]
+pub(crate) struct Interface {
+    pub(crate) address: IpAddr,
+    pub(crate) name: String,
+    pub(crate) is_up: bool,
+}
+
+/// An interface's number and its hardware address.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ethernet {
+    pub(crate) index: u32,
+    pub(crate) mac: [u8; 6],
+}
+
+impl Interface {
+    pub(crate) fn all() -> Vec<Self> {
+        let convert = |entry: InterfaceAddress| {
+            let address = entry.address?;
+            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+            Some(Self {
+                address: v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))?,
+                // A label such as `eth0:1` is not an interface of its own.
+                name: entry.interface_name.split(':').next()?.to_owned(),
+                is_up: entry.flags.contains(InterfaceFlags::IFF_UP),
+            })
+        };
+        getifaddrs().into_iter().flatten().filter_map(convert).collect()
+    }
+
+    pub(crate) fn with(address: IpAddr) -> Option<Self> {
+        // All of 127.0.0.0/8 is loopback's, though it lists one address.
+        let is_v4_loopback = address.is_ipv4() && address.is_loopback();
+        let listed = if is_v4_loopback { Ipv4Addr::LOCALHOST.into() } else { address };
+        Some(Self { address, ..Self::all().into_iter().find(|one| one.address == listed)? })
+    }
+
+    /// `None` if it is of another kind.
+    pub(crate) fn ethernet(&self) -> Option<Ethernet> {
+        let mut ours = getifaddrs().ok()?.filter(|entry| entry.interface_name == self.name);
+        let link = ours.find_map(|entry| entry.address?.as_link_addr().copied())?;
+        let mac = link.addr().filter(|_| link.hatype() == libc::ARPHRD_ETHER)?;
+        Some(Ethernet { index: link.ifindex() as u32, mac })
+    }
+
+    /// # Safety
+    /// `data` must be what the call `code` wants, if it wants any.
+    unsafe fn ask(&self, code: libc::c_ulong, data: *mut u32) -> io::Result<libc::ifreq> {
+        let socket = Socket::of(AddressFamily::Inet, SockType::Datagram)?;
+        // SAFETY: `ifreq` is plain bytes, and the caller vouches for the data.
+        unsafe {
+            let mut request: libc::ifreq = mem::zeroed();
+            let name = request.ifr_name.iter_mut().zip(self.name.bytes().take(libc::IFNAMSIZ - 1));
+            name.for_each(|(to, from)| *to = from as _);
+            request.ifr_ifru.ifru_data = data.cast();
+            Errno::result(libc::ioctl(socket.as_fd().as_raw_fd(), code as _, &mut request))?;
+            Ok(request)
+        }
+    }
+
+    pub(crate) fn mtu(&self) -> io::Result<usize> {
+        // SAFETY: the call takes no data, and fills in the member that is read.
+        unsafe { Ok(self.ask(libc::SIOCGIFMTU, std::ptr::null_mut())?.ifr_ifru.ifru_mtu as usize) }
+    }
+
+    /// A driver that does not tell has one.
+    pub(super) fn receive_queues(&self) -> u32 {
+        let mut channels = [ETHTOOL_GCHANNELS, 0, 0, 0, 0, 0, 0, 0, 0];
+        // SAFETY: `struct ethtool_channels` is nine such words.
+        _ = unsafe { self.ask(libc::SIOCETHTOOL, channels.as_mut_ptr()) };
+        let [.., receive_only, _, _, combined] = channels;
+        (receive_only + combined).max(1)
+    }
+}

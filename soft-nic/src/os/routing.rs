@@ -1,0 +1,143 @@
+//! Asks the kernel's tables of routes and neighbours where a frame must go. See rtnetlink(7).
+
+use super::socket::Socket;
+use libc::{NDA_DST, NDA_LLADDR, RTA_DST, RTA_GATEWAY, RTA_OIF, RTA_SRC, RTA_VIA};
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockType};
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use zerocopy::IntoBytes;
+
+/// A message's own header, and the `rtmsg` or `ndmsg` after that.
+const HEADER_BYTES: usize = 16;
+const BODY_BYTES: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NextHop {
+    Neighbour([u8; 6]),
+    /// The kernel has yet to find the neighbour's address.
+    Unresolved,
+    /// It is this host, or a multicast group.
+    NotRemote,
+    /// The route leaves by the interface with this number.
+    OtherInterface(u32),
+}
+
+pub(crate) struct Routing {
+    socket: Socket,
+    reply: [u8; 1024],
+}
+
+fn octets(address: &IpAddr) -> (u8, arrayvec::ArrayVec<u8, 16>) {
+    match address {
+        IpAddr::V4(ip) => (libc::AF_INET as u8, ip.octets().into_iter().collect()),
+        IpAddr::V6(ip) => (libc::AF_INET6 as u8, ip.octets().into()),
+    }
+}
+
+fn address(octets: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    v4.or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
+}
+
+/// The value of the attribute `wanted`, in a reply's body and what follows that.
+fn attribute(reply: &[u8], wanted: u16) -> Option<&[u8]> {
+    let mut rest = reply.get(BODY_BYTES..)?;
+    loop {
+        let &[a, b, c, d] = rest.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = rest.get(4..length)?;
+        if u16::from_ne_bytes([c, d]) == wanted {
+            return Some(value);
+        }
+        rest = rest.get(length.next_multiple_of(4)..)?;
+    }
+}
+
+impl Routing {
+    pub(crate) fn open() -> io::Result<Self> {
+        Ok(Self { socket: Socket::of(AddressFamily::Netlink, SockType::Raw)?, reply: [0; _] })
+    }
+
+    /// The kernel has answered by the time that it has taken the request.
+    fn ask(
+        &mut self,
+        (kind, flags): (u16, libc::c_int),
+        body: [u8; BODY_BYTES],
+        attributes: &[(u16, &[u8])],
+    ) -> io::Result<&[u8]> {
+        let mut request = arrayvec::ArrayVec::<u8, 128>::new();
+        let length = attributes
+            .iter()
+            .fold(HEADER_BYTES + BODY_BYTES, |sum, (_, value)| sum + 4 + value.len());
+        let header = [length as u16, 0, kind, (libc::NLM_F_REQUEST | flags) as u16, 0, 0, 0, 0];
+        request.extend(header.as_bytes().iter().copied().chain(body));
+        for (kind, value) in attributes {
+            request
+                .extend([4 + value.len() as u16, *kind].as_bytes().iter().chain(*value).copied());
+        }
+        let fd = self.socket.as_fd().as_raw_fd();
+        socket::send(fd, &request, MsgFlags::empty())?;
+        let length = socket::recv(fd, &mut self.reply, MsgFlags::empty())?;
+        let (header, rest) = self.reply[..length]
+            .split_at_checked(HEADER_BYTES)
+            .ok_or(io::ErrorKind::InvalidData)?;
+        let is_error = header[4..6] == (libc::NLMSG_ERROR as u16).to_ne_bytes();
+        match rest.first_chunk().map(|code| i32::from_ne_bytes(*code)) {
+            Some(code @ ..0) if is_error => Err(io::Error::from_raw_os_error(-code)),
+            _ => Ok(rest),
+        }
+    }
+
+    /// For a packet from `from`, which is an address of the interface number `index`.
+    pub(crate) fn next_hop(&mut self, index: u32, from: IpAddr, to: IpAddr) -> io::Result<NextHop> {
+        let ((family, source), (_, target)) = (octets(&from), octets(&to));
+        let bits = 8 * target.len() as u8;
+        let is_scoped = matches!(to, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let attributes = [(RTA_DST, &target[..]), (RTA_SRC, &source), (RTA_OIF, index.as_bytes())];
+        let body = [family, bits, bits, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let route =
+            self.ask((libc::RTM_GETROUTE, 0), body, &attributes[..2 + usize::from(is_scoped)])?;
+        if route.get(7) != Some(&libc::RTN_UNICAST) {
+            return Ok(NextHop::NotRemote);
+        }
+        let leaves_by = attribute(route, RTA_OIF)
+            .and_then(|value| Some(u32::from_ne_bytes(*value.first_chunk()?)));
+        if let Some(other) = leaves_by.filter(|other| *other != index) {
+            return Ok(NextHop::OtherInterface(other));
+        }
+        // A gateway of the other IP version comes after its family.
+        let gateway = attribute(route, RTA_GATEWAY).or_else(|| attribute(route, RTA_VIA)?.get(2..));
+        let neighbour = gateway.and_then(address).unwrap_or(to);
+        Ok(self.neighbour(index, neighbour).map_or(NextHop::Unresolved, NextHop::Neighbour))
+    }
+
+    fn neighbour(&mut self, index: u32, address: IpAddr) -> Option<[u8; 6]> {
+        let ((family, octets), [a, b, c, d]) = (octets(&address), index.to_ne_bytes());
+        let body = |flags| [family, 0, 0, 0, a, b, c, d, 0, 0, flags, 0];
+        let entry = self.ask((libc::RTM_GETNEIGH, 0), body(0), &[(NDA_DST, &octets)]).ok()?;
+        // It has an address only in the states that can be used.
+        let mac = attribute(entry, NDA_LLADDR)?.try_into().ok()?;
+        if entry[8..10] == libc::NUD_STALE.to_ne_bytes() {
+            // The kernel does not see our frames, and checks only the entries that are in use.
+            _ = self.ask(
+                (libc::RTM_NEWNEIGH, libc::NLM_F_ACK),
+                body(libc::NTF_USE),
+                &[(NDA_DST, &octets)],
+            );
+        }
+        Some(mac)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn this_host_is_not_remote() {
+        let localhost = IpAddr::from([127, 0, 0, 1]);
+        let hop = Routing::open().unwrap().next_hop(1, localhost, [127, 0, 0, 2].into());
+        assert_eq!(hop.unwrap(), NextHop::NotRemote);
+    }
+}
