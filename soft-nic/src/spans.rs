@@ -6,7 +6,7 @@ use crate::summed_copy;
 use arrayvec::ArrayVec;
 use std::ptr;
 use std::sync::atomic::Ordering::Release;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 /// The local side of one message. Making one is safe; using it needs the memory to be there.
 #[derive(Default)]
@@ -160,10 +160,16 @@ pub(crate) trait Local {
                 return AtomicU64::from_ptr(to.add(body).cast())
                     .store(u64::from_ne_bytes(word), Release);
             }
-            let mut bytes = [0; 8];
-            self.gather(body, bytes.as_mut_ptr(), tail);
-            for (index, &byte) in bytes.iter().take(tail).enumerate() {
-                AtomicU8::from_ptr(to.add(body + index)).store(byte, Release);
+            if tail == 4 && (to as usize + body).is_multiple_of(4) {
+                let mut half = [0; 4];
+                self.gather(body, half.as_mut_ptr(), 4);
+                return AtomicU32::from_ptr(to.add(body).cast())
+                    .store(u32::from_ne_bytes(half), Release);
+            }
+            for index in body..body + tail {
+                let mut byte = 0;
+                self.gather(index, &raw mut byte, 1);
+                AtomicU8::from_ptr(to.add(index)).store(byte, Release);
             }
         }
     }
@@ -181,15 +187,32 @@ pub(crate) fn tail_length(address: u64, length: usize) -> usize {
 /// As for `ptr::copy`.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: both words lie within `length`, and are read before either is written.
+    /// Copies from one to two words' worth.
+    #[inline(always)]
+    unsafe fn by_ends<Word>(from: *const u8, to: *mut u8, length: usize) {
+        let back = length - size_of::<Word>();
+        // SAFETY: both words lie within `length`, and are read before either is written.
+        unsafe {
+            let [first, last] = [
+                from.cast::<Word>().read_unaligned(),
+                from.add(back).cast::<Word>().read_unaligned(),
+            ];
+            to.cast::<Word>().write_unaligned(first);
+            to.add(back).cast::<Word>().write_unaligned(last);
+        }
+    }
+    // SAFETY: passed on from the caller.
     unsafe {
         if (8..=16).contains(&length) {
-            let first = from.cast::<u64>().read_unaligned();
-            let last = from.add(length - 8).cast::<u64>().read_unaligned();
-            to.cast::<u64>().write_unaligned(first);
-            to.add(length - 8).cast::<u64>().write_unaligned(last);
-        } else {
+            by_ends::<u64>(from, to, length);
+        } else if length >= 8 {
             ptr::copy(from, to, length);
+        } else if length >= 4 {
+            by_ends::<u32>(from, to, length);
+        } else if length >= 2 {
+            by_ends::<u16>(from, to, length);
+        } else if length == 1 {
+            *to = *from;
         }
     }
 }

@@ -15,3 +15,17 @@ pub fn forbid_process_vm() {
     let program = filter.and_then(BpfProgram::try_from).expect("the filter is valid");
     seccompiler::apply_filter(&program).expect("the kernel has seccomp");
 }
+
+/// Whether this process is under such a filter, or the system forbids the calls.
+pub fn is_in_force() -> bool {
+    let (mut into, from) =
+        ([0], [nix::sys::uio::RemoteIoVec { base: "a".as_ptr() as usize, len: 1 }]);
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    scope.is_ok_and(|scope| scope.trim() != "0")
+        || nix::sys::uio::process_vm_readv(
+            nix::unistd::Pid::this(),
+            &mut [std::io::IoSliceMut::new(&mut into)],
+            &from,
+        )
+        .is_err()
+}

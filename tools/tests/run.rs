@@ -159,5 +159,5 @@ fn a_wrong_setting_is_named_before_the_program_starts() {
     fails(&mut user.run("--name ../x true"), 2, "as in mlx5_0");
     fails(&mut user.run("--loss 5 true"), 2, "add a % sign");
     fails(&mut user.run("--addr 192.0.2.77 true"), 1, "not an address of this host");
-    fails(user.run("true").env("FERROCE_LINK", "tcp"), 1, "use local or udp");
+    fails(user.run("true").env("FERROCE_LINK", "tcp"), 1, "use local, udp or xdp");
 }

@@ -18,8 +18,10 @@ const PATIENCE: Duration = Duration::from_secs(30);
 enum Test {
     /// Nanoseconds for half the round trip of an 8 B send, on the last of the queue pairs
     Latency,
-    /// The resident bytes that each queue pair adds, once it has carried a message each way
+    /// The resident bytes that each connected queue pair adds
     Resident,
+    /// The same, once it has carried a message each way
+    Used,
     /// Nanoseconds to make and connect them all, and to carry those messages
     Connect,
 }
@@ -58,14 +60,17 @@ impl Side {
         Ok(theirs)
     }
 
-    fn connect(&mut self, count: usize) -> Result<Vec<QueuePair>> {
+    fn connect(&mut self, count: usize, is_used: bool) -> Result<Vec<QueuePair>> {
         let qps = (0..count).map(|_| self.pd.queue_pair(&self.cq).build());
         let mut qps = qps.collect::<Result<Vec<_>, _>>()?;
         let ours: Vec<_> = qps.iter().map(|qp| qp.address().to_string()).collect();
         for (qp, theirs) in qps.iter_mut().zip(self.swap(&ours.join(" "))?.split_whitespace()) {
             qp.connect(&theirs.parse()?)?;
-            qp.receive(0, ())?;
         }
+        if !is_used {
+            return Ok(qps);
+        }
+        qps.iter_mut().try_for_each(|qp| qp.receive(0, ()))?;
         self.swap("")?;
         qps.iter_mut().try_for_each(|qp| qp.post(Request::send(())))?;
         (0..2 * count).try_for_each(|_| self.cq.next(PATIENCE)?.check())?;
@@ -116,12 +121,12 @@ fn measure(options: &Options, line: UnixStream) -> Result<f64> {
     let (pd, cq) = (device.protection_domain()?, device.completion_queue(1 << 22)?);
     let mut side = Side { pd, cq, line: BufReader::new(line), is_first: !options.second };
     // The first connection pays for the two processes' meeting.
-    drop(side.connect(1)?);
+    drop(side.connect(1, true)?);
     let (before, start) = (resident_bytes()?, Instant::now());
-    let mut qps = side.connect(options.qps)?;
+    let mut qps = side.connect(options.qps, options.test != Test::Resident)?;
     let figure = match options.test {
         Test::Connect => start.elapsed().as_nanos() as f64,
-        Test::Resident => (resident_bytes()? - before) / options.qps as f64,
+        Test::Resident | Test::Used => (resident_bytes()? - before) / options.qps as f64,
         Test::Latency => side.latency(qps.last_mut().context("it needs one")?, options.regions)?,
     };
     side.swap("").map(|_| figure)

@@ -86,6 +86,11 @@ impl Entries {
     }
 
     #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
     pub(super) fn capacity(&self) -> usize {
         self.capacity
     }

@@ -400,13 +400,13 @@ impl Link {
             unsafe {
                 match self.peer.locate(place, run) {
                     Some(to) => from.gather(done, to, run),
-                    None => {
-                        self.kernel_copy(qp, Direction::ToPeer, from, done..done + run, place)?
-                    }
+                    None => self.copy_with_help(qp, from, done..done + run, place)?,
                 }
             }
             done += run;
             if done == from.len() {
+                // An offer may have taken the slot.
+                self.reserve(0).ok_or(Obstacle::Relay)?;
                 self.publish(request, done, Flags::PLACED, None);
                 return Ok(());
             }
@@ -415,7 +415,7 @@ impl Link {
     }
 
     #[inline(always)]
-    fn reserve_slot(&mut self) -> bool {
+    pub(super) fn reserve_slot(&mut self) -> bool {
         self.producer.reserve_slot(&self.inbox.slots, || self.inbox.head.replies.progress.get())
     }
 
@@ -451,7 +451,7 @@ impl Link {
     /// # Safety
     /// The key of `place` must allow it, and have been checked under the present mark.
     #[inline(never)]
-    unsafe fn kernel_copy(
+    pub(super) unsafe fn kernel_copy(
         &mut self,
         qp: &Qp,
         direction: Direction,

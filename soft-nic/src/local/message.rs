@@ -54,6 +54,8 @@ bitflags::bitflags! {
         const RESTART = 1 << 12;
         /// The kernel found part of the memory unmapped, so look before touching it.
         const SUSPECT = 1 << 13;
+        /// It is no request, but a part of the next that the target may fetch. See `help`.
+        const OFFER = 1 << 14;
     }
 }
 

@@ -8,6 +8,7 @@
 
 pub(crate) mod datagram;
 mod direct;
+mod help;
 mod link;
 mod message;
 mod relay;

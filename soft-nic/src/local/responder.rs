@@ -1,6 +1,7 @@
 //! The receiving end of a connection: serves the inbox, replies, and winds down after an error.
 //! It lives under the lock of the completion queue that its receives complete on.
 
+use super::help;
 use super::message::{self, Flags, INLINE_BYTES, Message, PLAIN};
 use super::relay::{RELAYED_BYTES, WINDOW};
 use super::visitors::{Presence, Visitor};
@@ -137,6 +138,19 @@ impl Inbox {
                 || (relayed && self.cursor.data.wrapping_sub(start.data) >= 8 * DATA_BYTES)
             {
                 break Served::More;
+            }
+            if header == Flags::OFFER.bits() {
+                self.visitor = self.visitor.take().or_else(|| Visitor::of(&receiver.qp));
+                if let (Some(visitor), Some(Driver::Program)) = (&self.visitor, by) {
+                    help::fetch(receiver, visitor, slot);
+                }
+                self.cursor = self.cursor.ahead(1);
+                // The requester offers more only to a target that keeps up.
+                self.publish_progress(receiver);
+                if by == Some(Driver::Program) && !entries.is_empty() {
+                    break Served::More;
+                }
+                continue;
             }
             let Some(message) = Message::read(&self.mailbox, header, slot, self.index) else {
                 let malformed = Refusal::Invalid(Cause::Malformed);

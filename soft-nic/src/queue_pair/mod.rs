@@ -313,7 +313,8 @@ impl Qp {
         counters.errors = sends.errors.get().wrapping_add(receives.errors.get());
         counters.dropped = sends.dropped.get().wrapping_add(receives.dropped.get());
         counters.rnr_waits = sends.rnr_waits.get();
-        counters.kernel_copies = sends.kernel_copies.get();
+        counters.kernel_copies =
+            sends.kernel_copies.get().wrapping_add(receives.kernel_copies.get());
         counters.relayed = sends.relayed.get();
         counters
     }

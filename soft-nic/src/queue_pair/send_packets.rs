@@ -19,6 +19,7 @@ use crate::wire::outbound::Batch;
 use crate::wire::port::Route;
 use ferroce_driver::{QpAttributes, QpState};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub(super) struct Packets {
@@ -164,6 +165,7 @@ impl SendQueue {
     ) -> Option<Duration> {
         let (Packets { requester, route }, now) = (packets, Instant::now());
         let mut sink = Lazy { qp, route, batch: None };
+        requester.set_polled(by == Driver::Program && qp.send_cq.record.armed.load(Relaxed) == 0);
         loop {
             let state = qp.state();
             if state == QpState::Reset {

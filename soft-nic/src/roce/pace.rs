@@ -119,3 +119,41 @@ impl RoundTrip {
         }
     }
 }
+
+/// Spares a stream of lone packets most of its acknowledgements, each of which costs as much as a
+/// packet. If the stream stops at one that has not asked, that is sent again a round trip later; and
+/// the next stream must be longer before it is trusted.
+#[derive(Default)]
+pub(super) struct Thrift {
+    /// Whether the program polls, and so will notice that in time.
+    pub(super) is_polled: bool,
+    /// It rises with each lone packet that is posted before the last has been answered, and falls with others.
+    trust: u32,
+    /// The packets that have not had to ask since the stream last stopped.
+    spared: u32,
+    setbacks: u32,
+    /// A signaled request has ended with no question since.
+    pub(super) is_owing: bool,
+}
+
+impl Thrift {
+    /// One in so many packets asks.
+    pub(super) const SPACING: u64 = 16;
+    const LEAST_TRUST: u32 = 32;
+
+    /// Notes a new packet, and says whether it need not ask.
+    #[inline]
+    pub(super) fn spares(&mut self, goes_on: bool) -> bool {
+        let needed = Self::LEAST_TRUST << self.setbacks;
+        self.trust =
+            if goes_on { (self.trust + 1).min(2 * needed) } else { self.trust.saturating_sub(1) };
+        let spares = goes_on && self.is_polled && self.trust > needed;
+        self.spared = self.spared.saturating_add(spares.into());
+        spares
+    }
+
+    pub(super) fn stalled(&mut self) {
+        let has_paid = std::mem::take(&mut self.spared) > 2 * Self::LEAST_TRUST;
+        (self.trust, self.setbacks) = (0, if has_paid { 0 } else { (self.setbacks + 1).min(4) });
+    }
+}

@@ -4,7 +4,7 @@
 //! for each packet of its answer.
 
 use super::opcode::Code;
-use super::pace::{RoundTrip, Window};
+use super::pace::{RoundTrip, Thrift, Window};
 use super::packet::Header;
 use super::tally::Count;
 use super::{Payload, Sink, packets};
@@ -80,6 +80,8 @@ pub(crate) struct Requester {
     pub(super) fetches: VecDeque<u64>,
     pub(super) window: Window,
     pub(super) round_trip: RoundTrip,
+    thrift: Thrift,
+    depth: usize,
     pub(super) recovery: Recovery,
     /// When a packet last went out, or an answer made progress.
     pub(super) last_news: Instant,
@@ -113,6 +115,8 @@ impl Requester {
             fetches: VecDeque::with_capacity(16),
             window: Window::new(window),
             round_trip: RoundTrip::default(),
+            thrift: Thrift::default(),
+            depth: depth as usize,
             recovery: Recovery::default(),
             last_news: now,
         }
@@ -157,6 +161,12 @@ impl Requester {
         self.entries.push_back(Entry { work, first, end: self.taken });
     }
 
+    /// Says whether the program polls, and so `transmit` is called often.
+    #[inline]
+    pub(crate) fn set_polled(&mut self, is_polled: bool) {
+        self.thrift.is_polled = is_polled;
+    }
+
     /// Acts on its timers, and sends what it may. With `hurry`, it asks at once for the answers
     /// that it would otherwise let gather. An error is the first request's, and ends the connection.
     #[inline]
@@ -188,10 +198,24 @@ impl Requester {
                 Err(_) => break,
             }
         }
-        if (hurry || self.next < self.taken) && self.asked.max(self.answered) < self.next {
+        let has_stopped = self.owed_at().is_some_and(|at| now >= at);
+        if has_stopped && self.thrift.is_polled {
+            self.thrift.stalled();
+        }
+        if (hurry || has_stopped || self.next < self.taken)
+            && self.asked.max(self.answered) < self.next
+        {
             self.ask_again(now, requests, sink);
         }
         Ok(())
+    }
+
+    /// When to ask for the answers that it has spared itself.
+    #[inline]
+    fn owed_at(&self) -> Option<Instant> {
+        let wait = || if self.thrift.is_polled { self.round_trip.mean() } else { Duration::ZERO };
+        (self.thrift.is_owing && self.asked.max(self.answered) < self.next)
+            .then(|| self.last_news + wait())
     }
 
     /// What holds its first request up, if it is more than a lost packet or two.
@@ -207,7 +231,10 @@ impl Requester {
     /// When `transmit` next has something to do, unless an answer comes first.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         match self.answered < self.next {
-            true => Some(self.probe_at().min(self.recovery.timeout_at.unwrap_or(self.probe_at()))),
+            true => [Some(self.probe_at()), self.recovery.timeout_at, self.owed_at()]
+                .into_iter()
+                .flatten()
+                .min(),
             false if self.entries.is_empty() => None,
             false => Some(self.recovery.held_until.unwrap_or(self.last_news)),
         }
@@ -246,10 +273,18 @@ impl Requester {
     ) -> Result<(), Fault> {
         let (sequence, entry) = (self.next, &self.entries[self.cursor]);
         let (end, Work { opcode, flags, length, .. }) = (entry.end, entry.work);
+        let unasked = sequence + 1 - self.asked.max(self.answered);
+        let is_signaled = sequence + 1 == end && flags.contains(SendFlags::SIGNALED);
+        let goes_on =
+            sequence == self.sent && sequence + 1 == self.taken && self.answered < sequence;
+        let is_spared = self.thrift.spares(goes_on)
+            && unasked < Thrift::SPACING
+            && self.entries.len() < self.depth / 2;
+        self.thrift.is_owing |= is_signaled && is_spared;
         let asks = self.transport == Transport::Rc
             && (opcode.fetches()
-                || (sequence + 1 == end && flags.contains(SendFlags::SIGNALED))
-                || sequence + 1 - self.asked.max(self.answered) >= self.limit().div_ceil(2)
+                || (is_signaled && !is_spared)
+                || unasked >= self.limit().div_ceil(2)
                 || sequence + 1 - self.answered >= self.limit());
         self.next = self.send(self.cursor, sequence, asks, requests, sink)?;
         self.cursor += usize::from(self.next == end);
@@ -284,7 +319,7 @@ impl Requester {
 
     #[inline]
     fn note_asking(&mut self, now: Instant) {
-        self.asked = self.next;
+        (self.asked, self.thrift.is_owing) = (self.next, false);
         if self.recovery.timeout_at.is_none() {
             self.start_timeout(now);
         }

@@ -6,6 +6,7 @@
 
 use super::layout::Control;
 use crate::os::MemoryFile;
+use ferroce_driver::Reserve;
 use memmap2::{MmapOptions, MmapRaw};
 use std::io;
 use std::ops::{Deref, Range};
@@ -71,14 +72,15 @@ impl<T: Plain> View<[T]> {
         Ok(Self { pointer, owner: Arc::new(mapping) })
     }
 
-    /// As `private`, for amounts too small to deserve a mapping.
+    /// As `private`, for the size of a queue.
     pub(crate) fn boxed(count: usize) -> Self
     where
         T: Send + 'static,
     {
-        // SAFETY: zeroes are a value of a plain type.
-        let values = Arc::new(unsafe { Box::<[T]>::new_zeroed_slice(count).assume_init() });
-        Self { pointer: NonNull::from(&**values), owner: values }
+        // Zeroes are a value of a plain type.
+        let values = Reserve::<T>::new(count);
+        let first = NonNull::new(values.start()).expect("it is allocated");
+        Self { pointer: NonNull::slice_from_raw_parts(first, count), owner: Arc::new(values) }
     }
 }
 

@@ -8,27 +8,24 @@ use super::inbound::Arrival;
 use super::port::Route;
 use crate::nic::out_of_resources;
 use crate::os::xdp::Rings;
-use crate::os::{NextHop, Routing};
+use crate::os::{self, NextHop, Routing};
 use crate::roce::packet::MOST_OVERHEAD;
 use crate::spin_lock::SpinLock;
 use ferroce_driver::{Error, ErrorKind, Mtu, OPEN, Result};
 use std::io;
 use std::net::IpAddr;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
 
 /// The largest whose packets fit a frame.
 pub(crate) const MOST_MTU: Mtu = Mtu::B2048;
-/// For so long a next hop is taken to hold.
-const FRESH: Duration = Duration::from_secs(1);
 
 pub(super) struct Bypass {
     pub(super) rings: Rings,
     routing: Mutex<Routing>,
 }
 
-/// A route's next hop, and until when it holds.
-pub(super) type KnownHop = SpinLock<Option<(NextHop, Instant)>>;
+/// A route's next hop, and the second in which it was looked up. It holds until that ends.
+pub(super) type KnownHop = SpinLock<Option<(NextHop, i64)>>;
 
 impl Bypass {
     pub(super) fn open(address: Option<IpAddr>) -> Result<Self> {
@@ -39,17 +36,17 @@ impl Bypass {
 
     #[inline]
     fn next_hop(&self, route: &Route) -> io::Result<NextHop> {
-        let (now, known) = (Instant::now(), *route.hop.lock());
+        let (now, known) = (os::this_second(), *route.hop.lock());
         known
-            .filter(|(_, until)| now < *until)
+            .filter(|(_, then)| now == *then)
             .map_or_else(|| self.look_up(route, now), |(hop, _)| Ok(hop))
     }
 
     #[cold]
-    fn look_up(&self, route: &Route, now: Instant) -> io::Result<NextHop> {
+    fn look_up(&self, route: &Route, now: i64) -> io::Result<NextHop> {
         let (from, to) = (route.envelope.from, route.envelope.to);
         let hop = self.routing.lock().unwrap().next_hop(self.rings.ethernet.index, from, to)?;
-        *route.hop.lock() = (hop != NextHop::Unresolved).then_some((hop, now + FRESH));
+        *route.hop.lock() = (hop != NextHop::Unresolved).then_some((hop, now));
         Ok(hop)
     }
 

@@ -21,12 +21,10 @@ use std::iter::Peekable;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// Beside rings, a poller spares itself the system call for sockets that are silent: it reads them
-/// only this often, or for so long after they had something.
-const SOCKET_PAUSE: Duration = Duration::from_micros(50);
-const SOCKET_AFTERGLOW: Duration = Duration::from_millis(2);
+/// Beside rings the agent watches the sockets, and a poller reads a silent one only at every so many looks.
+const LOOKS_PER_READ: u32 = 256;
 
 /// What the IP and UDP headers say of a packet.
 #[derive(Clone, Copy)]
@@ -68,8 +66,7 @@ pub(super) struct Reception {
     by: Driver,
     /// How many reads in a row have found small datagrams.
     streak: u32,
-    /// When the sockets were last read, and last had something. It is kept only beside rings.
-    sockets_read: [Instant; 2],
+    looks: u32,
 }
 
 impl Default for Reception {
@@ -87,7 +84,7 @@ impl Default for Reception {
             strays,
             by,
             streak: 0,
-            sockets_read: [Instant::now(); 2],
+            looks: 0,
         }
     }
 }
@@ -104,10 +101,11 @@ impl Reception {
             *frames.get_or_insert(0) +=
                 rings.receive(|frame| self.take_frame(nic, &source.port, frame));
         }
-        let now = frames.filter(|_| by == Driver::Program).map(|_| Instant::now());
-        let [last_read, last_found] = self.sockets_read;
-        if now
-            .is_none_or(|now| now > last_read + SOCKET_PAUSE || now < last_found + SOCKET_AFTERGLOW)
+        self.looks = self.looks.wrapping_add(1);
+        if frames.is_none()
+            || by != Driver::Program
+            || self.streak > 0
+            || self.looks.is_multiple_of(LOOKS_PER_READ)
         {
             for source in &sources {
                 // A lone packet should not wait for a look at the next, nor a large one leave the cache.
@@ -116,9 +114,6 @@ impl Reception {
                 found += count;
             }
             self.streak = if found > 0 { self.streak.saturating_add(1) } else { 0 };
-            if let Some(now) = now {
-                self.sockets_read = [now, if found > 0 { now } else { last_found }];
-            }
         }
         (self.datagrams, self.sources) = (Some(datagrams), sources);
         found += frames.unwrap_or(0);

@@ -90,6 +90,11 @@ impl Watch {
         self.was_polled
     }
 
+    /// If so, pollers seldom read the sockets.
+    fn has_rings(&self) -> bool {
+        self.sources.iter().any(|source| source.rings().is_some())
+    }
+
     /// Does what is due, and says how long it can sleep.
     pub(crate) fn turn(&mut self, nic: &Nic, tick: Duration) -> Duration {
         let (wire, signs) = (&nic.wire, &nic.wire.signs);
@@ -106,7 +111,7 @@ impl Watch {
         if now >= self.next_look {
             (self.was_polled, self.next_look) = (signs.polled.swap(false, Relaxed), now + tick / 2);
         }
-        let has_more = (self.watching || !self.was_polled) && self.read_on(nic);
+        let has_more = (self.watching || !self.was_polled || self.has_rings()) && self.read_on(nic);
         signs.watching.store(false, SeqCst);
         if signs.needed.swap(false, SeqCst) {
             self.needed_until = now + AFTERGLOW * tick;
@@ -140,8 +145,14 @@ impl Watch {
     /// What to sleep on: the other processes on its ports, and then the sockets if it watches them.
     pub(crate) fn descriptors(&self) -> [Descriptors<'_>; 2] {
         let ports = self.sources.iter().filter(|source| source.multicast.is_none());
-        let watched = self.sources.iter().filter(|_| self.watching);
-        let rings = watched.clone().flat_map(Source::rings).flat_map(Rings::descriptors);
+        let has_rings = self.has_rings();
+        let watched = self.sources.iter().filter(|_| self.watching || has_rings);
+        let rings = self
+            .sources
+            .iter()
+            .filter(|_| self.watching)
+            .flat_map(Source::rings)
+            .flat_map(Rings::descriptors);
         [
             ports.map(|s| s.port.set.as_fd()).collect(),
             watched.map(|s| s.socket().as_fd()).chain(rings).collect(),

@@ -7,7 +7,7 @@ use ferroce_tests::Need::{Can, Local, Processes};
 use ferroce_tests::{BY_ADDRESS, Block, End, MemoryKind, PATIENCE, Run, Work, cases};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 cases! {
@@ -16,6 +16,7 @@ cases! {
     a_target_killed_in_mid_transfer_ends_every_request: Processes, Can(Capabilities::REMOTE_COMPLETION);
     a_requester_killed_in_mid_transfer_holds_up_no_teardown: Processes, Can(Capabilities::RNR_RETRY);
     a_target_that_is_stopped_and_continued_loses_nothing: Processes, Local;
+    large_sends_arrive_whole_at_a_target_that_polls_and_is_stopped: Processes, Local;
     no_write_of_a_stopped_requester_lands_after_deregistration: Processes, Local;
     no_send_of_a_stopped_requester_lands_after_a_reset: Processes, Local;
 }
@@ -212,6 +213,46 @@ fn with_stopped_requester(
         {}
     }
     run.swap(());
+}
+
+/// Such a target copies a part of each itself, if the memory is its own.
+fn large_sends_arrive_whole_at_a_target_that_polls_and_is_stopped(run: &Run) {
+    const BYTES: usize = 3 << 20;
+    let (mut end, other) = (run.connected_with(|qp| qp.receive_sges(2)), run.other_process());
+    let mut block = Block::new(run, &end.pd, BYTES, End::EVERY_RIGHT);
+    let (mut rng, mut stoppers) =
+        (fastrand::Rng::with_seed(run.seed), fastrand::Rng::with_seed(!run.seed));
+    let may_help = run.memory == MemoryKind::Heap && !ferroce_tests::sandbox::is_in_force();
+    let (start, mut rounds, mut has_helped) = (Instant::now(), 0, false);
+    while rounds < 30 || (may_help && !has_helped) {
+        assert!(start.elapsed() < PATIENCE, "the target has never copied");
+        let length = rng.usize(60 << 10..=BYTES);
+        let (from, cut) = (rng.usize(..=BYTES - length), rng.usize(..length));
+        run.b(|| end.try_receive(0, &[block.sge(0..cut), block.sge(cut..BYTES)]).unwrap());
+        if run.is_a {
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    thread::sleep(Duration::from_micros(stoppers.u64(..400)));
+                    stop(other);
+                    thread::sleep(Duration::from_millis(stoppers.u64(..4)));
+                    kill(other, Signal::SIGCONT).unwrap();
+                });
+                end.finish(Work::new(Opcode::SEND, &block, from..from + length));
+                // The bytes are the program's again.
+                let sent = block.get(from..from + length);
+                block.set(from, &vec![0; length]);
+                thread::yield_now();
+                block.set(from, &sent);
+            });
+        } else {
+            let mut one = [WorkCompletion::default()];
+            while end.cq.poll(&mut one).unwrap() == 0 {}
+            assert_eq!((one[0].status, one[0].byte_len as usize), (Status::SUCCESS, length));
+            block.holds(0, &block.theirs.clone()[from..from + length]);
+        }
+        has_helped = run.b(|| end.qp.counters().unwrap().kernel_copies > 0);
+        rounds += 1;
+    }
 }
 
 fn no_write_of_a_stopped_requester_lands_after_deregistration(run: &Run) {

@@ -201,8 +201,13 @@ impl Player for Writes {
         let (lane, last) = (&mut rig.lanes[0], rig.plan.bytes as usize - 1);
         self.writing = true;
         if let Some(bytes) = &mut rig.inline {
-            bytes[last] = number as u8;
-            return Ok(lane.qp.post(Request::write(&bytes[..], rig.remote))?);
+            // A load of all the bytes would have to wait for a store of one just before it.
+            if bytes[last] != number as u8 {
+                bytes[last] = number as u8;
+            }
+            lane.qp.post(Request::write(&bytes[..], rig.remote))?;
+            bytes[last] = (number + 1) as u8;
+            return Ok(());
         }
         let mut from =
             lane.idle.pop().and_then(Memory::into_buffer).context("no buffer is idle")?;

@@ -10,8 +10,7 @@
 
 use super::{Pool, SPECIAL, STEP, Slot, join, split};
 use crossbeam_utils::CachePadded;
-use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
+use ferroce_driver::Reserve;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -29,7 +28,7 @@ fn before(wr_id: u64) -> u64 {
 pub(crate) struct Ring {
     released: AtomicU64,
     claimed: AtomicU64,
-    slots: Box<[MaybeUninit<UnsafeCell<Slot>>]>,
+    slots: Reserve<Slot>,
     /// The offset of the last slot, in bytes.
     mask: usize,
     pub(crate) name: u32,
@@ -44,7 +43,7 @@ impl Ring {
     fn slot(&self, wr_id: u64) -> *mut Slot {
         let offset = (wr_id / (STEP / size_of::<Slot>() as u64)) as usize & self.mask;
         // SAFETY: the mask keeps the offset that of a slot.
-        UnsafeCell::raw_get(unsafe { self.slots.as_ptr().byte_add(offset) }.cast())
+        unsafe { self.slots.start().byte_add(offset) }
     }
 
     /// The `wr_id` of the oldest slot that is not emptied.
@@ -133,7 +132,7 @@ impl RingWriter {
         let ring = Ring {
             released: before(first).into(),
             claimed: before(first).into(),
-            slots: Box::new_uninit_slice(slots as usize),
+            slots: Reserve::new(slots as usize),
             mask: (slots as usize - 1) * size_of::<Slot>(),
             name,
             next: CachePadded::new(first.into()),

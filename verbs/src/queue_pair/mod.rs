@@ -59,12 +59,16 @@ impl QueuePair {
         let own = Intake::new(parts.pd, raw.capacity().inline_bytes);
         Ok(Self {
             pool: parts.srq.map(|srq| srq.pool.clone()),
-            sends: WorkQueue::new(sends, asked.send_sges, |sges| {
-                SendRequest::new(0, Opcode::SEND, sges)
-            }),
-            receives: WorkQueue::new(receives, asked.receive_sges, |sges| {
-                ReceiveRequest::new(0, sges)
-            }),
+            // SAFETY: a request is numbers and raw pointers.
+            sends: unsafe {
+                WorkQueue::new(sends, asked.send_sges, |sges| {
+                    SendRequest::new(0, Opcode::SEND, sges)
+                })
+            },
+            // SAFETY: a request is numbers and raw pointers.
+            receives: unsafe {
+                WorkQueue::new(receives, asked.receive_sges, |sges| ReceiveRequest::new(0, sges))
+            },
             pd: parts.pd.clone(),
             destinations: vec![
                 None;

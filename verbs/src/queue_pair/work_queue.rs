@@ -2,8 +2,8 @@
 
 use crate::ledger::{Reservation, Slot};
 use crate::{Memory, Refused};
-use ferroce_driver::Sge;
 use ferroce_driver::contract::PostError;
+use ferroce_driver::{Reserve, Sge};
 use std::ptr::NonNull;
 
 /// The most requests that go to the device in one call.
@@ -12,7 +12,7 @@ const BATCH: u32 = 32;
 pub(super) struct WorkQueue<R> {
     pub(super) slots: Reservation,
     /// A place for each request of a batch, and `sges_each` entries for each of those.
-    requests: Box<[R]>,
+    requests: Reserve<R>,
     sges: Box<[Sge]>,
     sges_each: usize,
     lone: NonNull<Lone<R>>,
@@ -36,7 +36,9 @@ impl<R> Drop for WorkQueue<R> {
 }
 
 impl<R: Copy> WorkQueue<R> {
-    pub(super) fn new(slots: Reservation, sges_each: u32, blank: fn(&[Sge]) -> R) -> Self {
+    /// # Safety
+    /// Zeroes must be a value of `R`.
+    pub(super) unsafe fn new(slots: Reservation, sges_each: u32, blank: fn(&[Sge]) -> R) -> Self {
         let (batch, sges_each) =
             (slots.writer.depth().min(BATCH) as usize, sges_each.max(1) as usize);
         let sges = vec![Sge::default(); batch * sges_each].into();
@@ -44,7 +46,7 @@ impl<R: Copy> WorkQueue<R> {
         let lone = NonNull::from(Box::leak(lone));
         // SAFETY: it was just made, and does not move.
         unsafe { (*lone.as_ptr()).request = blank(&(*lone.as_ptr()).sge) };
-        Self { slots, requests: vec![blank(&[]); batch].into(), sges, sges_each, lone }
+        Self { slots, requests: Reserve::new(batch), sges, sges_each, lone }
     }
 
     /// The lone request, over `sge`.
@@ -74,7 +76,7 @@ impl<R: Copy> WorkQueue<R> {
             std::hint::assert_unchecked(self.sges_each > 0);
             let start = staged as usize * self.sges_each;
             let sges = self.sges.get_unchecked_mut(start..start + self.sges_each);
-            Some((self.requests.get_unchecked_mut(staged as usize), sges, &mut self.slots))
+            Some((&mut *self.requests.start().add(staged as usize), sges, &mut self.slots))
         }
     }
 
@@ -91,7 +93,7 @@ impl<R: Copy> WorkQueue<R> {
         // SAFETY: passed on from the caller.
         unsafe {
             self.slots.writer.publish(staged);
-            match post(self.requests.get_unchecked_mut(..staged as usize)) {
+            match post(std::slice::from_raw_parts_mut(self.requests.start(), staged as usize)) {
                 Ok(()) => Ok(()),
                 Err(refusal) => Err(self.take_back(staged, refusal)),
             }

@@ -150,7 +150,10 @@ fn scale() -> Vec<Row> {
             "scale: an idle QP, resident",
             Bytes,
             Scale("resident --qps 10000"),
-            &[("the budget", Floor(|| 16384.0), AtMost(1.0))],
+            &[
+                ("the budget", Floor(|| 16384.0), AtMost(1.0)),
+                ("after a message each way", Scale("used --qps 10000"), Target::None),
+            ],
         ),
         row(
             "scale: connecting 1,000 QPs",

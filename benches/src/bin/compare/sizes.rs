@@ -1,10 +1,12 @@
 //! Every power of two from 1 B to 64 MiB: looks for cliffs, and draws the plots.
+//!
+//! Each figure is the best of its rounds. When the host moves the cores apart a time trebles, and a
+//! median would show that as a cliff.
 
 use crate::contenders::Contender::{self, Ferroce, Memcpy, Ucx};
 use crate::contenders::Unit;
 use crate::plot::{self, Curve};
 use anyhow::{Context, Result};
-use ferroce_benches::median;
 use std::fs;
 use std::path::Path;
 
@@ -23,11 +25,11 @@ struct Series {
 }
 
 fn ours(test: &str, bytes: usize) -> Contender {
-    Ferroce(format!("{test} -s {bytes} -D 0.04").leak())
+    Ferroce(format!("{test} -s {bytes} -D 0.02").leak())
 }
 
 fn ucx(test: &str, bytes: usize) -> Contender {
-    let count = (400_000_000 / bytes).clamp(5, 200_000);
+    let count = (150_000_000 / bytes).clamp(5, 100_000);
     Ucx(format!("-t {test} -s {bytes} -n {count} -w {}", count / 5).leak())
 }
 
@@ -70,9 +72,12 @@ impl Sweep {
         Ok(())
     }
 
-    /// Of the times of two sizes and series.
-    fn ratio(&self, [power, series]: [usize; 2], [other_power, other]: [usize; 2]) -> f64 {
-        median(self.0.iter().map(|round| round[power][series] / round[other_power][other]))
+    fn time(&self, [power, series]: [usize; 2]) -> f64 {
+        self.0.iter().map(|round| round[power][series]).fold(f64::INFINITY, f64::min)
+    }
+
+    fn ratio(&self, one: [usize; 2], other: [usize; 2]) -> f64 {
+        self.time(one) / self.time(other)
     }
 
     /// Prints a table, and says whether its targets are met.
@@ -125,7 +130,7 @@ impl Sweep {
         ] {
             let curve = |(index, series): (usize, &Series)| {
                 let figure = |power: usize| {
-                    let time = median(self.0.iter().map(|round| round[power][index]));
+                    let time = self.time([power, index]);
                     if unit == Unit::Latency { time } else { f64::from(1 << power) * 1e9 / time }
                 };
                 let is_ours = index != FLOOR && !series.name.starts_with("UCX");

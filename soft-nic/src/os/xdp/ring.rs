@@ -75,19 +75,23 @@ impl<T: Copy> Ring<T> {
         self.word(self.offsets.consumer).load(Relaxed) == self.count
     }
 
-    /// Takes up to `most` of the kernel's entries, and says how many.
+    /// How many of the kernel's entries wait. Acquire pairs with its release.
     #[inline]
-    pub(super) fn drain(&mut self, most: u32, mut take: impl FnMut(T)) -> usize {
-        // Acquire pairs with the kernel's release, and the release below with its acquire.
-        let ready =
-            self.word(self.offsets.producer).load(Acquire).wrapping_sub(self.count).min(most);
-        for _ in 0..ready {
-            // SAFETY: the kernel has written the slot, and leaves it until our count passes it.
-            take(unsafe { self.advance().read() });
-        }
-        if ready > 0 {
-            self.word(self.offsets.consumer).store(self.count, Release);
-        }
-        ready as usize
+    pub(super) fn ready(&self) -> u32 {
+        self.word(self.offsets.producer).load(Acquire).wrapping_sub(self.count)
+    }
+
+    /// # Safety
+    /// `ready` must have counted it.
+    #[inline]
+    pub(super) unsafe fn pop(&mut self) -> T {
+        // SAFETY: the kernel has written the slot, and leaves it until `release`.
+        unsafe { self.advance().read() }
+    }
+
+    /// Release pairs with the kernel's acquire: the entries that were popped have been read.
+    #[inline]
+    pub(super) fn release(&self) {
+        self.word(self.offsets.consumer).store(self.count, Release);
     }
 }

@@ -4,6 +4,7 @@
 //! that comes back in the receive or the completion ring.
 
 use super::ring::Ring;
+use crate::cache::prefetch;
 use crate::os::socket::Socket;
 use crate::spin_lock::SpinLock;
 use libc::{SOL_XDP, c_int, xdp_desc};
@@ -25,6 +26,10 @@ const PATIENCE: Duration = Duration::from_millis(10);
 struct Receiving {
     filled: Ring<xdp_desc>,
     empty: Ring<u64>,
+    /// The frames that have been read, and not given back.
+    spent: Vec<u64>,
+    /// Where the next will probably start.
+    next: usize,
 }
 
 struct Sending {
@@ -88,6 +93,8 @@ impl XdpSocket {
             let receiving = Receiving {
                 filled: Ring::map(fd, libc::XDP_PGOFF_RX_RING as u64, at.rx, RECEIVE_FRAMES)?,
                 empty: Ring::map(fd, libc::XDP_UMEM_PGOFF_FILL_RING, at.fr, RECEIVE_FRAMES)?,
+                spent: Vec::with_capacity(2 * BURST as usize),
+                next: 0,
             };
             let sending = Sending {
                 filled: Ring::map(fd, libc::XDP_PGOFF_TX_RING as u64, at.tx, SEND_FRAMES)?,
@@ -141,21 +148,34 @@ impl XdpSocket {
 
     #[inline]
     pub(super) fn receive(&self, take: &mut impl FnMut(&mut [u8])) -> usize {
-        let Receiving { filled, empty } = &mut *self.receiving.lock();
-        let count = filled.drain(BURST, |xdp_desc { addr, len, .. }| {
-            // SAFETY: the kernel has put so many bytes there, and has given us the frame.
-            take(unsafe {
-                slice::from_raw_parts_mut(self.frames.as_mut_ptr().add(addr as usize), len as usize)
-            });
-            empty.push(addr - addr % FRAME_BYTES as u64);
-        });
-        if count > 0 {
+        let Receiving { filled, empty, spent, next } = &mut *self.receiving.lock();
+        let count = filled.ready().min(BURST);
+        for _ in 0..count {
+            // Frames mostly come in the order of their addresses, so this need not wait for the entry.
+            [0, 64]
+                .into_iter()
+                .for_each(|line| prefetch(self.frames.as_ptr().wrapping_add(*next + line)));
+            // SAFETY: the entry is ready. The kernel has put so many bytes there, and has given us the frame.
+            unsafe {
+                let xdp_desc { addr, len, .. } = filled.pop();
+                take(slice::from_raw_parts_mut(
+                    self.frames.as_mut_ptr().add(addr as usize),
+                    len as usize,
+                ));
+                *next = (addr as usize + FRAME_BYTES) % (RECEIVE_FRAMES as usize * FRAME_BYTES);
+                spent.push(addr - addr % FRAME_BYTES as u64);
+            }
+        }
+        // The kernel holds these cache lines, and the answer to a frame should not wait for them.
+        if !spent.is_empty() && (count == 0 || spent.len() >= BURST as usize) {
+            spent.drain(..).for_each(|address| empty.push(address));
+            filled.release();
             empty.publish();
         }
         if self.is_zero_copy && empty.needs_waking() {
             _ = self.wake(libc::SYS_recvfrom);
         }
-        count
+        count as usize
     }
 
     /// `fill` writes a frame, and returns its length. Says how many of `count` have been taken.
@@ -181,7 +201,10 @@ impl XdpSocket {
             sending.filled.publish();
             let woken =
                 if sending.filled.needs_waking() { self.wake(libc::SYS_sendto) } else { Ok(()) };
-            let freed = sending.sent.drain(SEND_FRAMES, |address| sending.free.push(address));
+            let freed = sending.sent.ready();
+            // SAFETY: so many are ready.
+            sending.free.extend((0..freed).map(|_| unsafe { sending.sent.pop() }));
+            sending.sent.release();
             // In copy mode the call does the sending, and stops after 32 frames or at one that is dropped.
             if (done == count && (self.is_zero_copy || sending.filled.is_drained()))
                 || !matches!(woken, Ok(()) | Err(Errno::EAGAIN | Errno::EBUSY))

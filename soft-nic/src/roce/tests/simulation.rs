@@ -87,7 +87,11 @@ struct End {
     /// When its program next posts requests and receives.
     acts_at: Instant,
     posts_receives: bool,
+    /// If it streams, the time from each request to the next.
+    pace: Option<Duration>,
 }
+
+const STREAM_DEPTH: usize = 64;
 
 impl End {
     fn new(
@@ -97,7 +101,8 @@ impl End {
         link: Link,
         script: Vec<Request>,
     ) -> Self {
-        let mut requester = Requester::new(transport, 16, window, link.now);
+        let mut requester = Requester::new(transport, STREAM_DEPTH as u32, window, link.now);
+        requester.set_polled(true);
         requester.configure(attributes);
         requester.restart(attributes.sq_psn.unwrap());
         let mut responding = Responding::default();
@@ -115,6 +120,7 @@ impl End {
             failure: None,
             acts_at,
             posts_receives: true,
+            pace: None,
         }
     }
 
@@ -126,14 +132,18 @@ impl End {
         let Self { requester, responder, requesting, responding, link, failure, .. } = self;
         let now = link.now;
         if now >= self.acts_at {
-            let room = random.usize(..=16 - requesting.posted.len());
+            let room = match self.pace {
+                Some(_) => usize::from(requesting.posted.len() < STREAM_DEPTH),
+                None => random.usize(..=16 - requesting.posted.len()),
+            };
             for request in self.script[self.posted..].iter().take(room) {
                 requester.push(request.work);
                 requesting.posted.push_back(request.clone());
                 self.posted += 1;
             }
             responding.receives += if self.posts_receives { random.u32(..12) } else { 0 };
-            self.acts_at = now + Duration::from_micros(1 << random.u32(4..16));
+            self.acts_at =
+                now + self.pace.unwrap_or_else(|| Duration::from_micros(1 << random.u32(4..16)));
         }
         while let Some(packet) = incoming.receive() {
             let packet = Header::parse(&packet).unwrap();
@@ -199,6 +209,14 @@ fn script(random: &mut fastrand::Rng, mtu: u32) -> Vec<Request> {
     script
 }
 
+fn small_write(random: &mut fastrand::Rng) -> Request {
+    let mut request = any_request(random, 256, &[]);
+    (request.work.opcode, request.work.length, request.work.address) = (Opcode::WRITE, 8, 0);
+    (request.work.flags, request.data) =
+        (ferroce_driver::SendFlags::SIGNALED, vec![random.u8(..); 8]);
+    request
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Trouble {
     None,
@@ -242,6 +260,11 @@ fn reliable(seed: u64) {
         );
         End { posts_receives: trouble != Trouble::NoReceives, ..end }
     });
+    if trouble == Trouble::None && seed.is_multiple_of(4) {
+        let script = &mut ends[0].script;
+        (0..150).for_each(|_| script.push(small_write(random)));
+        ends[0].pace = Some(faults.delay.max(Duration::from_micros(64)));
+    }
     run(&mut ends, random);
     for [ours, theirs] in [[&ends[0], &ends[1]], [&ends[1], &ends[0]]] {
         judge(ours, theirs, trouble, mtu.bytes().ilog2());
@@ -359,6 +382,26 @@ fn a_good_network_carries_each_packet_once_and_few_acknowledgements() {
         writes(50, 40 * 256, QpAttributes::default().timeout(16), Default::default());
     assert_eq!((sender.failure, sender.link.sent), (None, 2000));
     assert!(receiver.link.sent < 100, "{}", receiver.link.sent);
+}
+
+#[test]
+fn a_stream_of_lone_packets_draws_few_acknowledgements_and_its_end_is_not_late() {
+    let (random, start, delay) =
+        (&mut fastrand::Rng::with_seed(1), Instant::now(), Duration::from_micros(20));
+    let attributes = attributes(random);
+    let mut ends = [1000, 0].map(|count| {
+        let script = (0..count).map(|_| small_write(random)).collect();
+        let link = Link::new(Faults { delay, ..Faults::default() }, start);
+        End { pace: Some(delay / 2), ..End::new(Transport::Rc, &attributes, 128, link, script) }
+    });
+    run(&mut ends, random);
+    let [sender, receiver] = ends;
+    assert_eq!(
+        (sender.requesting.ended.len(), sender.link.counts[Count::Retransmitted as usize]),
+        (1000, 0)
+    );
+    assert!(sender.link.sent <= 1001 && receiver.link.sent < 120, "{}", receiver.link.sent);
+    assert!(sender.link.now - start <= 1000 * delay / 2 + 3 * 2 * delay);
 }
 
 #[test]
