@@ -36,6 +36,8 @@ pub enum ErrorKind {
     TimedOut,
     /// A work request completed with an error status.
     RequestFailed,
+    /// A work request was not carried out, because its connection had ended or failed before.
+    Flushed,
     /// libibverbs or librdmacm is not installed, or is too old.
     MissingLibrary,
     /// libibverbs has no provider for the adapter.

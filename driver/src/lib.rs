@@ -41,7 +41,7 @@ pub use refusals::check_multicast;
 pub use request::{Binding, Handle, Opcode, ReceiveRequest, SendFlags, SendRequest, Sge};
 pub use reserve::Reserve;
 pub use state_machine::check_transition;
-pub use variables::{fill, parse_number};
+pub use variables::{check_variables, fill, parse_number};
 pub use waiting::{await_readable, sleep_on};
 
 /// Prints a device's objects by name alone.

@@ -176,6 +176,14 @@ impl SendRequest {
         self
     }
 
+    /// For a list that is changed in place between posts.
+    #[doc(hidden)]
+    #[inline]
+    pub fn set_sge_list(&mut self, first: *const Sge, count: u32) -> &mut Self {
+        (self.sg_list, self.num_sge) = (first, count.min(i32::MAX as u32) as _);
+        self
+    }
+
     /// Sets where a read or a write goes.
     #[inline]
     pub fn set_remote(&mut self, addr: u64, rkey: RemoteKey) -> &mut Self {
@@ -279,6 +287,14 @@ pub struct ReceiveRequest {
 }
 
 impl ReceiveRequest {
+    /// For a list that is changed in place between posts.
+    #[doc(hidden)]
+    #[inline]
+    pub fn set_sge_list(&mut self, first: *const Sge, count: u32) -> &mut Self {
+        (self.sg_list, self.num_sge) = (first, count.min(i32::MAX as u32) as _);
+        self
+    }
+
     /// A receive into the bytes that `sges` lists.
     #[inline]
     pub const fn new(wr_id: u64, sges: &[Sge]) -> Self {

@@ -3,12 +3,11 @@
 //! Posting must not allocate, so all room is set aside at the start. From the allocator, each such
 //! array would make a page resident at once, for its own records. A mapping makes none.
 
+use crate::{Error, Result, page_size};
 use memmap2::{MmapOptions, MmapRaw};
 use std::alloc::{self, Layout};
+use std::io;
 use std::ptr::NonNull;
-
-/// Less than this shares a page with other things.
-const LEAST_MAPPED: usize = 2048;
 
 /// Zeroed places for values of `T`, which it never drops.
 #[derive(Debug)]
@@ -25,18 +24,20 @@ unsafe impl<T: Sync> Sync for Reserve<T> {}
 
 impl<T> Reserve<T> {
     /// Room for `count` values, or for one if that is zero.
-    pub fn new(count: usize) -> Self {
-        const { assert!(size_of::<T>() > 0 && align_of::<T>() <= LEAST_MAPPED) };
+    pub fn new(count: usize) -> Result<Self> {
+        const { assert!(size_of::<T>() > 0 && align_of::<T>() <= 4096) };
         let layout = Layout::array::<T>(count.max(1)).expect("queues have limits");
         let map = || MmapOptions::new().len(layout.size()).map_anon().map(MmapRaw::from);
-        let mapping = (layout.size() >= LEAST_MAPPED).then(map).transpose();
-        let mapping = mapping.unwrap_or_else(|_| alloc::handle_alloc_error(layout));
+        // Less than half a page shares one with other things.
+        let mapping = (2 * layout.size() as u64 >= page_size()).then(map).transpose();
+        let mapping = mapping.map_err(no_room)?;
         // SAFETY: the size is not zero.
         let start = mapping
             .as_ref()
             .map_or_else(|| unsafe { alloc::alloc_zeroed(layout) }, MmapRaw::as_mut_ptr);
-        let start = NonNull::new(start.cast()).unwrap_or_else(|| alloc::handle_alloc_error(layout));
-        Self { start, layout, mapping }
+        let start = NonNull::new(start.cast());
+        let start = start.ok_or_else(|| no_room(io::Error::from_raw_os_error(libc::ENOMEM)))?;
+        Ok(Self { start, layout, mapping })
     }
 
     /// The first place.
@@ -44,6 +45,11 @@ impl<T> Reserve<T> {
     pub fn start(&self) -> *mut T {
         self.start.as_ptr()
     }
+}
+
+fn no_room(error: io::Error) -> Error {
+    Error::system("make room for the queue", "allocating memory", error)
+        .with_remedy("use smaller queues, or raise the limit on address space (ulimit -v)")
 }
 
 impl<T> Drop for Reserve<T> {

@@ -1,7 +1,61 @@
 //! Settings that come from the environment.
 
 use crate::{Error, ErrorKind, OPEN, Result};
+use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fmt};
+
+/// The variables that some part of Ferroce reads, after `FERROCE_`.
+const KNOWN: [&str; 22] = [
+    "ADDR",
+    "CORRUPT",
+    "DELAY",
+    "DEVICE",
+    "DUPLICATE",
+    "GID_TYPE",
+    "LANES",
+    "LINK",
+    "LOSS",
+    "NAME",
+    "PARTITION",
+    "PATIENCE",
+    "PCAP",
+    "PKEY",
+    "PROGRESS",
+    "QUIET",
+    "REORDER",
+    "SEED",
+    "SERVICE_LEVEL",
+    "SYSFS",
+    "TOTALS",
+    "TRAFFIC_CLASS",
+];
+
+/// What to say of a variable's name, if it looks like one of ours and is not.
+fn objection(name: &str) -> Option<String> {
+    let upper = name.to_uppercase();
+    let rest = upper.strip_prefix("FERROCE_").filter(|rest| !rest.starts_with("TEST_"))?;
+    if name == upper && KNOWN.contains(&rest) {
+        return None;
+    }
+    let likeness = |known: &str| strsim::jaro_winkler(known, rest);
+    let closest = KNOWN.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let hint = closest.filter(|known| likeness(known) > 0.8);
+    let hint = hint.map(|known| format!("; did you mean FERROCE_{known}?")).unwrap_or_default();
+    Some(format!("{} is not a setting, and is ignored{hint}", name.escape_debug()))
+}
+
+/// Warns on standard error, once in a process, of misspelt variables. A test that asks for loss and
+/// gets none would pass for the wrong reason.
+pub fn check_variables() {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.swap(true, Relaxed) {
+        for text in env::vars_os().filter_map(|(name, _)| objection(&name.to_string_lossy())) {
+            _ = writeln!(io::stderr(), "ferroce: {text}");
+        }
+    }
+}
 
 /// A setting that the program did not give may come from a variable. An empty one counts as unset.
 pub fn fill<T, E: fmt::Display>(

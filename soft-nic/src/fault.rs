@@ -47,12 +47,13 @@ causes! {
     WrongTransport: "UD can only send, and UC can neither read nor do atomics",
     UnknownOpcode: "there is no such opcode",
     NoProcess: "no process of this user in this network namespace has that QP number",
-    Incompatible: "the peer's process could not be attached, as when it runs another version of Ferroce",
+    Incompatible: "the peer's process could not be attached, as when it runs another version of Ferroce, or a side is out of descriptors (ulimit -n)",
     NoQueuePair: "the peer's queue pair is reset or destroyed",
     PeerNotReady: "the peer's queue pair is still in INIT, so it has not connected",
     PeerFailed: "the peer's queue pair is in the error state",
     PeerElsewhere: "the peer's queue pair is of another transport, or connected to another queue pair",
     WrongPsn: "this sq_psn differs from the peer's rq_psn",
+    PeerSilent: "the peer's process does not answer: it is frozen or out of descriptors (ulimit -n), or shared memory was overwritten",
     NotAWindow: "the key or handle is not that of a window of the right type",
     WindowInUse: "a type 2 window must be invalidated before it is bound again",
     BadBinding: "a type 2 window cannot be empty, and a type 1 window cannot be zero-based",
@@ -74,6 +75,7 @@ pub(crate) struct Fault {
 
 impl Fault {
     pub(crate) const NONE: Self = Self::new(Status::SUCCESS, Cause::Unknown);
+    pub(crate) const UNMAPPED: Self = Self::new(Status::LOCAL_PROTECTION, Cause::Unmapped);
     pub(crate) const FLUSHED: Self = Self::new(Status::FLUSHED, Cause::Unknown);
 
     pub(crate) const fn new(status: Status, cause: Cause) -> Self {

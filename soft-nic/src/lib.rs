@@ -41,8 +41,8 @@ pub use objects::{
     ProtectionDomain, QueuePair, Region, SharedReceiveQueue, Window,
 };
 pub use opening::{Settings, check_reach, describe_with, is_here};
-pub use os::Generation;
 pub use os::xdp::Rings;
+pub use os::{Generation, PerProcess, expect_unmapping};
 pub use roce::faults::Faults;
 #[cfg(fuzzing)]
 pub use roce::fuzz;

@@ -22,6 +22,8 @@ pub(crate) const SGES: usize = 32;
 pub(crate) const MESSAGE_BYTES: u32 = 1 << 31;
 /// Reads and atomics in flight on a queue pair.
 pub(crate) const FETCHES: usize = 16;
+/// Requests that wait for one listener.
+pub(crate) const PENDING_CONNECTIONS: usize = 1024;
 pub(crate) const MTU: Mtu = Mtu::B4096;
 
 pub(crate) fn qp_number(slot: u16, index: usize) -> QpNumber {

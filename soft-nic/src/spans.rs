@@ -1,8 +1,9 @@
 //! Checked runs of this process's memory, and the copies into and out of them.
 
+use crate::fault::Fault;
 use crate::limits::SGES;
 use crate::roce::Payload;
-use crate::summed_copy;
+use crate::{os, summed_copy};
 use arrayvec::ArrayVec;
 use std::ptr;
 use std::sync::atomic::Ordering::Release;
@@ -41,6 +42,16 @@ impl Spans {
             offset = offset.saturating_sub(run);
             length -= taken;
         }
+    }
+
+    /// Fails if the program has unmapped some of the `length` bytes from `offset` on.
+    #[inline(always)]
+    pub(crate) fn probe(&self, offset: usize, length: usize) -> Result<(), Fault> {
+        let mut has_hole = false;
+        if os::is_wary() {
+            self.visit(offset, length, |start, run| has_hole |= os::has_hole(start, run));
+        }
+        if has_hole { Err(Fault::UNMAPPED) } else { Ok(()) }
     }
 
     /// Gives a packet its payload, from `offset` on.
@@ -178,7 +189,7 @@ pub(crate) trait Local {
 /// How many of the `length` bytes at `address` lie in the aligned word where they end.
 #[inline]
 pub(crate) fn tail_length(address: u64, length: usize) -> usize {
-    ((address as usize + length - 1) % 8 + 1).min(length)
+    ((address as usize).wrapping_add(length - 1) % 8 + 1).min(length)
 }
 
 /// `ptr::copy`, without a call for the sizes of flags, counters and headers.

@@ -4,6 +4,7 @@
 //! store, where a futex mutex needs two exchanges. It is never shared between processes.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -19,7 +20,7 @@ pub(crate) struct SpinLock<T> {
 // SAFETY: only the one guard reaches the value.
 unsafe impl<T: Send> Sync for SpinLock<T> {}
 
-pub(crate) struct Guard<'a, T>(&'a SpinLock<T>);
+pub(crate) struct Guard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
 
 impl<T> SpinLock<T> {
     pub(crate) fn new(value: T) -> Self {
@@ -29,7 +30,7 @@ impl<T> SpinLock<T> {
     #[inline]
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
         // Acquire pairs with the release in `Guard::drop`.
-        if self.held.swap(true, Acquire) { None } else { Some(Guard(self)) }
+        if self.held.swap(true, Acquire) { None } else { Some(Guard(self, PhantomData)) }
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use crate::{Faults, Settings};
 use ferroce_driver::{Error, ErrorKind, OPEN, Result, fill, parse_number};
-use std::net::{AddrParseError, IpAddr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -80,6 +80,7 @@ impl Settings {
 impl Wishes {
     /// Takes those that are not set from their variables.
     pub fn fill(&mut self) -> Result<()> {
+        ferroce_driver::check_variables();
         fill(&mut self.loss, "FERROCE_LOSS", parse_chance)?;
         fill(&mut self.duplicate, "FERROCE_DUPLICATE", parse_chance)?;
         fill(&mut self.reorder, "FERROCE_REORDER", parse_chance)?;
@@ -163,9 +164,15 @@ impl Wishes {
     }
 }
 
-/// Reads an IP address, with or without brackets.
-pub fn parse_address(text: &str) -> Result<IpAddr, AddrParseError> {
-    Ok(text.trim().trim_matches(['[', ']']).parse::<IpAddr>()?.to_canonical())
+/// Reads an IP address, with or without brackets, or `localhost`.
+pub fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
+    let text = text.trim().trim_matches(['[', ']']);
+    if text.eq_ignore_ascii_case("localhost") {
+        return Ok(Ipv4Addr::LOCALHOST.into());
+    }
+    let remedy = "write one of this host's IP addresses, such as 192.0.2.1 or fd00::1, with no \
+        name, port or prefix; `ip -brief address` lists them";
+    text.parse::<IpAddr>().map(|address| address.to_canonical()).map_err(|_| remedy)
 }
 
 /// Reads `1%` or `0.01`.

@@ -8,8 +8,8 @@
 //! give it `serve ADDRESS`, `put ADDRESS KEY VALUE` or `get ADDRESS KEY`. Try `localhost:7471`.
 
 use ferroce::{
-    Access, Buffer, CompletionQueue, Connection, ConnectionRequest, Device, ExposedMemory,
-    Listener, Operation, ProtectionDomain, QueuePair, RemoteSlice, Request, Status,
+    Access, Buffer, CompletionQueue, Connection, ConnectionRequest, Device, ErrorKind,
+    ExposedMemory, Listener, Operation, ProtectionDomain, QueuePair, RemoteSlice, Request,
 };
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -80,10 +80,10 @@ fn session(pd: &ProtectionDomain, table: &Table, request: ConnectionRequest) -> 
     request.accept(&mut qp, &remote.to_bytes(), TIMEOUT)?;
     loop {
         let completion = cq.next(Duration::MAX)?;
-        if completion.status() == Status::FLUSHED {
-            return Ok(()); // The client has left or died.
+        match completion.check() {
+            Err(error) if error.kind() == ErrorKind::Flushed => return Ok(()), // It has left or died.
+            result => result?,
         }
-        completion.check()?;
         if completion.operation().is_receive() {
             let reply = store(&table.lock().unwrap(), completion.data()).err().unwrap_or("");
             qp.receive(0, completion.into_memory())?;
@@ -117,7 +117,8 @@ impl Client {
         let cq = device.completion_queue(256)?;
         let mut qp = pd.queue_pair(&cq).build()?;
         let connection = Connection::connect(&mut qp, address, &[], TIMEOUT)?;
-        let table = RemoteSlice::from_bytes(connection.private_data()[..20].try_into()?);
+        let table =
+            RemoteSlice::from_bytes(connection.private_data()[..RemoteSlice::BYTES].try_into()?);
         if table.len() != SLOTS * SLOT {
             return Err(format!("{address} is not a key-value store").into());
         }
@@ -227,4 +228,9 @@ fn main() {
         eprintln!("key_value: {error}");
         process::exit(1);
     }
+}
+
+#[test]
+fn every_value_is_read_back() {
+    run(&[]).unwrap();
 }

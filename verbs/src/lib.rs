@@ -9,7 +9,8 @@
 //! - **Buffers move.** Posting a [`Request`] moves its [`Buffer`] into the queue pair. The
 //!   [`Completion`] hands it back, and so does a [`Refused`] post.
 //! - **Memory that peers can reach is its own type.** [`ExposedMemory`] is copied in and out, and
-//!   never lends out its bytes.
+//!   never lends out its bytes. Only on iWARP can a peer, once it has been read from, also write to
+//!   the buffer that was read into.
 //! - **Every request completes**, unless it is made [unsignaled](Request::unsignaled). A queue pair
 //!   reserves its room in the [`CompletionQueue`], which therefore cannot overflow.
 //! - **Objects drop in any order.** Each keeps what it needs alive.

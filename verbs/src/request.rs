@@ -123,7 +123,7 @@ impl<M: Source> Request<M> {
 }
 
 impl<M: Sink> Request<M> {
-    /// Fills `into` from the start of `from`.
+    /// Fills `into` from the start of `from`, which must be at least as long.
     #[inline]
     pub fn read(into: M, from: RemoteSlice) -> Self {
         Self::new(Opcode::READ, into, from, [0; 2])

@@ -66,8 +66,10 @@ impl SharedReceiveQueue {
             refuse(Error::queue_full(POST, "depth", self.pool.depth()), Some(slot))
         })?;
         // SAFETY: the pool holds the memory until the receive completes or the queue is gone.
-        unsafe { self.raw.post(&mut [ReceiveRequest::new(wr_id, sges)]) }
-            .map_err(|refusal| refuse(refusal.error, self.pool.take(ledger::split(wr_id).1)))
+        unsafe { self.raw.post(&mut [ReceiveRequest::new(wr_id, sges)]) }.map_err(|refusal| {
+            let slot = (refusal.posted == 0).then(|| self.pool.take(ledger::split(wr_id).1));
+            refuse(refusal.error, slot.flatten())
+        })
     }
 }
 

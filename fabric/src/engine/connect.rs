@@ -158,10 +158,12 @@ impl Engine {
         for id in (0..self.links.len() as u32).map(LinkId) {
             let link = &mut self.links[id];
             if link.peer.rank == rank {
-                link.qp = None;
+                // Otherwise the device, or a peer that is stopped, may still write to the slots.
+                let reset = ferroce::QpAttributes::to(ferroce::QpState::Reset);
+                let is_done = link.qp.take().is_none_or(|mut qp| qp.modify(&reset).is_ok());
                 link.transfers.clear();
                 let slots = std::mem::take(&mut link.talk).into_slots();
-                slots.for_each(|slot| self.staging.give_back(slot));
+                slots.filter(|_| is_done).for_each(|slot| self.staging.give_back(slot));
                 self.ground(id, error);
             }
         }

@@ -18,6 +18,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 const JOIN: &str = "join the job";
+/// Every rank reads the card of every other.
+const TOO_MANY_RANKS: usize = (1 << 16) + 1;
 const FINISH: &str = "finish the job";
 
 /// This process's rank among others. Threads may share it.
@@ -49,6 +51,11 @@ impl Job {
 
     fn start(settings: Result<Settings>, mut launcher: Box<dyn Launcher>) -> Result<Self> {
         static JOBS: AtomicU64 = AtomicU64::new(0);
+        if let (_, size @ TOO_MANY_RANKS..) = launcher.place() {
+            let cause =
+                format_args!("it has {size} ranks, above the limit of {}", TOO_MANY_RANKS - 1);
+            return Err(Error::new(ErrorKind::LimitExceeded, cause));
+        }
         let opened = settings.and_then(|settings| Ok((open(&settings.device)?, settings)));
         let cards = launcher.trade(
             "ferroce",
@@ -229,5 +236,40 @@ impl Drop for Job {
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Job(rank {} of {})", self.rank(), self.size())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Crowd;
+
+    impl Launcher for Crowd {
+        fn place(&self) -> (usize, usize) {
+            (0, 65_537)
+        }
+
+        fn pin(&mut self, _: &str, _: &str) -> Result<()> {
+            unreachable!("it is refused first")
+        }
+
+        fn barrier(&mut self) -> Result<()> {
+            unreachable!("it is refused first")
+        }
+
+        fn read(&mut self, _: &str, _: usize) -> Result<String> {
+            unreachable!("it is refused first")
+        }
+
+        fn finalize(&mut self) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn too_many_ranks_are_refused_before_any_card_is_traded() {
+        let error = Job::new(Err(Error::invalid("unused")), Box::new(Crowd)).unwrap_err();
+        assert!(error.to_string().contains("65537 ranks, above the limit of 65536"), "{error}");
     }
 }

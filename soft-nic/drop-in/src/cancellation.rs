@@ -6,11 +6,15 @@
 //! here. The one place where it acts is [`await_event`], whose frames own nothing.
 
 use crate::boundary::{Failure, Result, guard};
+use crate::object::{Kind, Object, Ptr};
+use crate::process::{PerProcess, lock};
 use ferroce_soft_nic::EventQueue;
 use libc::c_int;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use std::collections::HashMap;
 use std::os::fd::AsFd;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
@@ -22,6 +26,7 @@ unsafe extern "C" {
 
 unsafe extern "C-unwind" {
     fn pthread_setcanceltype(kind: c_int, old: &mut c_int) -> c_int;
+    safe fn pthread_testcancel();
 }
 
 /// `work` must not unwind. This leaves `errno` alone.
@@ -54,10 +59,10 @@ macro_rules! wrap {
 }
 
 wrap! {
-    "clock_nanosleep" as clock_nanosleep, "close" as close, "connect" as connect,
-    "fallocate" as fallocate, "nanosleep" as nanosleep, "poll" as poll, "read" as read,
-    "recvmsg" as recvmsg, "select" as select, "sendmsg" as sendmsg, "write" as write,
-    "writev" as writev
+    "accept4" as accept4, "clock_nanosleep" as clock_nanosleep, "close" as close,
+    "connect" as connect, "fallocate" as fallocate, "nanosleep" as nanosleep, "poll" as poll,
+    "read" as read, "recv" as recv, "recvmsg" as recvmsg, "select" as select, "send" as send,
+    "sendmsg" as sendmsg, "write" as write, "writev" as writev
 }
 
 /// A descriptor that a program is given blocks, until the program says otherwise.
@@ -91,6 +96,7 @@ impl Look {
 /// The body of the C function `call`, which waits for an event and returns 0 or -1. Its callers must
 /// be `C-unwind`, and own nothing.
 pub(crate) fn await_event(call: &str, mut look: impl FnMut() -> Result<Look>) -> c_int {
+    pthread_testcancel();
     loop {
         match guard(call, &mut look) {
             Ok(Look::Found) => return 0,
@@ -98,6 +104,34 @@ pub(crate) fn await_event(call: &str, mut look: impl FnMut() -> Result<Look>) ->
             _ => return -1,
         }
     }
+}
+
+/// The objects that threads have waited on, by address, each with a number of its own.
+static AWAITED: PerProcess<Mutex<(HashMap<usize, u64>, u64)>> = PerProcess::new();
+
+/// As [`await_event`]. Programs destroy `object` under their event thread, and count on its
+/// sleeping on.
+pub(crate) fn await_event_of<T: Kind>(
+    call: &str,
+    object: Ptr<T>,
+    mut look: impl FnMut(&Object<T>) -> Result<Look>,
+) -> c_int {
+    let mut first = None;
+    await_event(call, || {
+        let (known, count) = &mut *lock(AWAITED.get());
+        *count += 1;
+        let first = *first.get_or_insert_with(|| *known.entry(object.address()).or_insert(*count));
+        match known.get(&object.address()) == Some(&first) {
+            true => look(object.get()?),
+            false => Ok(Look::never()),
+        }
+    })
+}
+
+/// Ends the program's hold on an object that a thread may wait on.
+pub(crate) fn release_awaited<T: Kind>(object: Ptr<T>) -> Result {
+    lock(AWAITED.get()).0.remove(&object.address());
+    object.release()
 }
 
 /// Like rdma-core's `read`, it ends at a signal exactly if the handler lacks `SA_RESTART`. Unlike a

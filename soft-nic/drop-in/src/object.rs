@@ -100,6 +100,10 @@ impl<T: Kind> Ptr<T> {
         given(self.optional(), T::NAME)
     }
 
+    pub(crate) fn address(&self) -> usize {
+        self.0.addr()
+    }
+
     fn programs_hold(&self) -> Result<ManuallyDrop<Held<T>>> {
         self.get()?;
         // SAFETY: `publish` made the pointer from an `Arc`, which is only borrowed here.

@@ -116,3 +116,12 @@ impl<T> AsFd for EventQueue<T> {
         self.bell.as_fd()
     }
 }
+
+impl<T> Drop for EventQueue<T> {
+    fn drop(&mut self) {
+        // A thread that slept on would take the wake-ups of whatever gets this address next.
+        if self.futex.swap(0, Relaxed) == 1 {
+            futex_wake(&self.futex);
+        }
+    }
+}

@@ -123,7 +123,9 @@ impl Cq {
     }
 
     pub(crate) fn capacity(&self) -> u32 {
-        self.inner.lock().entries.capacity() as u32
+        // In a child of a fork, a thread that is gone may hold the lock.
+        let is_ours = !self.nic.generation.is_inherited();
+        if is_ours { self.inner.lock().entries.capacity() as u32 } else { 0 }
     }
 
     pub(crate) fn resize(&self, operation: &'static str, entries: u32) -> Result<()> {
@@ -135,7 +137,9 @@ impl Cq {
                 let cause = format_args!("entries is {entries}, and it needs room for {least}");
                 return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
             }
-            let no_memory = |_| Error::system(operation, "malloc", nix::errno::Errno::ENOMEM);
+            let no_memory = |_| {
+                crate::nic::out_of_resources(operation, "malloc", nix::errno::Errno::ENOMEM.into())
+            };
             inner.entries.resize(entries as usize).map_err(no_memory)?;
             self.record.story.capacity.store(entries, Relaxed);
             Ok(())

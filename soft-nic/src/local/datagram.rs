@@ -141,7 +141,9 @@ fn sort_from(nic: &Nic, peer: &Peer) {
         if qp.as_ref().is_none_or(|qp| qp.number != target) {
             qp = nic.qps.get(index_of(target)).filter(|qp| qp.number == target);
         }
-        if let (Some(qp), Some(data)) = (&qp, mailbox.data(position, length)) {
+        if let (Some(qp), Some(data)) = (&qp, mailbox.data(position, length))
+            && length as usize >= GRH_BYTES
+        {
             qp.with_responder(|responder, entries| {
                 deliver(responder.receiver(), entries, header, slot, (data, length));
             });

@@ -71,7 +71,11 @@ impl Link {
                 Opcode::WRITE_WITH_IMMEDIATE => self.write_with_immediate(qp, request, spans),
                 // The kernel's copy does not promise one store.
                 Opcode::SEND_WITH_INVALIDATE | Opcode::ATOMIC_WRITE => Err(Obstacle::Relay),
-                _ => self.fetch(qp, request, spans),
+                _ => {
+                    // The processor would let its loads pass the stores of earlier requests.
+                    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+                    self.fetch(qp, request, spans)
+                }
             }
         }
     }
@@ -167,6 +171,10 @@ impl Link {
     pub(super) fn whole_target(&mut self, key: RemoteKey) -> Option<Target> {
         let (iova, length, place) =
             self.peer.keys.whole(key.0, self.scope, Access::REMOTE_WRITE)?;
+        if place.offset == 0 && crate::os::is_wary() {
+            // Probing all of it would cost more than it saves.
+            return None;
+        }
         self.check_landed(place, length as usize).ok()?;
         Some(Target { iova, length, start: self.peer.locate(place, length as usize)? })
     }

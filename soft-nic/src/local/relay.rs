@@ -92,6 +92,9 @@ impl Link {
             let Some((position, data)) = self.reserve_relayed(here) else {
                 return Step::Wait(Wait::Replies);
             };
+            if let Err(fault) = spans.probe(offset as usize, here as usize) {
+                return Step::Fail(fault);
+            }
             let chunk = Chunk { position, length: here, offset };
             let slot = self.producer.next().slot(&self.inbox.slots);
             // The copy hides the wait for this line.
@@ -181,14 +184,15 @@ impl Link {
             }
             if front.opcode.fetches() {
                 let mut spans = Spans::default();
-                if let Err(fault) = find(&mut spans) {
+                let (offset, length) = (chunk.offset as usize, chunk.length as usize);
+                if let Err(fault) = find(&mut spans).and_then(|()| spans.probe(offset, length)) {
                     return Step::Fail(fault);
                 }
                 let Some(from) = self.inbox.data(chunk.position, chunk.length) else {
                     return Step::Fail(MALFORMED);
                 };
                 // SAFETY: the chunk is a part of this very request, whose keys were just checked.
-                unsafe { spans.scatter(chunk.offset as usize, from, chunk.length as usize) };
+                unsafe { spans.scatter(offset, from, length) };
             }
             self.relay.in_flight -= 1;
             if last {

@@ -4,6 +4,9 @@ use super::direct::{Obstacle, Target};
 use super::link::Link;
 use crate::completion::Driver;
 use crate::fault::Fault;
+use crate::limits::slot_of;
+use crate::nic::peers::Reach;
+use crate::os::Activity;
 use crate::queue_pair::Qp;
 use crate::queue_pair::step::{Step, Wait};
 use crate::spans::{Local, Run, Spans};
@@ -226,6 +229,18 @@ impl Requester {
         if late && by == Driver::Program {
             // That agent may be waiting for this very core.
             std::thread::yield_now();
+        }
+    }
+
+    /// Whether the target's process is there, and is not stopped.
+    #[cold]
+    pub(crate) fn could_be_answered(&self, qp: &Qp) -> bool {
+        match qp.nic.peers.reach(&qp.nic, slot_of(self.dest_qpn)) {
+            Reach::Attached(peer) => peer.activity() != Activity::Stopped,
+            Reach::Pending { process, .. } => {
+                process.is_none_or(|process| process.activity() != Activity::Stopped)
+            }
+            Reach::Absent(_) => false,
         }
     }
 

@@ -8,6 +8,7 @@ use super::visitors::{Presence, Visitor};
 use crate::cache;
 use crate::completion::{Driver, Entries, Outcome};
 use crate::fault::{Cause, Fault};
+use crate::os;
 use crate::piece::Refusal;
 use crate::queue_pair::Qp;
 use crate::queue_pair::execute::{self, refuse};
@@ -18,7 +19,7 @@ use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::{Cursor, DATA_BYTES};
 use crate::spans::{self, Local};
 use crate::wire::endpoint::Answerer;
-use ferroce_driver::{Event, Operation, Psn, QpState, Transport, WorkCompletion};
+use ferroce_driver::{Event, Opcode, Operation, Psn, QpState, Transport, WorkCompletion};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -253,6 +254,8 @@ fn deliver(
         let (piece, data) = message.piece();
         // SAFETY: a message's data lies within its request and within the inbox.
         unsafe { execute::fill(receiver, &piece, data)? };
+    } else if message.opcode != Opcode::WRITE_WITH_IMMEDIATE && message.length > receiver.room() {
+        return Err(Refusal::Invalid(Cause::Malformed));
     }
     receiver.end(entries, Ok(message.outcome()));
     Ok(())
@@ -320,7 +323,8 @@ impl Responder {
             return Some(0);
         };
         let (length, qp) = (slot.pair(0).0, &*self.receiver.qp);
-        let fits = length.wrapping_sub(1) < std::mem::take(&mut self.ready.length);
+        let fits = length.wrapping_sub(1) < std::mem::take(&mut self.ready.length)
+            && !os::has_hole(self.ready.address as *const u8, length as usize);
         let ([completion, ..], true) =
             (&mut *into, fits && header == PLAIN && qp.is_ready_to_send())
         else {
@@ -369,7 +373,11 @@ impl Responder {
                     address
                 }
             };
-            if payload.length > sge.length as usize {
+            let is_write =
+                payload.length == 0 && outcome.operation == Operation::RECEIVE_WRITE.0 as u8;
+            if (outcome.length > sge.length && !is_write)
+                || os::has_hole(address as _, payload.length)
+            {
                 break;
             }
             // SAFETY: the payload is within the slot. The region was checked under the completion

@@ -27,7 +27,9 @@ const LONGEST_TICK_FOR_PACKETS: Duration = Duration::from_millis(8);
 const DOZE: Duration = Duration::from_millis(50);
 
 pub(super) fn spawn(nic: Arc<Nic>) -> io::Result<JoinHandle<()>> {
-    thread::Builder::new().name(super::AGENT.to_owned()).spawn(move || run(&nic))
+    os::without_signals(|| {
+        thread::Builder::new().name(super::AGENT.to_owned()).spawn(move || run(&nic))
+    })
 }
 
 fn run(nic: &Arc<Nic>) {

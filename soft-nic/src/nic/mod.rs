@@ -9,7 +9,7 @@ mod registry;
 use crate::completion::Cq;
 use crate::limits::{COMPLETION_QUEUES, QUEUE_PAIRS, SLOTS, describe};
 use crate::local::visitors::Retired;
-use crate::os::{self, Bell, Generation, GuardPage, Socket};
+use crate::os::{self, Bell, Generation, GuardPage, PerProcess, Socket};
 use crate::queue_pair::Qp;
 use crate::shared::heap::Heap;
 use crate::shared::layout::{Control, VERSION};
@@ -148,9 +148,9 @@ pub(crate) struct Running {
 
 impl Running {
     pub(crate) fn get() -> Result<Arc<Self>> {
-        static CURRENT: Mutex<Weak<Running>> = Mutex::new(Weak::new());
-        let mut current = CURRENT.lock().unwrap();
-        if let Some(running) = current.upgrade().filter(|nic| !nic.generation.is_inherited()) {
+        static CURRENT: PerProcess<Mutex<Weak<Running>>> = PerProcess::new();
+        let mut current = CURRENT.get().lock().unwrap();
+        if let Some(running) = current.upgrade() {
             return Ok(running);
         }
         let nic = Arc::new(Nic::new()?);

@@ -112,7 +112,7 @@ impl Peer {
     #[inline(always)]
     pub(crate) fn locate(&self, place: Place, length: usize) -> Option<*mut u8> {
         if self.is_this {
-            return Some(place.address as *mut u8);
+            return (!place.has_hole(length)).then_some(place.address as *mut u8);
         }
         Some(self.segment.locate(place.offset, length)?.as_ptr())
     }

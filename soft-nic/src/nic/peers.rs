@@ -231,7 +231,7 @@ impl State {
         let peer = match self.attached.get(&identity.slot) {
             Some(known) if known.identity.id == id => known.clone(),
             _ => {
-                let segment = Arc::new(Segment::map(MemoryFile::adopt(memory)?)?);
+                let segment = Arc::new(Segment::adopt(MemoryFile::adopt(memory)?)?);
                 let (bell, process) = (Bell::adopt(bell), connection.process);
                 let peer = Arc::new(Peer::new(identity, segment, bell, process, sees_us != 0));
                 self.attached.insert(identity.slot, peer.clone());

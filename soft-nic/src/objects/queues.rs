@@ -248,6 +248,7 @@ impl contract::QueuePair for QueuePair {
         window: Handle,
         binding: &Binding,
     ) -> Result<RemoteKey> {
+        self.qp.nic.check_owner("bind the window")?;
         let key = self.qp.nic.keys.promise_key(window).ok_or_else(Error::not_type_1)?;
         let mut request = SendRequest::new(wr_id, BIND_TYPE_1, &[]);
         request.set_binding(window, key, *binding).flags = flags;

@@ -2,8 +2,8 @@
 
 use std::os::fd::RawFd;
 use std::sync::Once;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -49,6 +49,36 @@ extern "C" fn in_child() {
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
             // SAFETY: the `Socket` that owns it is now inherited, and will not use or close it.
             unsafe { libc::close(index * 64 + bit) };
+        }
+    }
+}
+
+/// State that a forked child must not share, since threads that it lacks may hold its locks. Each
+/// process gets a default value at its first use, and never frees it.
+#[derive(Debug, Default)]
+pub struct PerProcess<T>(AtomicPtr<(Generation, T)>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    /// One that no process has used.
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    /// This process's value.
+    pub fn get(&self) -> &T {
+        loop {
+            // Acquire pairs with the exchange below.
+            let current = self.0.load(Acquire);
+            // SAFETY: a value that has been published is never freed.
+            match unsafe { current.as_ref() } {
+                Some((generation, value)) if !generation.is_inherited() => return value,
+                _ => {}
+            }
+            let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
+            if self.0.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: no other thread has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
         }
     }
 }

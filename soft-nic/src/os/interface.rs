@@ -28,6 +28,10 @@ pub(crate) struct Ethernet {
 
 impl Interface {
     pub(crate) fn all() -> Vec<Self> {
+        Self::list().unwrap_or_default()
+    }
+
+    pub(crate) fn list() -> io::Result<Vec<Self>> {
         let convert = |entry: InterfaceAddress| {
             let address = entry.address?;
             let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
@@ -38,7 +42,7 @@ impl Interface {
                 is_up: entry.flags.contains(InterfaceFlags::IFF_UP),
             })
         };
-        getifaddrs().into_iter().flatten().filter_map(convert).collect()
+        Ok(getifaddrs()?.filter_map(convert).collect())
     }
 
     pub(crate) fn with(address: IpAddr) -> Option<Self> {
@@ -68,6 +72,14 @@ impl Interface {
             request.ifr_ifru.ifru_data = data.cast();
             Errno::result(libc::ioctl(socket.as_fd().as_raw_fd(), code as _, &mut request))?;
             Ok(request)
+        }
+    }
+
+    /// Unlike `if_nametoindex`, it does not call a lack of descriptors a missing file.
+    pub(super) fn index(&self) -> io::Result<u32> {
+        // SAFETY: the call takes no data, and fills in the member that is read.
+        unsafe {
+            Ok(self.ask(libc::SIOCGIFINDEX, std::ptr::null_mut())?.ifr_ifru.ifru_ifindex as u32)
         }
     }
 

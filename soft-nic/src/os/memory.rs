@@ -19,7 +19,7 @@ pub(crate) fn installed_memory() -> u64 {
     unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 * page_size() as u64 }
 }
 
-/// A sparse file with no name, which can grow and never shrink: a mapping of it cannot fault.
+/// A sparse file with no name, which can grow and never shrink: no peer can cut a mapping short.
 pub(crate) struct MemoryFile(File);
 
 impl MemoryFile {
@@ -96,6 +96,18 @@ pub(crate) fn populate(memory: NonNull<[u8]>, write: bool) -> io::Result<()> {
     }
     let error = io::Error::last_os_error();
     if advise(ptr::null_mut(), 0) == 0 { Err(error) } else { Ok(()) }
+}
+
+/// Forbids stores to the pages that hold `bytes`.
+///
+/// # Safety
+/// They must be mapped, and nothing may store to them afterwards.
+pub(crate) unsafe fn make_read_only(bytes: std::ops::Range<*const u8>) -> io::Result<()> {
+    let start = bytes.start.map_addr(|start| start & !(page_size() - 1)).cast_mut();
+    // SAFETY: passed on from the caller.
+    let result =
+        unsafe { libc::mprotect(start.cast(), bytes.end.addr() - start.addr(), libc::PROT_READ) };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
 }
 
 /// A page at a random address. A peer's every copy into this process starts with it, and so

@@ -4,6 +4,7 @@ mod fork;
 mod interface;
 mod memory;
 mod onlooker;
+mod probe;
 mod process;
 mod routing;
 mod socket;
@@ -11,11 +12,15 @@ mod udp;
 mod wake;
 pub(crate) mod xdp;
 
-pub use fork::Generation;
+pub use fork::{Generation, PerProcess};
 pub(crate) use interface::{Ethernet, Interface};
-pub(crate) use memory::{GuardPage, MemoryFile, installed_memory, page_size, populate};
+pub(crate) use memory::{
+    GuardPage, MemoryFile, installed_memory, make_read_only, page_size, populate,
+};
+pub use probe::expect_unmapping;
+pub(crate) use probe::{has_hole, is_wary};
 pub(crate) use process::{
-    Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,
+    Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died, without_signals,
 };
 pub(crate) use routing::{NextHop, Routing};
 pub(crate) use socket::{Descriptors, Socket, SocketSet, user};

@@ -4,7 +4,7 @@ use crate::limits::SGES;
 use crate::spans::Spans;
 use arrayvec::ArrayVec;
 use nix::errno::Errno;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, SigmaskHow};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::{fs, ptr};
@@ -41,6 +41,21 @@ pub(crate) enum CopyError {
 
 impl ProcessId {
     pub(crate) fn activity(self) -> Activity {
+        unsafe extern "C" {
+            safe fn pthread_setcancelstate(
+                state: libc::c_int,
+                old: &mut libc::c_int,
+            ) -> libc::c_int;
+        }
+        // A C program's thread must not be cancelled in `open`, under the locks of a post.
+        let (disabled, mut state) = (1, 0);
+        pthread_setcancelstate(disabled, &mut state);
+        let activity = self.read_activity();
+        pthread_setcancelstate(state, &mut 0);
+        activity
+    }
+
+    fn read_activity(self) -> Activity {
         let Ok(threads) = fs::read_dir(format!("/proc/{}/task", self.0)) else {
             return Activity::Unknown;
         };
@@ -93,10 +108,18 @@ impl ProcessId {
     }
 }
 
-/// Sets up the calling thread to work in the background: it takes none of the program's signals,
-/// and asks for a short time slice, which lets it preempt a spinning thread sooner.
+/// Runs `spawn`, whose thread then takes none of the program's signals but its own faults.
+pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    let mut others = SigSet::all();
+    super::probe::SIGNALS.into_iter().for_each(|fault| others.remove(fault));
+    let before = others.thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let thread = spawn();
+    _ = before.map(|mask| mask.thread_set_mask());
+    thread
+}
+
+/// Asks for a short time slice, which lets the calling thread preempt a spinning one sooner.
 pub(crate) fn become_agent() {
-    _ = SigSet::all().thread_block();
     let size = size_of::<libc::sched_attr>();
     // SAFETY: `sched_attr` is plain numbers, and both calls are given its true size.
     unsafe {

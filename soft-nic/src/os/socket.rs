@@ -3,16 +3,16 @@
 use super::fork::{Generation, close_in_children};
 use super::wake::timespec;
 use super::{Bell, ProcessId};
+use crate::limits::PENDING_CONNECTIONS;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::socket::{
-    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag,
-    SockType, UnixAddr, sockopt,
+    self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
 };
 use nix::unistd::geteuid;
 use smallvec::SmallVec;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
@@ -59,7 +59,8 @@ impl Socket {
     }
 
     pub(crate) fn start_listening(&self) -> io::Result<()> {
-        Ok(socket::listen(self, Backlog::MAXCONN)?)
+        // Linux takes one more than it is told.
+        Ok(socket::listen(self, Backlog::new(PENDING_CONNECTIONS as i32 - 1)?)?)
     }
 
     pub(crate) fn dial(&self, name: &str) -> io::Result<()> {
@@ -101,24 +102,31 @@ impl Socket {
 
     /// Receives one message and up to two files. A length of zero is the end.
     pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
-        let mut space = nix::cmsg_space!([RawFd; 2]);
-        let mut data = [IoSliceMut::new(bytes)];
-        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
-        let message = socket::recvmsg::<()>(self.fd, &mut data, Some(&mut space), flags)?;
-        let mut files = Vec::new();
-        for control in message.cmsgs()? {
-            if let ControlMessageOwned::ScmRights(fds) = control {
-                // SAFETY: the kernel has just made these descriptors for us.
-                files.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-            }
+        // nix would not give the first file of a message whose second found no free descriptor.
+        // nix would not give the first file of a message whose second found no free descriptor.
+        #[repr(C)]
+        struct Rights(libc::cmsghdr, [RawFd; 2]);
+        let mut data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: zeroes are a value of both, and the call is given their true sizes. No option is
+        // set that brings another kind of control message, so the descriptors are new, and ours.
+        unsafe {
+            let (mut message, mut rights): (libc::msghdr, Rights) = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
+            message.msg_control = (&raw mut rights).cast();
+            message.msg_controllen = size_of::<Rights>() as _;
+            let length =
+                Errno::result(libc::recvmsg(self.fd, &mut message, libc::MSG_CMSG_CLOEXEC))?;
+            let filled = rights.0.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>() as _);
+            let files = rights.1.into_iter().take(filled as usize / size_of::<RawFd>());
+            Ok((length as usize, files.map(|fd| OwnedFd::from_raw_fd(fd)).collect()))
         }
-        Ok((message.bytes, files))
     }
 }
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open until `drop`; inherited objects are never used.
+        // SAFETY: the descriptor is open until `drop`. In a child of a fork it is closed, and the
+        // objects that hold it refuse to work.
         unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 }

@@ -7,7 +7,6 @@ use super::Interface;
 use super::socket::Socket;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int};
 use nix::errno::Errno;
-use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{self, AddressFamily, SockType, SockaddrLike, SockaddrStorage, sockopt};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -49,8 +48,8 @@ impl UdpSocket {
     fn open(interface: &Interface) -> io::Result<Self> {
         let is_ipv4 = interface.address.is_ipv4();
         let family = if is_ipv4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
-        let (socket, scope) =
-            (Socket::of(family, SockType::Datagram)?, if_nametoindex(&*interface.name)?);
+        let scope = interface.index()?;
+        let socket = Socket::of(family, SockType::Datagram)?;
         let this = Self { socket, is_ipv4, scope };
         this.set_ip([libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER], libc::IP_PMTUDISC_DO)?;
         this.set_ip([libc::IP_TTL, libc::IPV6_UNICAST_HOPS], HOP_LIMIT.into())?;

@@ -24,18 +24,18 @@ impl Drop for Backlog {
 }
 
 impl Backlog {
-    pub(super) fn new(capacity: &Capacity) -> Self {
+    pub(super) fn new(capacity: &Capacity) -> ferroce_driver::Result<Self> {
         let mut capacity = *capacity;
         capacity.send_sges = capacity.send_sges.max(1);
         let depth = capacity.send_depth as usize;
-        Self {
-            requests: Reserve::new(depth),
+        Ok(Self {
+            requests: Reserve::new(depth)?,
             first: 0,
             length: 0,
-            sges: Reserve::new(depth * capacity.send_sges as usize),
-            inline: Reserve::new(depth * capacity.inline_bytes as usize),
+            sges: Reserve::new(depth * capacity.send_sges as usize)?,
+            inline: Reserve::new(depth * capacity.inline_bytes as usize)?,
             capacity,
-        }
+        })
     }
 
     #[inline]

@@ -89,12 +89,12 @@ pub(crate) unsafe fn carry_out(
 pub(crate) unsafe fn fill(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(), Refusal> {
     let mut spans = Spans::default();
     receiver.find(piece.length as usize, &mut spans).map_err(Refusal::Receive)?;
+    let mut is_whole = true;
     if piece.suspect {
-        let mut mapped = true;
-        spans.visit(0, spans.len(), |start, length| mapped &= is_mapped((start, length), true));
-        if !mapped {
-            return Err(Refusal::Receive(Fault::new(Status::LOCAL_PROTECTION, Cause::Unmapped)));
-        }
+        spans.visit(0, spans.len(), |start, length| is_whole &= is_mapped((start, length), true));
+    }
+    if !is_whole || spans.probe(piece.offset as usize, data.length).is_err() {
+        return Err(Refusal::Receive(Fault::UNMAPPED));
     }
     // SAFETY: the data lies within the request, for all of which the receive was just checked.
     unsafe { spans.scatter(piece.offset as usize, data.start, data.length) };
@@ -116,10 +116,12 @@ unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(),
     let place =
         qp.nic.keys.table.check(key, qp.scope, needed_access(opcode), address, length.into());
     let start = place.map_err(Refusal::Access)?.address as *mut u8;
-    if piece.suspect && !is_mapped((start, length as usize), opcode != Opcode::READ) {
+    let memory = start.wrapping_add(piece.offset as usize);
+    if (piece.suspect && !is_mapped((start, length as usize), opcode != Opcode::READ))
+        || os::has_hole(memory, data.length)
+    {
         return Err(Refusal::Access(Cause::Unmapped));
     }
-    let memory = start.wrapping_add(piece.offset as usize);
     // SAFETY: the key allows it, and stays while the completion queue's lock is held. The caller
     // vouches for the data.
     unsafe {
@@ -138,7 +140,7 @@ unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(),
     Ok(())
 }
 
-/// The caller's memory is not pinned, so it can be unmapped while it is registered.
+/// Asks the kernel, whose copy has failed. Unlike a probe, it also finds pages that are read-only.
 #[cold]
 fn is_mapped((start, length): (*mut u8, usize), write: bool) -> bool {
     NonNull::new(ptr::slice_from_raw_parts_mut(start, length))
@@ -238,7 +240,7 @@ pub(crate) unsafe fn deliver_datagram(
         return Err(obstacle);
     }
     let (mut spans, mut offset, length) = (Spans::default(), 0, datagram.data.len());
-    if let Err(fault) = receiver.find(length, &mut spans) {
+    if let Err(fault) = receiver.find(length, &mut spans).and_then(|()| spans.probe(0, length)) {
         receiver.end(entries, Err(fault));
         receiver.qp.fail();
         return Err(Count::Refused);

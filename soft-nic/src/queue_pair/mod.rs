@@ -99,7 +99,7 @@ impl Qp {
             Some(srq) => Receives::Shared(srq),
             None => Receives::Own(OwnReceives::new(nic, transport, &capacity)?),
         };
-        let sender = SpinLock::new(SendQueue::new(&capacity));
+        let sender = SpinLock::new(SendQueue::new(&capacity)?);
         let qp = nic.qps.insert(OPERATION, |index| {
             let number = qp_number(nic.this.identity.slot, index);
             Ok(receive_cq.with(|inner| {
@@ -284,7 +284,8 @@ impl Qp {
     }
 
     pub(crate) fn send_room(&self) -> u32 {
-        self.sender.lock().room(self)
+        // In a child of a fork, a thread that is gone may hold the lock.
+        if self.nic.generation.is_inherited() { 0 } else { self.sender.lock().room(self) }
     }
 
     /// Drives the send queue. If it is still stalled, says how long it can rest.

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 /// A sleeper is not woken sooner than this to try again.
 pub(super) const SHORTEST_REST: Duration = Duration::from_micros(50);
 const LONGEST_REST: Duration = Duration::from_millis(16);
+/// How long a process that is not stopped may leave a request unanswered, at least.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Patience {
@@ -22,6 +24,8 @@ struct Waiting {
     since: Instant,
     not_before: Instant,
     missing_since: Option<Instant>,
+    /// When the silence was last looked into, and for how many seconds it has had no excuse.
+    silence: (Instant, u32),
     rnr_retries: u8,
     obstacle: Option<Cause>,
 }
@@ -50,12 +54,18 @@ impl Patience {
     }
 
     /// Notes one more reason to wait. Returns for how long it has waited, unless that is enough.
-    pub(super) fn wait(&mut self, reason: Wait) -> Result<Duration, Fault> {
+    /// `is_unexcused` is asked once in each second of silence.
+    pub(super) fn wait(
+        &mut self,
+        reason: Wait,
+        is_unexcused: impl FnOnce() -> bool,
+    ) -> Result<Duration, Fault> {
         let now = Instant::now();
         let fresh = Waiting {
             since: now,
             not_before: now,
             missing_since: None,
+            silence: (now, 0),
             rnr_retries: 0,
             obstacle: None,
         };
@@ -66,6 +76,16 @@ impl Patience {
             // Between two tries, a relayed request waits for its reply.
             Wait::Replies | Wait::Busy => waiting.obstacle,
         };
+        let (looked, seconds) = waiting.silence;
+        if !matches!(reason, Wait::Replies | Wait::Busy) {
+            waiting.silence = (now, 0);
+        } else if now - looked >= Duration::from_secs(1) {
+            waiting.silence = (now, if is_unexcused() { seconds.saturating_add(1) } else { 0 });
+            let silence = Duration::from_secs(waiting.silence.1.into());
+            if self.budget.is_some_and(|budget| silence >= budget.max(LONGEST_SILENCE)) {
+                return Err(Fault::new(Status::RETRY_EXCEEDED, Cause::PeerSilent));
+            }
+        }
         let age = now - waiting.since;
         let backoff = (age / 8).clamp(Duration::from_micros(5), LONGEST_REST / 4);
         let delay = match reason {

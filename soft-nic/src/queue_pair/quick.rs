@@ -10,6 +10,8 @@ use crate::limits::MESSAGE_BYTES;
 use crate::local::requester::{Lane, Requester};
 use crate::spans::Run;
 use ferroce_driver::{Opcode, Operation, RemoteKey, SendFlags, SendRequest, Transport};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 // What is known of a chain. The code is compiled for each, which halves the way of one request.
 pub(super) const ANY: u8 = 0;
@@ -49,6 +51,7 @@ pub(super) unsafe fn run<'a, const CHAIN: u8>(
     let Some(mut lane) = requester.lane().filter(|_| qp.capacity.send_sges > 0) else {
         return done;
     };
+    let mut has_written = false;
     while let Some(request) =
         done.rest.filter(|request| done.count < room && request.sge_count() == 1)
     {
@@ -61,6 +64,7 @@ pub(super) unsafe fn run<'a, const CHAIN: u8>(
         let length = unsafe {
             let length = if opcode == Opcode::WRITE {
                 let Some(run) = local(qp, request, false) else { break };
+                has_written = true;
                 lane.write(qp, request, run)
             } else if opcode == Opcode::SEND || opcode == Opcode::SEND_WITH_IMMEDIATE {
                 let Some(run) = local(qp, request, false) else { break };
@@ -72,6 +76,10 @@ pub(super) unsafe fn run<'a, const CHAIN: u8>(
                 let Some(run) = local(qp, request, true) else { break };
                 if opcode != Opcode::READ && run.length != 8 {
                     break;
+                }
+                if std::mem::take(&mut has_written) {
+                    // The processor would let its loads pass the stores of the write.
+                    fence(SeqCst);
                 }
                 lane.fetch(qp, request, run)
             } else {
@@ -126,7 +134,11 @@ unsafe fn local(qp: &Qp, request: &SendRequest, written: bool) -> Option<Run> {
         true if written => return None,
         true => (sge.addr, qp.capacity.inline_bytes),
         false => {
-            (qp.nic.keys.table.check_local(qp.scope.pd, sge, written).ok()?.address, MESSAGE_BYTES)
+            let place = qp.nic.keys.table.check_local(qp.scope.pd, sge, written).ok()?;
+            if place.has_hole(sge.length as usize) {
+                return None;
+            }
+            (place.address, MESSAGE_BYTES)
         }
     };
     (sge.length.wrapping_sub(1) < longest)

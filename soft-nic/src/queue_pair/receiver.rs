@@ -64,6 +64,11 @@ impl Receiver {
         keys.check_receive(self.pd, sges, length, |_, place, run| spans.push(place.address, run))
     }
 
+    /// The bytes that the receive which was taken last has room for.
+    pub(crate) fn room(&self) -> u32 {
+        self.sges.iter().fold(0, |sum, sge| sum.saturating_add(sge.length))
+    }
+
     /// The queue pair's own receives, unless one is held.
     #[inline(always)]
     pub(crate) fn own_ring(&self) -> Option<&ReceiveRing> {
@@ -97,12 +102,10 @@ impl Receiver {
             Err(fault) => {
                 if fault != Fault::FLUSHED {
                     record.errors.add(1);
-                    let length =
-                        self.sges.iter().fold(0, |sum: u32, sge| sum.saturating_add(sge.length));
                     self.qp.record.story.blame(
                         Culprit::Receive,
                         fault,
-                        Work { wr_id, length, ..Work::default() },
+                        Work { wr_id, length: self.room(), ..Work::default() },
                     );
                 }
                 (fault, Outcome::default())

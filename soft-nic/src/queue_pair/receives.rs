@@ -38,7 +38,7 @@ impl OwnReceives {
         let board = board.transpose().map_err(|error| {
             out_of_resources("create a queue pair", "allocating shared memory", error)
         })?;
-        Ok(Self { ring: ReceiveRing::private(shape), board, shape, posted: AtomicU32::new(0) })
+        Ok(Self { ring: ReceiveRing::private(shape)?, board, shape, posted: AtomicU32::new(0) })
     }
 }
 
@@ -75,40 +75,30 @@ pub(super) unsafe fn publish(
         }
         // SAFETY: passed on from the caller.
         unsafe {
-            ring.publish(first.wrapping_add(count), request.wr_id, request.sges());
+            // Once it is published it may complete, and another thread free it.
             next = request.next.as_ref();
+            ring.publish(first.wrapping_add(count), request.wr_id, request.sges());
         }
         count += 1;
     }
     (count, Ok(()))
 }
 
-/// Shows the peer the receives at the start of `chain`, which have the numbers `sequences`.
-///
-/// # Safety
-/// The chain must have that many, and be in place with their lists.
+/// Shows the peer the receives of `ring` that have the numbers `sequences`.
 #[inline(always)]
-unsafe fn show(
-    board: &ReceiveRing,
-    stretch: &Stretch,
-    sequences: Range<u32>,
-    chain: &ReceiveRequest,
-) {
-    let (mut request, mut sequence) = (&raw const *chain, sequences.start);
+fn show(board: &ReceiveRing, stretch: &Stretch, sequences: Range<u32>, ring: &ReceiveRing) {
+    let mut sequence = sequences.start;
     // Of the last few, which are alike.
     let (mut count, mut last, mut lowest, mut highest) = (0, Sge::default(), 0, 0);
     while sequence != sequences.end {
-        // SAFETY: passed on from the caller.
-        let (wr_id, sges, next) = unsafe { ((*request).wr_id, (*request).sges(), (*request).next) };
-        board.publish(sequence, wr_id, sges);
-        match *sges {
-            [sge] if count > 0 && (sge.lkey, sge.length) == (last.lkey, last.length) => {
+        match board.publish_copy(ring, sequence) {
+            Some(sge) if count > 0 && (sge.lkey, sge.length) == (last.lkey, last.length) => {
                 (count, lowest, highest) = (count + 1, sge.addr.min(lowest), sge.addr.max(highest));
             }
-            [sge] => (count, last, lowest, highest) = (1, sge, sge.addr, sge.addr),
-            _ => count = 0,
+            Some(sge) => (count, last, lowest, highest) = (1, sge, sge.addr, sge.addr),
+            None => count = 0,
         }
-        (request, sequence) = (next, sequence.wrapping_add(1));
+        sequence = sequence.wrapping_add(1);
     }
     if count > 0 {
         let addresses = lowest..highest.saturating_add(last.length.into());
@@ -142,8 +132,7 @@ impl Qp {
             self.call_responder();
         }
         if let Some((board, _)) = &own.board {
-            // SAFETY: passed on from the caller.
-            unsafe { show(board, &self.record.stretch, first..first.wrapping_add(count), chain) };
+            show(board, &self.record.stretch, first..first.wrapping_add(count), &own.ring);
         }
         result
     }

@@ -48,6 +48,7 @@ impl Requests for Waiting<'_> {
     fn gather(&mut self, index: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
         let mut spans = Spans::default();
         self.find(index, &mut spans)?;
+        spans.probe(offset as usize, into.bytes.len())?;
         // SAFETY: the spans stay registered while the send queue's lock is held.
         unsafe { spans.fill(offset as usize, into) };
         if into.sum_after.is_none() {
@@ -60,6 +61,7 @@ impl Requests for Waiting<'_> {
     fn scatter(&mut self, offset: u32, from: &[u8]) -> Result<(), Fault> {
         let mut spans = Spans::default();
         self.find(0, &mut spans)?;
+        spans.probe(offset as usize, from.len())?;
         // SAFETY: as in `gather`, and those of a read or an atomic were checked for writing.
         unsafe { spans.scatter(offset as usize, from.as_ptr(), from.len()) };
         look_ahead(&spans, offset, from.len(), true);

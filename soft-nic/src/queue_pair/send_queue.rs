@@ -13,7 +13,7 @@ use crate::fault::{Cause, Fault};
 use crate::local::requester::Requester;
 use crate::shared::sleep::Urgency;
 use crate::shared::story::{Culprit, Work};
-use crate::spans::Spans;
+use crate::spans::{Local, Spans};
 use arrayvec::ArrayVec;
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
@@ -41,11 +41,11 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(capacity: &Capacity) -> Self {
-        Self {
+    pub(super) fn new(capacity: &Capacity) -> Result<Self> {
+        Ok(Self {
             posted: 0,
             ended: 0,
-            backlog: Backlog::new(capacity),
+            backlog: Backlog::new(capacity)?,
             in_flight: 0,
             done: ArrayVec::new(),
             patience: Patience::default(),
@@ -53,7 +53,7 @@ impl SendQueue {
             packets: None,
             datagrams: datagrams::Sender::default(),
             report_drained: false,
-        }
+        })
     }
 
     pub(super) fn configure(&mut self, attributes: &QpAttributes, changes: &QpAttributes) {
@@ -163,6 +163,8 @@ impl SendQueue {
                     result = Err(PostError { posted, error });
                     break;
                 }
+                // Once it has completed, another thread may free it.
+                next = request.next.as_ref();
                 let step = at_once.then(|| self.start(qp, request));
                 if let Some(Step::Done(length)) = step {
                     self.end(qp, request, Ok(length));
@@ -170,7 +172,6 @@ impl SendQueue {
                     at_once = false;
                     self.defer(qp, request, step);
                 }
-                next = request.next.as_ref();
             }
             posted += 1;
         }
@@ -217,7 +218,10 @@ impl SendQueue {
         // SAFETY: passed on from the caller. The spans stay registered while the send queue's
         // lock is held: deregistration passes through it.
         unsafe {
-            match find_local(qp, request, &mut spans) {
+            // The relay probes each chunk that follows.
+            let is_new = !self.requester.is_mid_request();
+            let found = find_local(qp, request, &mut spans);
+            match found.and_then(|()| spans.probe(0, if is_new { spans.len() } else { 0 })) {
                 Ok(()) if qp.transport == Transport::Ud => self.datagrams.send(qp, request, &spans),
                 Ok(()) => self.requester.start(qp, request, &spans),
                 Err(fault) => Step::Fail(fault),
@@ -410,7 +414,7 @@ impl SendQueue {
         match step {
             Step::Done(length) => self.end_front(qp, Ok(length)),
             Step::InFlight => self.in_flight += 1,
-            Step::Wait(reason) => match self.patience.wait(reason) {
+            Step::Wait(reason) => match self.wait(qp, reason) {
                 Ok(waited) => {
                     match reason {
                         Wait::Receive(_) => qp.record.sends.rnr_waits.add(1),
@@ -424,6 +428,16 @@ impl SendQueue {
             Step::Fail(fault) => self.fail_front(qp, fault),
         }
         true
+    }
+
+    fn wait(&mut self, qp: &Qp, reason: Wait) -> Result<Duration, Fault> {
+        let (backlog, requester) = (&self.backlog, &self.requester);
+        self.patience.wait(reason, || {
+            backlog.get(0).is_some_and(|front| carries_data(qp.transport, front.opcode))
+                && qp.transport != Transport::Ud
+                && !qp.has_packets.load(Relaxed)
+                && requester.could_be_answered(qp)
+        })
     }
 
     #[cold]

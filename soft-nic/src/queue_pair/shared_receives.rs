@@ -50,7 +50,7 @@ impl Srq {
             datagram_qps: AtomicU32::new(0),
             nic: nic.clone(),
             events,
-            ring: ReceiveRing::private(shape),
+            ring: ReceiveRing::private(shape)?,
             counts: SpinLock::default(),
         })
     }
@@ -60,7 +60,7 @@ impl Srq {
     }
 
     pub(crate) fn limit(&self) -> u32 {
-        self.counts.lock().limit
+        if self.nic.generation.is_inherited() { 0 } else { self.counts.lock().limit }
     }
 
     pub(crate) fn set_limit(&self, limit: u32) -> Result<()> {

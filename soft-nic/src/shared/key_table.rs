@@ -46,6 +46,14 @@ pub(crate) struct Place {
     pub(crate) offset: u64,
 }
 
+impl Place {
+    /// Whether this process has unmapped some of its `length` bytes here.
+    #[inline(always)]
+    pub(crate) fn has_hole(&self, length: usize) -> bool {
+        self.offset == 0 && crate::os::has_hole(self.address as *const u8, length)
+    }
+}
+
 /// A region that receives may fill. The default has no bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Writable {

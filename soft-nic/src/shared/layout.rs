@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Processes attach only to the same version. Raise it with any change to what they share.
-pub(crate) const VERSION: u64 = 3;
+pub(crate) const VERSION: u64 = 4;
 
 const _: () = assert!(QUEUE_PAIRS <= Doorbell::CAPACITY && COMPLETION_QUEUES <= Doorbell::CAPACITY);
 
@@ -48,6 +48,8 @@ pub(crate) struct Control {
     pub(crate) peers: [PeerRecord; SLOTS],
     qps: [QpRecord; QUEUE_PAIRS],
     cqs: [CqRecord; COMPLETION_QUEUES],
+    /// The largest page, so that the keys share none with the rest.
+    _gap: [AtomicU64; (64 << 10) / 8],
     pub(crate) keys: [KeyEntry; KEYS],
 }
 

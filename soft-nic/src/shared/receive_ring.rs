@@ -58,8 +58,8 @@ impl ReceiveRing {
         Self { cells, mask, stride: shape.sges as usize + 1 }
     }
 
-    pub(crate) fn private(shape: Shape) -> Self {
-        Self::new(View::boxed(shape.cells()), shape)
+    pub(crate) fn private(shape: Shape) -> ferroce_driver::Result<Self> {
+        Ok(Self::new(View::boxed(shape.cells())?, shape))
     }
 
     /// A new ring in this process's heap.
@@ -103,6 +103,24 @@ impl ReceiveRing {
         place[0].0[1].store(wr_id, Relaxed);
         let stamp = (sges.len() as u64) << 32 | u64::from(sequence.wrapping_add(1));
         place[0].0[0].store(stamp, Release);
+    }
+
+    /// Publishes a receive of `other`, which has the same shape. Gives its entry, if it has just one.
+    #[inline(always)]
+    pub(crate) fn publish_copy(&self, other: &Self, sequence: u32) -> Option<Sge> {
+        let (from, to) = (other.place(sequence), self.place(sequence));
+        let [stamp, wr_id] = from[0].0.each_ref().map(|word| word.load(Relaxed));
+        let only = match (&from[1..], &to[1..], stamp >> 32) {
+            ([from, ..], [to, ..], 1) => Some(from.sge()).inspect(|sge| to.set(sge)),
+            (from, to, count) => {
+                to.iter().zip(from).take(count as usize).for_each(|(to, from)| to.set(&from.sge()));
+                None
+            }
+        };
+        to[0].0[1].store(wr_id, Relaxed);
+        // Release pairs with the acquire in `get`.
+        to[0].0[0].store(stamp, Release);
+        only
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@
 //! are, and a peer never has to ask for another descriptor.
 
 use super::layout::Control;
-use crate::os::MemoryFile;
+use crate::os::{self, MemoryFile};
 use ferroce_driver::Reserve;
 use memmap2::{MmapOptions, MmapRaw};
 use std::io;
@@ -73,14 +73,14 @@ impl<T: Plain> View<[T]> {
     }
 
     /// As `private`, for the size of a queue.
-    pub(crate) fn boxed(count: usize) -> Self
+    pub(crate) fn boxed(count: usize) -> ferroce_driver::Result<Self>
     where
         T: Send + 'static,
     {
         // Zeroes are a value of a plain type.
-        let values = Reserve::<T>::new(count);
+        let values = Reserve::<T>::new(count)?;
         let first = NonNull::new(values.start()).expect("it is allocated");
-        Self { pointer: NonNull::slice_from_raw_parts(first, count), owner: Arc::new(values) }
+        Ok(Self { pointer: NonNull::slice_from_raw_parts(first, count), owner: Arc::new(values) })
     }
 }
 
@@ -101,7 +101,15 @@ impl Segment {
         Self::map(file)
     }
 
-    pub(crate) fn map(file: MemoryFile) -> io::Result<Self> {
+    /// Maps a peer's. Its keys say where copies go, so no stray store of this process may reach them.
+    pub(crate) fn adopt(file: MemoryFile) -> io::Result<Self> {
+        let this = Self::map(file)?;
+        let keys = this.control.keys.as_ptr_range();
+        // SAFETY: only the owner stores to the keys, and the gaps around them hold nothing.
+        unsafe { os::make_read_only(keys.start.cast()..keys.end.cast()) }.map(|()| this)
+    }
+
+    fn map(file: MemoryFile) -> io::Result<Self> {
         let mapping = file.map(0, CONTROL_BYTES)?;
         let control = View { pointer: start(&mapping).cast(), owner: Arc::new(mapping) };
         Ok(Self { file, control, arenas: Default::default() })

@@ -61,6 +61,8 @@ pub(super) fn read(frame: &mut [u8], to: IpAddr) -> Option<(Arrival, &mut [u8])>
         let from = IpAddr::from(*ip[8..].first_chunk::<16>()?);
         (from, [(half(ip, 0) >> 4) as u8, ip[7]], half(ip, 4), None)
     };
+    // As the kernel would, since answers go there.
+    (from != to && !from.is_loopback()).then_some(())?;
     // A short frame is padded.
     let length =
         usize::from(above_ip).checked_sub(UDP_BYTES).filter(|_| half(udp, 4) == above_ip)?;

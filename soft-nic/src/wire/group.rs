@@ -59,6 +59,8 @@ pub(super) struct Group {
     probe_at: Option<Instant>,
     attach_by: Option<Instant>,
     doubted_at: Option<Instant>,
+    /// When it next tries to accept, after that has failed for want of descriptors.
+    listen_at: Option<Instant>,
 }
 
 fn name(address: IpAddr, slot: u16) -> String {
@@ -89,6 +91,7 @@ impl Group {
             probe_at: Some(Instant::now()),
             attach_by: None,
             doubted_at: None,
+            listen_at: None,
         })
     }
 
@@ -171,10 +174,17 @@ impl Group {
 
     /// Reads what the others have said, and returns the packets that they have passed on.
     pub(super) fn serve(&mut self, now: Instant, sockets: Sockets<'_>) -> Vec<(Arrival, Vec<u8>)> {
-        for socket in
-            std::iter::from_fn(|| self.listener.accept().ok()).take(SLOTS).collect::<Vec<_>>()
-        {
-            _ = self.admit(sockets.set, socket, None);
+        for _ in 0..SLOTS {
+            match self.listener.accept() {
+                Ok(socket) => _ = self.admit(sockets.set, socket, None),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(_) => {
+                    // It would stay readable, and the agent spin.
+                    sockets.set.forget(&self.listener);
+                    self.listen_at = Some(now + Duration::from_millis(100));
+                    break;
+                }
+            }
         }
         let (mut packets, mut bytes) = (Vec::new(), vec![0; LONGEST_NOTE]);
         let (mut has_changed, before) = (false, self.members.len());
@@ -283,7 +293,14 @@ impl Group {
     }
 
     /// Does what is due, and says when more will be.
-    pub(super) fn keep_time(&mut self, now: Instant, udp: &UdpSocket) -> Option<Instant> {
+    pub(super) fn keep_time(
+        &mut self,
+        now: Instant,
+        Sockets { udp, set }: Sockets<'_>,
+    ) -> Option<Instant> {
+        if self.listen_at.take_if(|at| now >= *at).is_some() {
+            _ = set.watch(&self.listener);
+        }
         if self.attach_by.is_some_and(|by| now >= by || self.is_complete()) {
             self.attach(udp);
         }
@@ -294,6 +311,6 @@ impl Group {
             }
             self.probe(now, udp);
         }
-        self.probe_at.into_iter().chain(self.attach_by).min()
+        self.probe_at.into_iter().chain(self.attach_by).chain(self.listen_at).min()
     }
 }

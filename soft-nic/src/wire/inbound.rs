@@ -240,7 +240,7 @@ impl Reception {
             0 if arrival.envelope.from == port.address() => {
                 let (mut group, now) = (port.group.lock().unwrap(), Instant::now());
                 let is_probe = group.take_probe(now, &port.set, packet);
-                nic.wire.schedule(group.keep_time(now, &port.udp));
+                nic.wire.schedule(group.keep_time(now, port.sockets()));
                 is_probe
             }
             _ => !is_stray && forward(nic, port, slot_of(number), arrival, packet),
@@ -359,7 +359,7 @@ impl Reception {
         let (mut group, now) = (port.group.lock().unwrap(), Instant::now());
         let strays = group.serve(now, port.sockets()).into_iter();
         self.strays.extend(strays.map(|(arrival, packet)| (port.clone(), arrival, packet)));
-        nic.wire.schedule(group.keep_time(now, &port.udp));
+        nic.wire.schedule(group.keep_time(now, port.sockets()));
     }
 
     /// Delivers the packets that `tap` has held back until now. `finish` must follow.
@@ -443,7 +443,7 @@ impl Reception {
 #[inline]
 fn count_received(nic: &Nic, what: Count, amount: usize) {
     let count = &nic.control.packets[what as usize];
-    count.store(count.load(Relaxed) + amount as u64, Relaxed);
+    count.store(count.load(Relaxed).wrapping_add(amount as u64), Relaxed);
 }
 
 /// Passes a packet on to the process in `slot`, and says whether there is one.

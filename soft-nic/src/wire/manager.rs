@@ -25,9 +25,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The most requests that wait for one listener, and the most exchanges that peers can start.
-/// Those beyond are dropped, and their senders try again.
-const BACKLOG: usize = 1024;
+/// The most exchanges that peers can start. Requests beyond these, or beyond what may wait for a
+/// listener, are dropped, and their senders try again.
 const EXCHANGES: usize = 1 << 16;
 /// How often the peers of connections are asked whether they are still there.
 const POKE_PAUSE: Duration = Duration::from_secs(1);
@@ -171,7 +170,9 @@ impl Manager {
         if let Some(reject) = office.objection(&message.body) {
             return send(wire, &route, &mut self.psn, &Message { body: reject.into(), ..message });
         }
-        if office.requests.len() >= BACKLOG || self.by_peer.len() >= EXCHANGES {
+        if office.requests.len() >= crate::limits::PENDING_CONNECTIONS
+            || self.by_peer.len() >= EXCHANGES
+        {
             return wire.add(Count::NoReceive, 1);
         }
         let id = self.fresh_id();

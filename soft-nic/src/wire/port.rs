@@ -29,6 +29,9 @@ pub(crate) struct Port {
 /// The interface that has `address`.
 pub(super) fn interface(operation: &'static str, address: IpAddr) -> Result<Interface> {
     Interface::with(address).ok_or_else(|| {
+        if let Err(error) = Interface::list() {
+            return out_of_resources(operation, "listing the interfaces", error);
+        }
         Error::new(
             ErrorKind::AddressGone,
             operation,

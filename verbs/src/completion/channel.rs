@@ -27,7 +27,7 @@ impl CompletionChannel {
 
     /// Creates a completion queue that reports here.
     pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
-        Ok(CompletionQueue::new(raw::CompletionQueue::new(&self.device, entries, Some(self))?))
+        CompletionQueue::new(raw::CompletionQueue::new(&self.device, entries, Some(self))?)
     }
 
     /// Takes the oldest notification, waiting up to `timeout` for one.

@@ -7,7 +7,7 @@ use super::Completion;
 use super::fetched::{Fetched, Run};
 use super::result::Explain;
 use crate::backend::dispatch;
-use crate::ledger::{self, Facts, Ring, RingWriter, Roster, SPECIAL};
+use crate::ledger::{self, Facts, Ring, RingWriter, Room, Roster, SPECIAL};
 use crate::raw;
 use ferroce_driver::contract::CompletionQueue as _;
 use ferroce_driver::{Result, Status, WorkCompletion};
@@ -27,10 +27,10 @@ pub(crate) struct Matcher {
 }
 
 impl Matcher {
-    pub(super) fn new(raw: raw::CompletionQueue) -> Self {
+    pub(super) fn new(raw: raw::CompletionQueue) -> Result<Self> {
         let rings = (raw.capacity() as usize / 8).clamp(16, 4096).next_power_of_two();
-        let spare = RingWriter::new(Roster::UNUSED_NAME, 1);
-        Self {
+        let spare = RingWriter::new(Roster::UNUSED_NAME, Room::new(1)?);
+        Ok(Self {
             roster: Roster::new(raw.capacity()),
             explain: raw.device().explainer(),
             raw,
@@ -38,7 +38,7 @@ impl Matcher {
             rings: vec![spare.ring().clone(); rings].into(),
             mask: rings - 1,
             spare,
-        }
+        })
     }
 
     /// Polls the device, unless completions are left.
@@ -114,10 +114,14 @@ impl Matcher {
         }
         let ring = &self.rings[name as usize & self.mask];
         let oldest = ring.oldest();
+        if !ring.is_posted(work.wr_id) {
+            return self.skip();
+        }
         if !ring.is_claimed(oldest) {
-            let mut rest = self.fetched.all().iter().map(|work| work.wr_id & !SPECIAL);
-            let last = rest.rfind(|wr_id| ledger::split(*wr_id).0 == name).unwrap_or(work.wr_id);
-            if !ring.is_posted(work.wr_id) || !ring.claim(oldest, last) {
+            let batch = self.fetched.all().iter().map(|work| work.wr_id & !SPECIAL);
+            let own = batch.filter(|id| ledger::split(*id).0 == name && ring.is_posted(*id));
+            let newest = own.max_by_key(|id| id.wrapping_sub(oldest)).unwrap_or(work.wr_id);
+            if !ring.claim(oldest, newest) {
                 return self.skip();
             }
         }
@@ -130,8 +134,7 @@ impl Matcher {
                 if is_own {
                     self.fetched.all()[0].wr_id = oldest;
                 } else {
-                    // It was unsignaled, and a later one's completion tells that it succeeded.
-                    (work.wr_id, work.status) = (oldest, Status::SUCCESS);
+                    (work.wr_id, work.status) = (oldest, slot.facts.status_when_passed());
                     self.fetched.push_front(work);
                 }
                 return;
@@ -176,5 +179,39 @@ impl Matcher {
         // SAFETY: a detour is taken for a completion.
         unsafe { self.fetched.pop(&mut self.fetched.left()) };
         _ = self.fetch();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Device, Request};
+
+    #[test]
+    fn completions_in_any_order_hand_back_each_request_once_and_none_as_a_false_success() {
+        let device = Device::builder().device("soft0").open().unwrap();
+        let pd = device.protection_domain().unwrap();
+        let orders = (0..256).map(|code| [0, 2, 4, 6].map(|shift| code >> shift & 3));
+        let orders = orders.filter(|order| (0..4).all(|place| order.contains(&place)));
+        for (order, cut) in orders.flat_map(|order| (0..4).map(move |cut| (order, cut))) {
+            let mut cq = device.completion_queue(256).unwrap();
+            let mut qp = pd.queue_pair(&cq).build().unwrap();
+            qp.connect(&qp.address()).unwrap();
+            // They wait for a receive.
+            (0..4).for_each(|tag| qp.post(Request::send(pd.buffer(1).unwrap()).tag(tag)).unwrap());
+            let mut ended = Vec::new();
+            for batch in [&order[..cut], &order[cut..]] {
+                let feed = |into: &mut [WorkCompletion]| {
+                    for (work, place) in into.iter_mut().zip(batch) {
+                        (work.wr_id, work.status) = (place * ledger::STEP, Status::FLUSHED);
+                    }
+                    Ok(batch.len())
+                };
+                cq.0.fetched.refill(feed).unwrap();
+                ended.extend(cq.poll().unwrap().map(|done| (done.tag(), done.status())));
+            }
+            assert_eq!(ended, [0, 1, 2, 3].map(|tag| (tag, Status::FLUSHED)), "{order:?} {cut}");
+            assert!(qp.close().unwrap().is_empty());
+        }
     }
 }

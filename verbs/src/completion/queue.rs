@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 pub struct CompletionQueue(pub(crate) Matcher);
 
 impl CompletionQueue {
-    pub(crate) fn new(raw: raw::CompletionQueue) -> Self {
-        Self(Matcher::new(raw))
+    pub(crate) fn new(raw: raw::CompletionQueue) -> Result<Self> {
+        Matcher::new(raw).map(Self)
     }
 
     /// Its name in a channel's notifications.
@@ -49,7 +49,7 @@ impl CompletionQueue {
     }
 
     /// As [`poll`](Self::poll), but sleeps while there is none, for up to `timeout`. No wake-up
-    /// can be lost, and the queue needs no channel.
+    /// can be lost, and the queue needs no channel. `Duration::MAX` waits for ever.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completions<'_>> {
         let mut left = self.poll()?.matcher.settle();
         if left.is_empty() {

@@ -49,7 +49,8 @@ impl Completion {
         self.work.status
     }
 
-    /// An error that says what failed and why, unless it succeeded.
+    /// An error that says what failed and why, unless it succeeded. At the end of a connection its
+    /// kind is [`Flushed`](ErrorKind::Flushed).
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
         match self.work.status {
@@ -152,7 +153,9 @@ fn failure(
     };
     let cause =
         format_args!("{operation:?} with tag {tag} on queue pair {qp_num}: {status}{detail}");
-    Error::new(ErrorKind::RequestFailed, "complete the request", cause)
+    let kind =
+        if status == Status::FLUSHED { ErrorKind::Flushed } else { ErrorKind::RequestFailed };
+    Error::new(kind, "complete the request", cause)
 }
 
 impl fmt::Debug for Completion {

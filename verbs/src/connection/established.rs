@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// The state of a queue pair's connection. Clones share it.
+/// The state of a queue pair's connection. Clones share it, and dropping it ends nothing.
 ///
 /// The connection belongs to the queue pair, and lasts until either side calls
 /// [`disconnect`](Self::disconnect), resets or drops its queue pair, or dies. Then both queue

@@ -191,7 +191,7 @@ impl Device {
 
     /// Creates a completion queue. Its queue pairs' depths may add up to `entries`.
     pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
-        Ok(CompletionQueue::new(raw::CompletionQueue::new(self, entries, None)?))
+        CompletionQueue::new(raw::CompletionQueue::new(self, entries, None)?)
     }
 
     /// Creates a channel, for waiting on many completion queues or in an event loop.

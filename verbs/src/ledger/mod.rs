@@ -8,11 +8,11 @@ mod ring;
 mod roster;
 
 pub(crate) use pool::Pool;
-pub(crate) use ring::{Ring, RingWriter};
+pub(crate) use ring::{Ring, RingWriter, Room};
 pub(crate) use roster::{Reservation, Roster};
 
 use crate::memory::Parcel;
-use ferroce_driver::Operation;
+use ferroce_driver::{Operation, Status};
 
 /// What the library knows of a posted request. It has a cache line to itself.
 #[repr(align(64))]
@@ -27,17 +27,25 @@ pub(crate) struct Slot {
 #[repr(C, align(8))]
 pub(crate) struct Facts {
     pub(crate) length: u32,
-    /// The operation, and above it the two flags.
+    /// The operation, and above it the flags.
     bits: u32,
 }
 
 impl Facts {
     const DATAGRAM: u32 = 1 << 8;
     const SILENT: u32 = 1 << 9;
+    const UNSIGNALED: u32 = 1 << 10;
 
     #[inline(always)]
-    pub(crate) fn request(operation: Operation, length: u32, silent: bool) -> Self {
-        Self { length, bits: operation.0 | if silent { Self::SILENT } else { 0 } }
+    pub(crate) fn request(operation: Operation, length: u32, signaled: bool, silent: bool) -> Self {
+        let flags =
+            if signaled { 0 } else { Self::UNSIGNALED } | if silent { Self::SILENT } else { 0 };
+        Self { length, bits: operation.0 | flags }
+    }
+
+    /// How it has ended, given that a later request's completion came and its own did not.
+    pub(crate) fn status_when_passed(self) -> Status {
+        if self.bits & Self::UNSIGNALED != 0 { Status::SUCCESS } else { Status::FLUSHED }
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@
 
 use super::{Pool, SPECIAL, STEP, Slot, join, split};
 use crossbeam_utils::CachePadded;
-use ferroce_driver::Reserve;
+use ferroce_driver::{Reserve, Result};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -78,10 +78,14 @@ impl Ring {
     pub(crate) fn admits(&self, wr_id: u64, last: impl FnOnce() -> u64) -> bool {
         let claimed = self.claimed.load(Relaxed);
         if claimed == before(wr_id) {
-            // A ring's requests end in order, whatever lies between their completions. So each
-            // earlier claim has been released, with the completion that it went up to.
+            // Each claim goes up to a completion of its batch, so none is left at the last one. Before
+            // that, nothing is assumed: siw fails a request ahead of the reads in front of it.
             let last = last();
-            return split(last).0 == split(wr_id).0 && self.claim(wr_id, last);
+            let is_in_order = || {
+                let (other_name, further) = split(last.wrapping_sub(wr_id));
+                other_name == 0 && further.cast_signed() > 0 && self.oldest() == wr_id
+            };
+            return (last == wr_id || is_in_order()) && self.claim(wr_id, last);
         }
         self.released.load(Relaxed) == before(wr_id) && claimed != before(wr_id) | CLOSED
     }
@@ -118,6 +122,18 @@ impl Drop for Ring {
     }
 }
 
+/// The memory of a ring.
+pub(crate) struct Room {
+    depth: u32,
+    slots: Reserve<Slot>,
+}
+
+impl Room {
+    pub(crate) fn new(depth: u32) -> Result<Self> {
+        Ok(Self { depth, slots: Reserve::new(depth.next_power_of_two() as usize)? })
+    }
+}
+
 /// The queue pair's end of a ring.
 pub(crate) struct RingWriter {
     ring: Arc<Ring>,
@@ -127,13 +143,13 @@ pub(crate) struct RingWriter {
 }
 
 impl RingWriter {
-    pub(crate) fn new(name: u32, depth: u32) -> Self {
-        let (first, slots) = (join(name, 0), depth.next_power_of_two());
+    pub(crate) fn new(name: u32, Room { depth, slots }: Room) -> Self {
+        let first = join(name, 0);
         let ring = Ring {
             released: before(first).into(),
             claimed: before(first).into(),
-            slots: Reserve::new(slots as usize),
-            mask: (slots as usize - 1) * size_of::<Slot>(),
+            slots,
+            mask: (depth.next_power_of_two() as usize - 1) * size_of::<Slot>(),
             name,
             next: CachePadded::new(first.into()),
         };
@@ -244,7 +260,7 @@ mod tests {
 
     #[test]
     fn a_closed_ring_admits_no_kind_of_name() {
-        let mut writer = RingWriter::new(5, 4);
+        let mut writer = RingWriter::new(5, Room::new(4).unwrap());
         // SAFETY: nothing was posted.
         unsafe { writer.close() };
         for name in [5, 5 | SPECIAL as u32, 5 | Pool::NAMES] {

@@ -1,6 +1,6 @@
 //! Which ledgers complete on a completion queue, and how much of its room they have reserved.
 
-use super::{Pool, Ring, RingWriter, SPECIAL};
+use super::{Pool, Ring, RingWriter, Room, SPECIAL};
 use ferroce_driver::{Error, ErrorKind, QpNumber, Result};
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
@@ -43,7 +43,7 @@ impl Members {
         Ok(())
     }
 
-    fn add(&mut self, depth: u32) -> RingWriter {
+    fn add(&mut self, room: Room) -> RingWriter {
         let name = self.free.pop_front().unwrap_or_else(|| {
             assert!(
                 self.rings.len() < index_of(Roster::UNUSED_NAME),
@@ -52,7 +52,7 @@ impl Members {
             self.rings.push(None);
             self.rings.len() as u32 - 1
         });
-        let writer = RingWriter::new(name, depth);
+        let writer = RingWriter::new(name, room);
         self.rings[index_of(name)] = Some(writer.ring().clone());
         writer
     }
@@ -94,9 +94,9 @@ impl Roster {
 
     /// Makes a ring, and reserves an entry for each of its slots.
     pub(crate) fn join(self: &Arc<Self>, what: &str, depth: u32) -> Result<Reservation> {
-        let mut members = self.0.lock().unwrap();
+        let (room, mut members) = (Room::new(depth)?, self.0.lock().unwrap());
         members.reserve(what, depth)?;
-        Ok(Reservation { writer: members.add(depth), roster: self.clone() })
+        Ok(Reservation { writer: members.add(room), roster: self.clone() })
     }
 
     /// Lets one more queue pair complete `pool`'s receives here. The first reserves room for all.
@@ -133,10 +133,10 @@ pub(crate) struct Reservation {
 
 impl Reservation {
     /// Swaps the ring for an empty one with another name.
-    pub(crate) fn renew(&mut self) {
+    pub(crate) fn renew(&mut self, room: Room) {
         let mut members = self.roster.0.lock().unwrap();
         let old = members.remove(self.writer.ring().name);
-        let new = members.add(self.writer.depth());
+        let new = members.add(room);
         // Dropping a ring may drop memory, which is not done under the lock.
         drop(members);
         drop((old, std::mem::replace(&mut self.writer, new)));

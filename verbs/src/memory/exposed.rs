@@ -5,8 +5,8 @@ use super::{RemoteSlice, within};
 use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result, Sge};
 use std::ops::RangeBounds;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 use std::{fmt, slice};
 
 /// Makes [`ExposedMemory`].
@@ -49,7 +49,8 @@ impl<'a> Exposure<'a> {
 /// their access when the last is dropped.
 ///
 /// It never lends out plain bytes. Copy in and out, or use [atomics](Self::atomic). A copy that
-/// races with a peer's write sees some mix of old and new bytes.
+/// races with a write, whichever side makes which, sees some mix of old and new bytes. One
+/// [`write`](Self::write) is visible no later than the next.
 #[derive(Clone)]
 pub struct ExposedMemory {
     pub(super) piece: Piece,
@@ -98,7 +99,7 @@ impl ExposedMemory {
         let (head, words, tail) = self.cells(offset, into.len());
         // SAFETY: both have that many bytes, and only `into` is lent.
         if unsafe { copy_fast(self.as_ptr().add(offset), into.as_mut_ptr(), into.len()) } {
-            return;
+            return fence(Acquire);
         }
         let (into_head, rest) = into.split_at_mut(head.len());
         let (into_words, into_tail) = rest.as_chunks_mut();
@@ -108,6 +109,8 @@ impl ExposedMemory {
         for (to, from) in into_head.iter_mut().zip(head).chain(into_tail.iter_mut().zip(tail)) {
             *to = from.load(Relaxed);
         }
+        // Pairs with the fence in `write`, and the device's store of a write's last word.
+        fence(Acquire);
     }
 
     /// Copies `from` in, at `offset`.
@@ -117,6 +120,8 @@ impl ExposedMemory {
     #[track_caller]
     pub fn write(&self, offset: usize, from: &[u8]) {
         let (head, words, tail) = self.cells(offset, from.len());
+        // Pairs with the fence in `read`: a flag that is written after its data is seen after it.
+        fence(Release);
         // SAFETY: both have that many bytes, and ours are atomics.
         if unsafe { copy_fast(from.as_ptr(), self.as_ptr().add(offset), from.len()) } {
             return;

@@ -3,7 +3,7 @@
 use crate::share::Share;
 use crate::{ProtectionDomain, raw};
 use ferroce_driver::{Access, Error, LocalKey, Result, Sge};
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
@@ -18,7 +18,7 @@ pub(super) struct Registration {
     pub(super) region: ManuallyDrop<raw::Region>,
     /// What the caller's memory belongs to. It is a pointer, not a box, because its bytes are
     /// borrowed for as long as they are registered.
-    owner: Option<NonNull<dyn Any + Send>>,
+    owner: Option<(TypeId, NonNull<dyn Any + Send>)>,
 }
 
 // SAFETY: the owner is `Send`, and is reached only through `&mut self`.
@@ -67,7 +67,7 @@ impl Registration {
         self.owner?;
         self.region.deregister().ok()?;
         // SAFETY: the pointer came from a box, and nothing borrows its bytes any more.
-        self.owner.take().map(|owner| unsafe { Box::from_raw(owner.as_ptr()) })
+        self.owner.take().map(|(_, owner)| unsafe { Box::from_raw(owner.as_ptr()) })
     }
 }
 
@@ -104,8 +104,8 @@ impl Piece {
         // SAFETY: the owner is neither touched nor moved until the region is deregistered, so its
         // bytes stay borrowed and mapped.
         unsafe {
-            match raw::Region::register(pd, owner.as_mut().as_mut().into(), access, iova) {
-                Ok(region) => Ok(Self::whole(pd, region, Some(owner))),
+            match raw::Region::register_owned(pd, owner.as_mut().as_mut().into(), access, iova) {
+                Ok(region) => Ok(Self::whole(pd, region, Some((TypeId::of::<T>(), owner)))),
                 Err(error) => Err(RegisterError { error, owner: *Box::from_raw(owner.as_ptr()) }),
             }
         }
@@ -114,7 +114,7 @@ impl Piece {
     fn whole(
         pd: &ProtectionDomain,
         region: raw::Region,
-        owner: Option<NonNull<dyn Any + Send>>,
+        owner: Option<(TypeId, NonNull<dyn Any + Send>)>,
     ) -> Self {
         let (memory, lkey) = (region.memory(), region.lkey());
         let shift = region.iova().wrapping_sub(memory.addr().get() as u64);
@@ -126,8 +126,7 @@ impl Piece {
     /// Deregisters the memory and returns its owner, if this is the last piece and that a `T`.
     pub(super) fn take_owner<T: 'static>(&mut self) -> Option<T> {
         let registration = self.registration.get_mut()?;
-        // SAFETY: no other piece is left, and only the type is looked at.
-        if !unsafe { registration.owner?.as_ref() }.is::<T>() {
+        if registration.owner?.0 != TypeId::of::<T>() {
             return None;
         }
         registration.take_owner()?.downcast().ok().map(|owner| *owner)

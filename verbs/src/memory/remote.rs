@@ -60,9 +60,12 @@ impl RemoteSlice {
         Self::new(self.addr.wrapping_add(range.start as u64), range.len(), self.rkey())
     }
 
+    /// The length of its encoding.
+    pub const BYTES: usize = 20;
+
     /// The address, the length and the key, each big-endian.
-    pub fn to_bytes(&self) -> [u8; 20] {
-        let mut bytes = [0; 20];
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
         bytes[..8].copy_from_slice(&self.addr.to_be_bytes());
         bytes[8..16].copy_from_slice(&self.length.to_be_bytes());
         bytes[16..].copy_from_slice(&self.rkey().0.to_be_bytes());
@@ -70,7 +73,7 @@ impl RemoteSlice {
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
-    pub fn from_bytes(bytes: [u8; 20]) -> Self {
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
         let ([addr, length], key) =
             (std::array::from_fn(|i| bytes.as_chunks().0[i]), bytes.as_chunks().0[4]);
         Self::new(

@@ -126,7 +126,11 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         post: impl FnOnce(&mut crate::raw::QueuePair, &SendRequest) -> Result<()>,
     ) -> Result<(), Refused> {
         let (qp, staged) = (&mut *self.qp, std::mem::take(&mut self.staged));
-        let refusal = |error| ferroce_driver::contract::PostError { posted: 0, error };
+        // A provider that fails in a system call may have the request, which then keeps its slot.
+        let refusal = |error: ferroce_driver::Error| ferroce_driver::contract::PostError {
+            posted: (error.kind() == ferroce_driver::ErrorKind::System).into(),
+            error,
+        };
         // SAFETY: as in `flush`.
         unsafe { qp.sends.post(staged, |one| post(&mut qp.raw, &one[0]).map_err(refusal)) }
             .inspect_err(|_| qp.signals.signal_next())

@@ -113,7 +113,7 @@ impl QueuePairBuilder<'_> {
 }
 
 impl QueuePairBuilder<'_, raw::CompletionQueue, raw::SharedReceiveQueue> {
-    /// Creates the queue pair, in the reset state.
+    /// Creates the raw queue pair, in the reset state.
     pub fn build(self) -> Result<raw::QueuePair> {
         raw::QueuePair::new(&self)
     }

@@ -47,7 +47,7 @@ impl Signals {
         }
         let silent = !signaled && memory.is_empty();
         let mark = if silent { SPECIAL } else { 0 };
-        let facts = Facts::request(details.opcode.operation(), length, silent);
+        let facts = Facts::request(details.opcode.operation(), length, signaled, silent);
         (flags, Slot { memory, tag: details.tag, facts }, mark)
     }
 }

@@ -9,7 +9,7 @@ mod work_queue;
 pub use batch::{ReceiveBatch, SendBatch};
 pub use builder::QueuePairBuilder;
 
-use crate::ledger::{Facts, Pool};
+use crate::ledger::{Facts, Pool, Room};
 use crate::memory::Intake;
 use crate::{
     Destination, ExposedMemory, Memory, MemoryWindow, ProtectionDomain, QpAddress, RemoteSlice,
@@ -61,13 +61,13 @@ impl QueuePair {
             pool: parts.srq.map(|srq| srq.pool.clone()),
             // SAFETY: a request is numbers and raw pointers.
             sends: unsafe {
-                WorkQueue::new(sends, asked.send_sges, |sges| {
-                    SendRequest::new(0, Opcode::SEND, sges)
-                })
+                let blank = SendRequest::new(0, Opcode::SEND, &[]);
+                WorkQueue::new(sends, asked.send_sges, blank, SendRequest::set_sge_list)?
             },
             // SAFETY: a request is numbers and raw pointers.
             receives: unsafe {
-                WorkQueue::new(receives, asked.receive_sges, |sges| ReceiveRequest::new(0, sges))
+                let blank = ReceiveRequest::new(0, &[]);
+                WorkQueue::new(receives, asked.receive_sges, blank, ReceiveRequest::set_sge_list)?
             },
             pd: parts.pd.clone(),
             destinations: vec![
@@ -215,7 +215,11 @@ impl QueuePair {
     /// # Errors
     /// [`PeerStalled`](ErrorKind::PeerStalled) leaves it in the error state, with its memory.
     pub fn reset(&mut self) -> Result<Vec<(u64, Memory)>> {
+        let Capacity { send_depth, receive_depth, .. } = self.capacity();
+        let rooms = (Room::new(send_depth)?, Room::new(receive_depth)?);
         let returned = self.reclaim()?;
+        self.sends.slots.renew(rooms.0);
+        self.receives.slots.renew(rooms.1);
         self.raw.init()?;
         Ok(returned)
     }
@@ -223,11 +227,12 @@ impl QueuePair {
     /// Destroys it, as dropping does, but returns what [`reset`](Self::reset) would.
     ///
     /// # Errors
-    /// After [`PeerStalled`](ErrorKind::PeerStalled) the memory leaks, as the peer may write to it.
+    /// After [`PeerStalled`](ErrorKind::PeerStalled) the memory is dropped, as the peer may write to it.
     pub fn close(mut self) -> Result<Vec<(u64, Memory)>> {
         self.reclaim()
     }
 
+    /// Afterwards its slots must be renewed, or it dropped.
     fn reclaim(&mut self) -> Result<Vec<(u64, Memory)>> {
         self.raw.modify(&QpAttributes::to(QpState::Reset))?;
         self.destinations.fill(None);
@@ -239,9 +244,16 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // If this fails, the device may still have the memory: the slots are never emptied, and
-        // the shared receives and the destinations are never freed.
-        if self.reclaim().is_err() {
+        let Err(error) = self.reclaim() else { return };
+        if error.kind() == ErrorKind::PeerStalled
+            && self.raw.modify(&QpAttributes::to(QpState::Error)).is_ok()
+        {
+            // SAFETY: only that peer is not done. The memory is not handed back, and its
+            // deregistration keeps the pages from reuse until the peer has left.
+            unsafe { self.sends.reclaim().chain(self.receives.reclaim()) }.for_each(drop);
+        } else {
+            // The device may still have the memory: the slots are never emptied, and the shared
+            // receives and the destinations are never freed.
             std::mem::forget((self.pool.take(), std::mem::take(&mut self.destinations)));
         }
     }

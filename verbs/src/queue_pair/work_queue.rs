@@ -3,7 +3,7 @@
 use crate::ledger::{Reservation, Slot};
 use crate::{Memory, Refused};
 use ferroce_driver::contract::PostError;
-use ferroce_driver::{Reserve, Sge};
+use ferroce_driver::{Reserve, Result, Sge};
 use std::ptr::NonNull;
 
 /// The most requests that go to the device in one call.
@@ -13,7 +13,7 @@ pub(super) struct WorkQueue<R> {
     pub(super) slots: Reservation,
     /// A place for each request of a batch, and `sges_each` entries for each of those.
     requests: Reserve<R>,
-    sges: Box<[Sge]>,
+    sges: Reserve<Sge>,
     sges_each: usize,
     lone: NonNull<Lone<R>>,
 }
@@ -22,7 +22,7 @@ pub(super) struct WorkQueue<R> {
 #[repr(C)]
 struct Lone<R> {
     request: R,
-    sge: [Sge; 1],
+    sge: Sge,
 }
 
 // SAFETY: it owns what `lone` points to, which is reached only through `&mut self`.
@@ -38,15 +38,21 @@ impl<R> Drop for WorkQueue<R> {
 impl<R: Copy> WorkQueue<R> {
     /// # Safety
     /// Zeroes must be a value of `R`.
-    pub(super) unsafe fn new(slots: Reservation, sges_each: u32, blank: fn(&[Sge]) -> R) -> Self {
+    pub(super) unsafe fn new(
+        slots: Reservation,
+        sges_each: u32,
+        mut blank: R,
+        set_list: fn(&mut R, *const Sge, u32) -> &mut R,
+    ) -> Result<Self> {
         let (batch, sges_each) =
             (slots.writer.depth().min(BATCH) as usize, sges_each.max(1) as usize);
-        let sges = vec![Sge::default(); batch * sges_each].into();
-        let lone = Box::new(Lone { request: blank(&[]), sge: [Sge::default()] });
-        let lone = NonNull::from(Box::leak(lone));
+        let (requests, sges) = (Reserve::new(batch)?, Reserve::new(batch * sges_each)?);
+        let lone = NonNull::from(Box::leak(Box::new(Lone { request: blank, sge: Sge::default() })));
         // SAFETY: it was just made, and does not move.
-        unsafe { (*lone.as_ptr()).request = blank(&(*lone.as_ptr()).sge) };
-        Self { slots, requests: Reserve::new(batch), sges, sges_each, lone }
+        unsafe {
+            (*lone.as_ptr()).request = *set_list(&mut blank, &raw const (*lone.as_ptr()).sge, 1);
+        }
+        Ok(Self { slots, requests, sges, sges_each, lone })
     }
 
     /// The lone request, over `sge`.
@@ -54,7 +60,7 @@ impl<R: Copy> WorkQueue<R> {
     pub(super) fn lone(&mut self, sge: Sge) -> &mut R {
         // SAFETY: it is ours.
         unsafe {
-            (*self.lone.as_ptr()).sge[0] = sge;
+            (*self.lone.as_ptr()).sge = sge;
             &mut (*self.lone.as_ptr()).request
         }
     }
@@ -75,7 +81,7 @@ impl<R: Copy> WorkQueue<R> {
         unsafe {
             std::hint::assert_unchecked(self.sges_each > 0);
             let start = staged as usize * self.sges_each;
-            let sges = self.sges.get_unchecked_mut(start..start + self.sges_each);
+            let sges = std::slice::from_raw_parts_mut(self.sges.start().add(start), self.sges_each);
             Some((&mut *self.requests.start().add(staged as usize), sges, &mut self.slots))
         }
     }
@@ -109,14 +115,13 @@ impl<R: Copy> WorkQueue<R> {
         Refused::new(refusal.error, slots.into_iter().map(tag_and_memory).collect())
     }
 
-    /// Takes back what was posted and has not been polled, and starts afresh.
+    /// Takes back what was posted and has not been polled.
     ///
     /// # Safety
-    /// The device must be done with it.
+    /// The device must be done with it, and nothing may be staged until the slots are renewed.
     pub(super) unsafe fn reclaim(&mut self) -> impl Iterator<Item = (u64, Memory)> + use<R> {
-        // SAFETY: passed on from the caller, and the closed writer is replaced.
+        // SAFETY: passed on from the caller.
         let slots = unsafe { self.slots.writer.close() };
-        self.slots.renew();
         slots.into_iter().map(tag_and_memory)
     }
 }

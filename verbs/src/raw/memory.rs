@@ -35,9 +35,24 @@ impl Region {
     ///
     /// # Safety
     /// The memory must stay mapped until [`deregister`](Self::deregister) succeeds, and until then
-    /// peers may use it at any time as `access` allows. The soft NIC does not pin it: whatever is
-    /// mapped there in its place would be read and written.
+    /// peers may use it at any time as `access` allows. The soft NIC does not pin it. A request that
+    /// finds it unmapped fails, but whatever is mapped there in its place would be read and written.
     pub unsafe fn register(
+        pd: &ProtectionDomain,
+        memory: NonNull<[u8]>,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        if pd.device().link().is_some() {
+            ferroce_soft_nic::expect_unmapping();
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { Self::register_owned(pd, memory, access, iova) }
+    }
+
+    /// # Safety
+    /// As for `register`, for memory that the library keeps mapped.
+    pub(crate) unsafe fn register_owned(
         pd: &ProtectionDomain,
         memory: NonNull<[u8]>,
         access: Access,

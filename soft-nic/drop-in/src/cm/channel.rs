@@ -6,6 +6,7 @@ use super::multicast::Group;
 use crate::boundary::{Failure, Out, Result, given, guard, invalid, pointer, status};
 use crate::cancellation::{Look, await_event, make_blocking};
 use crate::verbs::names::name;
+use ferroce_driver::QueueId;
 use ferroce_driver::abi::*;
 use ferroce_soft_nic::EventQueue;
 use libc::{c_char, c_int};
@@ -22,6 +23,8 @@ pub(super) struct ChannelPtr(pub(super) *mut rdma_event_channel);
 
 pub(super) struct Channel {
     face: rdma_event_channel,
+    /// Tells it from an earlier one at the same address.
+    name: QueueId,
     pub(super) queue: EventQueue<Box<Event>>,
 }
 
@@ -85,8 +88,11 @@ impl Manager {
     pub(super) fn create_channel(&mut self) -> Result<Arc<Channel>> {
         let queue = EventQueue::new()?;
         make_blocking(&queue)?;
-        let channel =
-            Arc::new(Channel { face: rdma_event_channel { fd: queue.as_fd().as_raw_fd() }, queue });
+        let channel = Arc::new(Channel {
+            face: rdma_event_channel { fd: queue.as_fd().as_raw_fd() },
+            name: QueueId::fresh(),
+            queue,
+        });
         self.channels.insert(channel.pointer(), channel.clone());
         Ok(channel)
     }
@@ -190,10 +196,14 @@ extern "C-unwind" fn rdma_get_cm_event(
     channel: ChannelPtr,
     mut into: Out<'_, *mut rdma_cm_event>,
 ) -> c_int {
+    let mut first = None;
     await_event("rdma_get_cm_event", || {
         let (mut manager, into) = (manager(), given(into.as_mut(), "event")?);
         // Programs destroy a channel under their event thread, and count on its sleeping on.
-        if manager.last_destroyed == Some(channel) && !manager.channels.contains_key(&channel) {
+        let name = manager.channels.get(&channel).map(|channel| channel.name);
+        if *first.get_or_insert(name) != name
+            || (name.is_none() && manager.last_destroyed == Some(channel))
+        {
             return Ok(Look::never());
         }
         manager.look(channel, |_, event| Ok(_ = into.write(ptr::from_mut(event).cast())))

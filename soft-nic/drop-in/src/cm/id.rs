@@ -169,8 +169,7 @@ impl Manager {
 
     pub(super) fn destroy(&mut self, id: IdPtr) {
         self.release_port(id);
-        let Some(mut id) = self.ids.remove(&id) else { return };
-        id.leave_groups();
+        let Some(id) = self.ids.remove(&id) else { return };
         self.watcher.forget(&id);
         if id.is_synchronous {
             self.channels.remove(&id.channel.pointer());

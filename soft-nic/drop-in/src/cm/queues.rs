@@ -137,7 +137,10 @@ impl Id {
             let all = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
             self.advance(if parts.qp_type == Transport::Ud as u32 { &all } else { &all[..1] })
         };
-        create().inspect_err(|_| Queues::take(self.face()).destroy())?;
+        create().inspect_err(|_| {
+            Queues::take(self.face()).destroy();
+            Queues::forget(self.face());
+        })?;
         (*wanted, self.face().pd) = (parts, pd);
         if self.face().ps == RDMA_PS_IB {
             self.face().qp_type = parts.qp_type;
@@ -165,10 +168,15 @@ impl Id {
 struct Queues(*mut ibv_qp, [(*mut ibv_cq, *mut ibv_comp_channel); 2]);
 
 impl Queues {
+    /// The other fields stay until `forget`: a thread may yet acknowledge an event through them.
     fn take(face: &mut rdma_cm_id) -> Self {
-        let send = (mem::take(&mut face.send_cq), mem::take(&mut face.send_cq_channel));
-        let receive = (mem::take(&mut face.recv_cq), mem::take(&mut face.recv_cq_channel));
-        Self(mem::take(&mut face.qp), [send, receive])
+        let queues = [(face.send_cq, face.send_cq_channel), (face.recv_cq, face.recv_cq_channel)];
+        Self(mem::take(&mut face.qp), queues)
+    }
+
+    fn forget(face: &mut rdma_cm_id) {
+        (face.send_cq, face.send_cq_channel, face.recv_cq, face.recv_cq_channel) =
+            Default::default();
     }
 
     fn destroy(self) {
@@ -230,6 +238,7 @@ extern "C" fn rdma_destroy_qp(id: IdPtr) {
             Queues::take(id.face())
         };
         queues.destroy();
+        Queues::forget(manager().id(id)?.face());
         Ok(())
     });
 }

@@ -4,7 +4,7 @@ use super::context::Context;
 use super::events::{self, Subject};
 use super::poller;
 use crate::boundary::{Out, Result, code, given, guard, hot_guard, invalid, pointer, unsupported};
-use crate::cancellation::{Look, await_event, make_blocking};
+use crate::cancellation::{Look, await_event_of, make_blocking, release_awaited};
 use crate::object::{Held, Kind, Object, Ptr, Turn, face};
 use crate::report;
 use ferroce_driver::abi::*;
@@ -47,7 +47,7 @@ extern "C" fn ibv_create_comp_channel(context: Ptr<Context>) -> *mut ibv_comp_ch
 pub(crate) extern "C" fn ibv_destroy_comp_channel(channel: Ptr<Channel>) -> c_int {
     code("ibv_destroy_comp_channel", || {
         channel.check_unused("completion queues")?;
-        channel.release()
+        release_awaited(channel)
     })
 }
 
@@ -188,8 +188,8 @@ extern "C-unwind" fn ibv_get_cq_event(
     mut cq: Out<'_, *mut ibv_cq>,
     mut cq_context: Out<'_, *mut c_void>,
 ) -> c_int {
-    await_event("ibv_get_cq_event", || {
-        let channel = &channel.get()?.soft;
+    await_event_of("ibv_get_cq_event", channel, |channel| {
+        let channel = &channel.soft;
         let (cq, cq_context) =
             (given(cq.as_mut(), "cq")?, given(cq_context.as_mut(), "cq_context")?);
         while let Some(id) = channel.next(Duration::ZERO)? {

@@ -125,6 +125,6 @@ extern "C" fn ibv_close_device(context: Ptr<Context>) -> c_int {
                 _ = qp.soft.modify(&QpAttributes::to(QpState::Reset));
             }
         });
-        context.release()
+        crate::cancellation::release_awaited(context)
     })
 }

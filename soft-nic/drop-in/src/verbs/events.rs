@@ -5,7 +5,7 @@ use super::context::Context;
 use super::queue_pair::Qp;
 use super::shared_receives::Srq;
 use crate::boundary::{Out, given, guard};
-use crate::cancellation::{Look, await_event};
+use crate::cancellation::{Look, await_event_of};
 use crate::object::{Object, Ptr};
 use crate::process::{PerProcess, lock};
 use crate::report;
@@ -122,8 +122,8 @@ extern "C-unwind" fn ibv_get_async_event(
     context: Ptr<Context>,
     mut into: Out<'_, ibv_async_event>,
 ) -> c_int {
-    await_event("ibv_get_async_event", || {
-        let (device, into) = (&context.get()?.device, given(into.as_mut(), "event")?);
+    await_event_of("ibv_get_async_event", context, |context| {
+        let (device, into) = (&context.device, given(into.as_mut(), "event")?);
         while let Some(event) = device.next_event(Duration::ZERO)? {
             if let Some((event_type, subject)) = translate(event)
                 && let Some(element) = deliver(subject)

@@ -93,7 +93,8 @@ impl Terms {
             .or(NonNull::new(page_size() as *mut u8).filter(|_| length == 0));
         let start = start.ok_or_else(|| Failure::new(libc::EFAULT, "addr is NULL"))?;
         let memory = NonNull::slice_from_raw_parts(start, length);
-        // SAFETY: the program keeps the memory mapped, and has asked for that access.
+        soft::expect_unmapping();
+        // SAFETY: the program has asked for that access, to whatever it has at that address.
         let region =
             unsafe { self.pd.context.device.register(&self.pd.soft, memory, access, Some(iova)) };
         Ok(Registration { region: region.map_err(blame_memory)?, terms: self })

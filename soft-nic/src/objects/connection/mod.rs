@@ -8,6 +8,7 @@ mod packets;
 
 use super::Device;
 use crate::completion::EventQueue;
+use crate::limits::PENDING_CONNECTIONS;
 use crate::nic::out_of_resources;
 use crate::opening::{check_reach, is_here};
 use crate::os::{self, Socket, SocketSet};
@@ -124,6 +125,7 @@ impl Listener {
 
     /// Takes the requests for `address` as well, which may be a wildcard.
     pub fn serve_too(&self, address: IpAddr) -> Result<()> {
+        self.device.nic.check_owner(LISTEN)?;
         self.served.lock().unwrap().push(address);
         for (ip, is_optional) in self.device.opening.doors().filter(|(ip, _)| self.serves(*ip)) {
             let is_optional = is_optional && ip != address;
@@ -271,7 +273,9 @@ impl Connection {
                 }
                 (Ok(_), Some(summons)) => Caller::summon(summons, to.ip()),
                 (Err(io::ErrorKind::WouldBlock), _) => {
-                    let cause = format_args!("the listener at {to} has too many requests waiting");
+                    let cause = format_args!(
+                        "the listener at {to} has {PENDING_CONNECTIONS} requests waiting, which is the limit"
+                    );
                     return Err(Error::new(ErrorKind::ConnectionRefused, CONNECT, cause)
                         .with_remedy("try again"));
                 }
