@@ -9,6 +9,7 @@
 mod departures;
 mod end;
 mod harness;
+mod inventory;
 mod memory;
 pub mod pair;
 mod run;
@@ -20,8 +21,10 @@ mod work;
 pub use departures::Departure;
 pub use end::{Builder, End, PATIENCE};
 pub use harness::{BY_ADDRESS, Case, Need, main};
+pub use inventory::Inventory;
 pub use memory::Block;
 pub use run::{MemoryKind, Run};
+pub use sides::{command_on_host, seed};
 pub use work::Work;
 
 /// A loopback address that no other test has, and so neither its UDP port.

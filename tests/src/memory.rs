@@ -3,6 +3,7 @@
 use crate::{MemoryKind, Run};
 use ferroce::raw::{Region, Sge};
 use ferroce::{Access, ProtectionDomain, RemoteKey};
+use nix::unistd::{SysconfVar, sysconf};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::rc::Rc;
@@ -47,10 +48,10 @@ impl Block {
             Some(words) => {
                 let start = NonNull::new(words.as_mut_ptr().cast()).unwrap();
                 let memory = NonNull::slice_from_raw_parts(start, length);
+                let page = sysconf(SysconfVar::PAGE_SIZE).unwrap().unwrap() as u64;
+                let iova = iova(start.addr().get() as u64 % page);
                 // SAFETY: the words outlive the region, and are reached only through `memory`.
-                unsafe {
-                    Region::register(pd, memory, access, iova(start.addr().get() as u64 % 4096))
-                }
+                unsafe { Region::register(pd, memory, access, iova) }
             }
         };
         let region = region.unwrap();

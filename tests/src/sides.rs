@@ -21,8 +21,21 @@ pub(crate) const PEER_DRIVER: &str = "FERROCE_TEST_PEER_DRIVER";
 /// Has the suite wait there, for the IP version that each trial asks for.
 pub(crate) const SERVE: &str = "FERROCE_TEST_SERVE";
 
-fn seed() -> String {
-    env::var(SEED).unwrap_or_else(|_| fastrand::u64(..).to_string())
+/// `FERROCE_TEST_SEED`, or else a random one.
+pub fn seed() -> u64 {
+    env::var(SEED).map_or_else(|_| fastrand::u64(..), |seed| seed.parse().expect("it is a number"))
+}
+
+/// This program on the first or the second of `FERROCE_TEST_HOSTS`, if that is set.
+pub fn command_on_host(side: usize) -> Option<Command> {
+    let hosts = env::var(HOSTS).ok()?;
+    let host = hosts.split(',').nth(side).and_then(|host| host.split_once('='));
+    let (namespace, address) = host.expect("it names two namespaces, with their addresses");
+    let (address, link) = address.split_once('/').unwrap_or((address, "local"));
+    let mut command = Command::new("ip");
+    command.args(["netns", "exec", namespace]).arg(env::current_exe().expect("it runs"));
+    command.env("FERROCE_ADDR", address).env("FERROCE_LINK", link);
+    Some(command)
 }
 
 /// Runs one side by itself, and returns whether it passed and what it said.
@@ -58,7 +71,7 @@ pub(crate) fn serve(address: &str) -> io::Result<()> {
 
 /// Runs a trial against the suite at `peer`.
 pub(crate) fn direct_across(name: &str, peer: &str, is_a: bool) -> Result<(), Failed> {
-    let (seed, mut control) = (seed(), TcpStream::connect(peer)?);
+    let (seed, mut control) = (seed().to_string(), TcpStream::connect(peer)?);
     let [ours, theirs] = if is_a { ["a", "b"] } else { ["b", "a"] };
     writeln!(control, "{theirs}{name} {seed}")?;
     let (passed, said) =
@@ -82,24 +95,17 @@ fn command_for(
     addresses: [IpAddr; 2],
 ) -> io::Result<Command> {
     let side = usize::from(is_b && !one_host);
+    if let Some(mut command) = command_on_host(side) {
+        // Only one process of a host can have the rings.
+        command.envs((is_b && one_host).then_some(("FERROCE_LINK", "local")));
+        return Ok(command);
+    }
     let mut command = Command::new(env::current_exe()?);
-    match (env::var(HOSTS), setup) {
-        (Ok(hosts), _) => {
-            let host = hosts.split(',').nth(side).and_then(|host| host.split_once('='));
-            let (namespace, address) = host.expect("it names two namespaces, with their addresses");
-            let (address, link) = address.split_once('/').unwrap_or((address, "local"));
-            command = Command::new("ip");
-            command
-                .args(["netns", "exec", namespace])
-                .arg(env::current_exe()?)
-                .env("FERROCE_ADDR", address)
-                // Only one process of a host can have the rings.
-                .env("FERROCE_LINK", if is_b && one_host { "local" } else { link })
-        }
-        (_, Setup::Udp) => {
+    match setup {
+        Setup::Udp => {
             command.env("FERROCE_LINK", "udp").env("FERROCE_ADDR", addresses[side].to_string())
         }
-        (_, Setup::UdpAtB) => command
+        Setup::UdpAtB => command
             .env("FERROCE_LINK", if is_b { "udp" } else { "local" })
             .env("FERROCE_ADDR", addresses[0].to_string()),
         _ => &mut command,
@@ -109,7 +115,7 @@ fn command_for(
 
 /// Runs a trial on this machine.
 pub(crate) fn direct(name: &str, setup: Setup, one_host: bool) -> Result<(), Failed> {
-    let seed = seed();
+    let seed = seed().to_string();
     let (lines, (mut output, into_output)) = (UnixStream::pair()?, io::pipe()?);
     let sides = [("a", lines.0), ("b", lines.1)];
     let mut children = Vec::new();

@@ -1,6 +1,7 @@
 //! What every device and link must do. `docs/semantics.md` has the rules, by the numbers that the
 //! names of the cases start with.
 
+mod abuse;
 mod bad_requests;
 mod completions;
 mod connections;
@@ -13,6 +14,7 @@ mod shared_receives;
 mod signals;
 mod small_sends;
 mod transfers;
+mod unmapped;
 mod unreliable;
 mod windows;
 
@@ -30,6 +32,8 @@ fn main() -> std::process::ExitCode {
         windows::cases(),
         datagrams::cases(),
         unreliable::cases(),
+        unmapped::cases(),
+        abuse::cases(),
         signals::cases(),
         packets::cases(),
     ];
