@@ -25,13 +25,41 @@ fn run(command: &mut Command) {
     assert!(status.success(), "{command:?}: {status}");
 }
 
+/// In a registry the crates are unpacked side by side, and name each other by version alone. This
+/// makes a workspace of them in `folder`.
+fn reunite(source: &Path, folder: &Path) -> PathBuf {
+    let beside = |name| source.with_file_name(format!("{name}-{}", variable("CARGO_PKG_VERSION")));
+    let [driver, soft_nic] = ["ferroce-driver", "ferroce-soft-nic"].map(beside);
+    let manifest = format!(
+        "package = {{ name = 'reunited', edition = '2024' }}
+        lib = {{ name = 'ferroce_drop_in', path = 'lib.rs' }}
+        dependencies.whole = {{ package = 'ferroce-drop-in', path = {source:?} }}
+        patch.crates-io.ferroce-driver.path = {driver:?}
+        patch.crates-io.ferroce-soft-nic.path = {soft_nic:?}
+        profile.release = {{ lto = 'fat', codegen-units = 1 }}
+        [workspace]"
+    );
+    let lock = read(&Path::new(&variable("CARGO_MANIFEST_DIR")).join("Cargo.lock"));
+    let files = [("Cargo.toml", &*manifest), ("Cargo.lock", &lock), ("lib.rs", "use whole as _;")];
+    for (name, text) in files {
+        fs::write(folder.join(name), text).expect("OUT_DIR is writable");
+    }
+    folder.join("Cargo.toml")
+}
+
 fn archive(source: &Path, out: &Path) -> PathBuf {
     // OUT_DIR is PROFILE/build/PACKAGE/out. All builds of one profile share the work.
     let work = out.ancestors().nth(3).unwrap_or(out).join("drop-in");
     let (target, profile) = (variable("TARGET"), variable("PROFILE"));
     let mut cargo = Command::new(variable("CARGO"));
-    cargo.args(["rustc", "--locked", "--crate-type", "staticlib", "--target", &target]);
-    cargo.arg("--manifest-path").arg(source.join("Cargo.toml")).arg("--target-dir").arg(&work);
+    cargo.args(["rustc", "--crate-type", "staticlib", "--target", &target]);
+    cargo.arg("--target-dir").arg(&work).arg("--manifest-path");
+    if source.join("Cargo.toml.orig").exists() {
+        cargo.arg(reunite(source, out));
+    } else {
+        read(&source.join("../../Cargo.lock"));
+        cargo.arg(source.join("Cargo.toml")).arg("--locked");
+    }
     cargo.args((profile == "release").then_some("--release"));
     // Clippy lints that crate in its own right. And one that aborts could not catch a panic.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env("CARGO_PROFILE_RELEASE_PANIC", "unwind");
@@ -39,15 +67,17 @@ fn archive(source: &Path, out: &Path) -> PathBuf {
 
     let archive = work.join(target).join(profile).join("libferroce_drop_in.a");
     let inputs = fs::read_to_string(archive.with_extension("d")).expect("Cargo lists the inputs");
-    for input in inputs.replace("\\ ", "\0").split_whitespace().skip(1) {
+    let inputs = inputs.replace("\\ ", "\0");
+    for input in
+        inputs.split_whitespace().skip(1).filter(|input| !Path::new(input).starts_with(out))
+    {
         println!("cargo::rerun-if-changed={}", input.replace('\0', " "));
     }
-    read(&source.join("../../Cargo.lock"));
     archive
 }
 
 fn main() {
-    let source = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../soft-nic/drop-in");
+    let source = PathBuf::from(variable("DEP_FERROCE_DROP_IN_SOURCE"));
     let out = PathBuf::from(variable("OUT_DIR"));
     let mut linker = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()));
     linker.current_dir(&out).args(["-shared", "-o", "libibverbs.so.1"]);

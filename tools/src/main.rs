@@ -8,6 +8,7 @@ mod device_flags;
 mod devices;
 mod doctor;
 mod explain;
+mod manual;
 mod partner_flags;
 mod ping;
 mod run;
@@ -47,6 +48,11 @@ enum Command {
     Ping(Box<ping::Options>),
     /// Walk an InfiniBand subnet, and flag its bad links
     Topology(topology::Options),
+    /// Print a script that completes these commands in a shell
+    Completions(manual::Completions),
+    /// Write the man pages to a folder
+    #[command(hide = true)]
+    ManPages(manual::Pages),
 }
 
 /// Ends the program as the parser does, for flags that do not go together.
@@ -70,6 +76,8 @@ fn main() -> ExitCode {
             Err(mistake) => wrong_usage("bench", &mistake),
         },
         Command::Topology(options) => topology::run(&options),
+        Command::Completions(completions) => completions.run(),
+        Command::ManPages(pages) => pages.run(),
     };
     let error = match result {
         Ok(status) => return status,

@@ -140,3 +140,54 @@ fn a_server_of_another_kind_is_named_as_the_cause() {
     fails(client, 1, "not this version of `ferroce bench`");
     stranger.join().unwrap();
 }
+
+#[test]
+fn a_misspelt_variable_gets_a_warning_with_the_likely_name() {
+    let cases = [
+        (
+            "FERROCE_LOS",
+            "FERROCE_LOS is not a setting, and is ignored; did you mean FERROCE_LOSS?\n",
+        ),
+        ("ferroce_link", "did you mean FERROCE_LINK?\n"),
+        ("FERROCE_ADDRESS", "did you mean FERROCE_ADDR?\n"),
+        ("FERROCE_XYZ", "is ignored\n"),
+    ];
+    for (name, warning) in cases {
+        let output = ferroce("devices").env(name, "1%").output().unwrap();
+        let said = text(&output.stderr);
+        assert!(output.status.success() && said.ends_with(warning), "{said}");
+        assert_eq!(said.lines().count(), 1);
+    }
+}
+
+#[test]
+fn every_variable_in_the_manual_is_known() {
+    let manual = std::fs::read_to_string("../docs/settings.md").unwrap();
+    let rows =
+        manual.lines().filter_map(|line| line.strip_prefix("| `FERROCE_")?.split('`').next());
+    let names: Vec<_> = rows.map(|name| (format!("FERROCE_{name}"), "")).collect();
+    assert_eq!(names.len(), 21, "all but the one that `run` sets for itself");
+    assert_eq!(text(&ferroce("devices").envs(names).output().unwrap().stderr), "");
+}
+
+#[test]
+fn values_are_taken_as_people_type_them() {
+    for flags in [["-s", "64K"], ["-s", "64KiB"], ["-s", "64 kb"]] {
+        let output =
+            ferroce("bench Write-BW -n 5 --json --link LOCAL").args(flags).output().unwrap();
+        assert!(text(&output.stdout).contains("\"bytes\":65536"), "{output:?}");
+    }
+    for address in ["[::1]", "::1", "LocalHost"] {
+        assert_eq!(objects(&format!("bench send-lat -n 5 --addr {address}"))[0]["verified"], true);
+    }
+    fails(ferroce("bench --addr eth0"), 2, "one of this host's IP addresses");
+}
+
+#[test]
+fn completions_and_man_pages_cover_the_commands() {
+    assert!(text(&ferroce("completions Bash").output().unwrap().stdout).contains("--print-env"));
+    let folder = tempfile::tempdir().unwrap();
+    assert!(ferroce("man-pages").arg(folder.path()).status().unwrap().success());
+    let page = std::fs::read_to_string(folder.path().join("ferroce-bench.1")).unwrap();
+    assert!(page.contains("memory"), "{page}");
+}
