@@ -306,7 +306,7 @@ impl Cq {
         let Inner { entries, inboxes, armed, .. } = &mut *self.inner.try_lock()?;
         // What bypasses the entries would neither notify nor count toward an overrun.
         let may_overrun = entries.overrun || inboxes.receive_slots > entries.capacity();
-        if entries.len() > 0 || *armed != 0 || may_overrun { None } else { inboxes.skim(into) }
+        if !entries.is_empty() || *armed != 0 || may_overrun { None } else { inboxes.skim(into) }
     }
 
     #[inline(never)]

@@ -27,7 +27,7 @@ pub fn expect_unmapping() {
         let ours = SigAction::new(SigHandler::SigAction(on_fault), flags, SigSet::empty());
         for (signal, earlier) in SIGNALS.into_iter().zip(&EARLIER) {
             // SAFETY: the handler does only what is safe in one.
-            _ = unsafe { sigaction(signal, &ours) }.map(|action| earlier.set(action));
+            _ = unsafe { sigaction(signal, &ours) }.map(|action| earlier.get_or_init(|| action));
         }
         IS_WARY.store(true, Relaxed);
     });
