@@ -68,7 +68,7 @@ impl Contender {
             Self::Ferroce(arguments) => ferroce(arguments, unit),
             Self::Sandboxed(arguments) => {
                 let sandboxed = thread::spawn(move || {
-                    ferroce_tests::sandbox::forbid_process_vm();
+                    crate::sandbox::forbid_process_vm();
                     ferroce(arguments, unit)
                 });
                 sandboxed.join().expect("it does not panic")

@@ -8,6 +8,9 @@ mod floors;
 mod hosts;
 mod plot;
 mod rows;
+// A link to the tests' own: a crate that can be packaged cannot depend on theirs.
+#[expect(dead_code, unreachable_pub)]
+mod sandbox;
 mod sizes;
 
 use anyhow::Result;
