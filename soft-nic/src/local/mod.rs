@@ -8,6 +8,7 @@
 
 pub(crate) mod datagram;
 mod direct;
+mod direct_send;
 mod help;
 mod link;
 mod message;

@@ -289,6 +289,60 @@ static void a_fork_beside_a_busy_thread_inherits_no_lock(void) {
     OK(pthread_join(thread, NULL));
 }
 
+static void a_thread_sleeps_on_when_its_channel_and_device_are_destroyed(void) {
+    open_device();
+    OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = count_signal, .sa_flags = SA_RESTART}, NULL));
+    struct ibv_async_event event;
+    struct blocked *waiters[] = {block_in(get_cq_event, NULL), block_in(get_async_event, &event)};
+    OK(ibv_destroy_cq(cq) || ibv_destroy_comp_channel(channel) || ibv_dereg_mr(mr));
+    OK(ibv_dealloc_pd(pd) || ibv_close_device(context));
+    /* These are likely to get the same addresses. */
+    open_pair(), cause_cq_event();
+    for (int i = 0; i < 2; i++) {
+        OK(pthread_kill(waiters[i]->thread, SIGUSR1));
+        while (signals <= i) sched_yield();
+    }
+    OK(get_cq_event(NULL));
+    for (int i = 0; i < 2; i++) cancel(waiters[i]->thread);
+}
+
+static void *look_for_ever(void *unused) {
+    while (get_cq_event(NULL)) sched_yield();
+    return unused;
+}
+
+static void a_thread_that_never_sleeps_can_be_cancelled(void) {
+    open_pair(), make_nonblocking(channel->fd);
+    pthread_t thread;
+    OK(pthread_create(&thread, NULL, look_for_ever, NULL));
+    cancel(thread);
+}
+
+static void exit_with_42(int number) { _exit(number == SIGSEGV ? 42 : 1); }
+
+static void unmapped_memory_fails_requests_and_the_programs_own_faults_stay_its_own(void) {
+    for (int has_handler = 0; has_handler < 2; has_handler++) {
+        int told[2];
+        OK(pipe(told));
+        pid_t child = fork_child();
+        if (!child) {
+            OK(prctl(PR_SET_DUMPABLE, 0));
+            if (has_handler) signal(SIGSEGV, exit_with_42);
+            open_pair();
+            char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            struct ibv_mr *region = MADE(ibv_reg_mr(pd, page, 4096, ANY_ACCESS));
+            OK(write_to(page, region->rkey) || munmap(page, 4096));
+            EQUAL(write_to(page, region->rkey), IBV_WC_REM_ACCESS_ERR);
+            CHECK(write(told[1], "", 1) == 1);
+            *(volatile char *)NULL = 0;
+        }
+        int status = status_of(child);
+        CHECK(is_readable(told[0], 0));
+        if (has_handler) EQUAL(WEXITSTATUS(status), 42);
+        else EQUAL(WTERMSIG(status), SIGSEGV);
+    }
+}
+
 MAIN(CASE(the_srq_limit_fires_once_and_disarms),
      CASE(an_overrun_is_an_event),
      CASE(a_drained_send_queue_is_an_event),
@@ -306,4 +360,7 @@ MAIN(CASE(the_srq_limit_fires_once_and_disarms),
      CASE(threads_share_a_queue_pair_and_its_queue),
      CASE(a_child_opens_the_device_anew_and_the_parent_goes_on),
      CASE(inherited_objects_fail_and_take_nothing_from_the_parent),
-     CASE(a_fork_beside_a_busy_thread_inherits_no_lock))
+     CASE(a_fork_beside_a_busy_thread_inherits_no_lock),
+     CASE(a_thread_sleeps_on_when_its_channel_and_device_are_destroyed),
+     CASE(a_thread_that_never_sleeps_can_be_cancelled),
+     CASE(unmapped_memory_fails_requests_and_the_programs_own_faults_stay_its_own))
