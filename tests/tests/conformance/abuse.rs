@@ -6,6 +6,7 @@ use ferroce_tests::Need::{Local, Processes, Soft};
 use ferroce_tests::{Block, End, Inventory, MemoryKind, PATIENCE, Run, cases};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::fs::{self, File};
+use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicU64;
@@ -97,7 +98,10 @@ fn a_child_that_forks_and_execs_takes_nothing_along(run: &Run) {
     let mut command = Command::new("cat");
     // SAFETY: it does nothing, but makes the library use `fork`.
     unsafe { command.pre_exec(|| Ok(())) };
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    // `spawn` returns before the kernel has closed all that it will.
+    child.stdin.as_mut().unwrap().write_all(b"x").unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     run.a(|| _ = end.finish(end.work(Opcode::WRITE, 0..End::BYTES)));
     run.b(|| end.memory.holds_theirs(0..End::BYTES));
 
@@ -160,6 +164,7 @@ fn a_target_with_no_descriptors_fails_requests_and_recovers(run: &Run) {
     let mut end = run.connected();
     run.a(|| _ = end.finish(end.work(Opcode::READ, 0..0)));
     assert_eq!(Inventory::take().memory_files(), 2, "its own, and its peer's");
+    run.swap(());
 }
 
 fn with_no_address_space_calls_fail_and_say_so(run: &Run) {
