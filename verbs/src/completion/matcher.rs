@@ -67,7 +67,8 @@ impl Matcher {
     pub(super) fn settle(&mut self) -> Run {
         while let all @ [first, ..] = &*self.fetched.all() {
             let (first, last) = (first.wr_id, all[all.len() - 1].wr_id);
-            if self.ring_for(first).admits(first, || last) {
+            let ring = self.ring_for(first);
+            if ring.admits(first, || last) || ring.claim_run(first, last) {
                 break;
             }
             self.detour();

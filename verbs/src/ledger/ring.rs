@@ -73,21 +73,26 @@ impl Ring {
     }
 
     /// Whether `wr_id`, the device's next completion, is of the oldest slot, and that is claimed.
-    /// If need be this claims it, with the others up to `last()`, a completion that is behind it.
+    /// If need be this claims it, provided that it is `last()`, the last of its batch.
     #[inline(always)]
     pub(crate) fn admits(&self, wr_id: u64, last: impl FnOnce() -> u64) -> bool {
         let claimed = self.claimed.load(Relaxed);
         if claimed == before(wr_id) {
-            // Each claim goes up to a completion of its batch, so none is left at the last one. Before
-            // that, nothing is assumed: siw fails a request ahead of the reads in front of it.
-            let last = last();
-            let is_in_order = || {
-                let (other_name, further) = split(last.wrapping_sub(wr_id));
-                other_name == 0 && further.cast_signed() > 0 && self.oldest() == wr_id
-            };
-            return (last == wr_id || is_in_order()) && self.claim(wr_id, last);
+            // Each claim goes up to a completion of its batch, so none is left at the last one.
+            return last() == wr_id && self.claim(wr_id, wr_id);
         }
         self.released.load(Relaxed) == before(wr_id) && claimed != before(wr_id) | CLOSED
+    }
+
+    /// Claims a batch's slots, if its ends are of this ring and in order. They need not be: siw fails
+    /// a request ahead of the reads in front of it.
+    #[inline]
+    pub(crate) fn claim_run(&self, first: u64, last: u64) -> bool {
+        let (other_name, further) = split(last.wrapping_sub(first));
+        other_name == 0
+            && further.cast_signed() > 0
+            && self.oldest() == first
+            && self.claim(first, last)
     }
 
     /// # Safety
