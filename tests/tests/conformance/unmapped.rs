@@ -2,7 +2,7 @@
 //! them. The soft NIC has not, and fails the request.
 
 use ferroce::raw::{Opcode, Region};
-use ferroce::{RemoteKey, Status, Transport};
+use ferroce::{QpState, RemoteKey, Status, Transport};
 use ferroce_tests::Need::Soft;
 use ferroce_tests::{End, Run, cases};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
@@ -55,6 +55,8 @@ fn a_remote_region_gives_an_access_error(run: &Run) {
         let (address, key) = run.swap((region.iova(), region.rkey().0));
         let work = end.work(opcode, 0..length as usize).at(address + start as u64, RemoteKey(key));
         run.a(|| end.fail(work, Status::REMOTE_ACCESS));
+        // The first packets may still be on their way.
+        end.go(QpState::Reset);
         end.memory.may_hold_anything(0..BYTES);
     }
 }
@@ -69,6 +71,8 @@ fn a_local_region_gives_a_protection_error(run: &Run) {
         unmap(&region);
         let work = end.work(opcode, 0..length as usize).from(&[region.sge(start, length)]);
         run.a(|| end.fail(work, Status::LOCAL_PROTECTION));
+        // The first packets may still be on their way.
+        end.go(QpState::Reset);
         end.memory.may_hold_anything(0..BYTES);
     }
 }
@@ -94,13 +98,13 @@ fn a_send_that_waits_fails_when_its_turn_comes(run: &Run) {
     let mut end = run.connected();
     let region = region(&end);
     run.a(|| {
-        end.go(ferroce::QpState::SendQueueDrained);
+        end.go(QpState::SendQueueDrained);
         end.post(end.work(Opcode::SEND, 0..8).from(&[region.sge(BYTES - 8, 8)]).id(2));
         unmap(&region);
     });
     run.b(|| end.receive(1, 0..8));
     run.a(|| {
-        end.go(ferroce::QpState::ReadyToSend);
+        end.go(QpState::ReadyToSend);
         end.expect(2, Status::LOCAL_PROTECTION);
     });
 }
