@@ -52,7 +52,7 @@ fn another_user_can_neither_attach_nor_pose_as_a_listener() {
     let device = Device::builder().device("soft0").open().unwrap();
     let listener = Listener::bind(&device, "127.0.0.1:7471").unwrap();
     let names = names();
-    assert_eq!(names.len(), 3, "its slot, its listener and its UDP port: {names:?}");
+    assert_eq!(names.len(), 2, "its slot and its listener: {names:?}");
     for name in &names {
         let stranger = socket_of_nobody(name, false);
         assert!(listener.poll().unwrap().is_none());
