@@ -142,22 +142,23 @@ impl Turn<'_> {
         let (link, length) = (self.reach(to)?, from.len());
         let lanes = self.widen(link, |_| to, length)?;
         let is_in_place = from.is_one_run();
-        let local = if is_in_place { from.keep() } else { self.copy(from)? };
+        let local = if is_in_place { from.keep() } else { self.spare(length)? };
         self.expect(to.rank, |engine| engine.has_credit(link))?;
         let op = self.operations.begin(name, UNBOUNDED, to.rank);
         (self.operations[op].local, self.operations[op].has_spare) = (local, !is_in_place);
-        self.offer(link, Header::new(Kind::Offer, context as u32, tag), op, lanes);
+        let header = Header::new(Kind::Offer, context as u32, tag);
+        match is_in_place {
+            true => self.offer(link, header, op, lanes),
+            false => self.offer_copy(link, header, op, lanes, from),
+        }
         Ok(Ticket::Newest)
     }
 
     /// With a copy, the call need not wait for the receiver, who may be sending too.
-    fn copy(&mut self, from: &Borrowed<'_>) -> Result<Local> {
-        let (length, job) = (from.len(), self.roster.job);
-        let spare = self.operations.take_spare(length);
+    fn spare(&mut self, length: usize) -> Result<Local> {
+        let (spare, job) = (self.operations.take_spare(length), self.roster.job);
         let memory =
             spare.or_else(|size| self.roster.pd.expose(Access::REMOTE_READ).allocate(size))?;
-        // SAFETY: it has that many bytes, and no operation has it.
-        from.read(0, unsafe { std::slice::from_raw_parts_mut(memory.as_ptr(), length) });
         Ok(Local::Array { memory, job, offset: 0, length, shape: Shape::SOLID })
     }
 

@@ -54,6 +54,7 @@ impl Engine {
             stripes: Vec::new(),
             transfers: VecDeque::new(),
             pulled: None,
+            unfilled: None,
             talk,
         });
         self.directory.insert((number, lane), id);
@@ -162,6 +163,7 @@ impl Engine {
                 let reset = ferroce::QpAttributes::to(ferroce::QpState::Reset);
                 let is_done = link.qp.take().is_none_or(|mut qp| qp.modify(&reset).is_ok());
                 link.transfers.clear();
+                link.unfilled = None;
                 let slots = std::mem::take(&mut link.talk).into_slots();
                 slots.filter(|_| is_done).for_each(|slot| self.staging.give_back(slot));
                 self.ground(id, error);

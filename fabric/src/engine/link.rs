@@ -1,6 +1,7 @@
 //! A queue pair to one endpoint of a peer, and the requests that are in flight on it.
 
 use super::message::Conversation;
+use super::offer::Unfilled;
 use super::staging::Slot;
 use super::{Engine, OpId, SENT, Transfer};
 use crate::memory::Far;
@@ -46,6 +47,7 @@ pub(crate) struct Link {
     pub(super) transfers: VecDeque<Transfer>,
     /// The accumulate that the peer is reading. Later ones wait for it.
     pub(super) pulled: Option<OpId>,
+    pub(super) unfilled: Option<Unfilled>,
     pub(super) talk: Conversation,
 }
 

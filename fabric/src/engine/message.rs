@@ -38,6 +38,8 @@ pub(crate) enum Kind {
     Eager,
     /// The same, but the payload says where to read it.
     Offer,
+    /// The newest offer may be read up to the address `word`.
+    Filled,
     /// The offer of operation `key` has been read.
     Taken,
     /// A window, and a byte offset in it.
@@ -65,7 +67,7 @@ pub(crate) enum Kind {
 #[repr(C)]
 pub(crate) struct Header {
     pub(crate) kind: Kind,
-    /// An [`Op`](crate::Op), or whether a lock is exclusive.
+    /// An [`Op`](crate::Op), whether a lock is exclusive, or whether an instalment is the last.
     pub(crate) code: u8,
     /// How many more of the peer's requests have been handled.
     acknowledged: u16,
@@ -144,8 +146,13 @@ impl Engine {
     /// Whether a call of the program may send a request on it.
     #[inline]
     pub(crate) fn has_credit(&self, link: LinkId) -> bool {
+        self.credits(link) > 0 && !self.links[link].talk.has_backlog() && self.has_room(link)
+    }
+
+    #[inline]
+    pub(super) fn credits(&self, link: LinkId) -> usize {
         let talk = &self.links[link].talk;
-        talk.awaited.len() + talk.held.len() < CREDITS && !talk.has_backlog() && self.has_room(link)
+        CREDITS.saturating_sub(talk.awaited.len() + talk.held.len())
     }
 
     /// Sends a request that is a new part of `op`, until the peer has handled it. A result goes to
@@ -363,6 +370,7 @@ impl Engine {
                 Ok(offer) => self.take_offer(link, header, offer),
                 Err(_) => self.garbled(link),
             },
+            Kind::Filled => self.take_instalment(link, header),
             Kind::Accumulate | Kind::Fetch | Kind::Swap => self.apply(link, header, payload),
             Kind::Call => self.run_handler(link, header.key, payload),
             Kind::Lock | Kind::Unlock => self.serve_lock(link, header),

@@ -1,10 +1,16 @@
 //! Data that is too large for messages. Its owner offers it, and the peer reads it and says so.
+//!
+//! A message that has to be copied first is offered in instalments, so that both ends work at once.
 
 use super::{Engine, Header, Kind, LinkId, OpId, Transfer};
-use crate::memory::{Local, Shape};
-use ferroce::RemoteKey;
+use crate::memory::{Local, Shape, Side};
 use ferroce::raw::Opcode;
+use ferroce::{ExposedMemory, RemoteKey};
+use std::slice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// A smaller instalment would not pay for its message.
+const LEAST_INSTALMENT: usize = 32 << 10;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -13,7 +19,20 @@ pub(super) struct Offer {
     length: u64,
     rkey: u32,
     op: u32,
-    lanes: u64,
+    lanes: u32,
+    /// How many of its bytes are there already, or [`ALL`].
+    filled: u32,
+}
+
+const ALL: u32 = u32::MAX;
+
+/// The peer's newest offer, while instalments of it are to come. It makes no other until then.
+pub(super) struct Unfilled {
+    rkey: RemoteKey,
+    /// The address up to which it may be read.
+    end: u64,
+    /// The read that has come that far.
+    stalled: Option<Transfer>,
 }
 
 impl Offer {
@@ -26,12 +45,47 @@ impl Engine {
     /// Offers the operation's local side, which is one run of an array. The operation ends when that
     /// has been read. The link must have a credit, and so many lanes.
     pub(crate) fn offer(&mut self, link: LinkId, header: Header, op: OpId, lanes: usize) {
+        self.offer_part(link, header, op, lanes, ALL);
+    }
+
+    /// The same, for a local side that is a spare, into which this copies `from`.
+    pub(crate) fn offer_copy(
+        &mut self,
+        link: LinkId,
+        header: Header,
+        op: OpId,
+        lanes: usize,
+        from: &Side<&ExposedMemory>,
+    ) {
+        let Local::Array { memory, .. } = &self.operations[op].local else {
+            unreachable!("a spare is an array")
+        };
+        // No step is taken meanwhile, so the credits stay free, and the operation keeps the spare.
+        let (spare, addr, length) = (memory.as_ptr(), memory.remote().addr(), from.len());
+        let most = self.credits(link).div_ceil(2);
+        let size = length.div_ceil(most).next_multiple_of(LEAST_INSTALMENT);
+        for start in (0..length).step_by(size) {
+            let end = length.min(start + size);
+            // SAFETY: the spare has that many bytes, and the peer has not been told of these.
+            from.read(start, unsafe { slice::from_raw_parts_mut(spare.add(start), end - start) });
+            if start == 0 {
+                let filled = if end == length { ALL } else { end.min(ALL as usize - 1) as u32 };
+                self.offer_part(link, header, op, lanes, filled);
+            } else {
+                let header = Header::new(Kind::Filled, 0, addr + end as u64);
+                self.tell(link, header.code((end == length).into()), &[]);
+            }
+        }
+    }
+
+    fn offer_part(&mut self, link: LinkId, header: Header, op: OpId, lanes: usize, filled: u32) {
         let Local::Array { memory, offset, length, .. } = &self.operations[op].local else {
             unreachable!("a slice is copied to an array first")
         };
         let (remote, length) = (memory.remote(), *length as u64);
         let addr = remote.addr() + *offset as u64;
-        let offer = Offer { addr, length, rkey: remote.rkey().0, op: op.0, lanes: lanes as u64 };
+        let offer =
+            Offer { addr, length, rkey: remote.rkey().0, op: op.0, lanes: lanes as u32, filled };
         if header.kind == Kind::Pull {
             self.links[link].pulled = Some(op);
         }
@@ -42,6 +96,40 @@ impl Engine {
     #[inline]
     pub(crate) fn takes_atomics(&self, link: LinkId) -> bool {
         self.has_credit(link) && self.links[link].pulled.is_none()
+    }
+
+    /// A message has been offered, whether or not it has a receive.
+    pub(super) fn note_offer(&mut self, link: LinkId, Offer { addr, rkey, filled, .. }: Offer) {
+        let (rkey, end) = (RemoteKey(rkey), addr + u64::from(filled));
+        self.links[link].unfilled =
+            (filled != ALL).then_some(Unfilled { rkey, end, stalled: None });
+    }
+
+    pub(super) fn take_instalment(&mut self, link: LinkId, header: Header) {
+        let Some(unfilled) = &mut self.links[link].unfilled else { return self.garbled(link) };
+        let stalled = unfilled.stalled.take();
+        unfilled.end = header.word;
+        if header.code != 0 {
+            self.links[link].unfilled = None;
+        }
+        if let Some(transfer) = stalled {
+            self.links[link].transfers.push_front(transfer);
+            self.touch(link);
+        }
+    }
+
+    /// How many bytes the link's next transfer may read now, from `addr` on. If none, it is put
+    /// aside: a sender that is held up in its copy must not hold up the others.
+    #[inline]
+    pub(super) fn readable(&mut self, link: LinkId, rkey: RemoteKey, addr: u64) -> usize {
+        let link = &mut self.links[link];
+        let Some(unfilled) = link.unfilled.as_mut().filter(|unfilled| unfilled.rkey == rkey) else {
+            return usize::MAX;
+        };
+        if addr >= unfilled.end {
+            unfilled.stalled = link.transfers.pop_front();
+        }
+        unfilled.end.saturating_sub(addr) as usize
     }
 
     /// Reads it for `op`, of which that is the only part.

@@ -179,6 +179,7 @@ impl Engine {
     }
 
     pub(super) fn take_offer(&mut self, link: LinkId, header: Header, offer: Offer) {
+        self.note_offer(link, offer);
         let envelope =
             Envelope { from: self.links[link].peer, tag: header.word, bytes: offer.len() };
         let context = header.key as usize % 2;

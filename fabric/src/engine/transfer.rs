@@ -57,13 +57,18 @@ impl Engine {
     pub(super) fn pump(&mut self, first: LinkId) {
         while let Some(transfer) = self.links[first].transfers.front() {
             let &Transfer { op, opcode, addr, rkey, shape, length, posted, lanes } = transfer;
+            let readable = self.readable(first, rkey, addr + posted as u64);
+            if readable == 0 {
+                continue;
+            }
             let id = if lanes == 1 {
                 first
             } else {
                 self.links[first].stripes[posted / CHUNK_BYTES % lanes]
             };
             let ((offset, run), local) = (shape.locate(posted), &self.operations[op].local);
-            let most = run.min(length - posted).min(CHUNK_BYTES - posted % CHUNK_BYTES);
+            let most =
+                run.min(readable).min(length - posted).min(CHUNK_BYTES - posted % CHUNK_BYTES);
             let direct =
                 local.sge(posted, most).filter(|_| self.operations[op].reduction.is_none());
             let bytes = direct.map_or(most.min(PAYLOAD_BYTES), |sge| sge.length as usize);

@@ -5,6 +5,7 @@ use ferroce_fabric::{Endpoint, ErrorKind, Job, Progress, Result};
 
 cases! {
     every_size_arrives_whole_whoever_is_first: 2;
+    a_receiver_does_not_overtake_the_copy_of_a_slice: 2;
     receives_pick_by_rank_and_tag_and_keep_the_order: 3;
     a_message_that_is_too_long_waits_for_a_longer_receive: 2;
     floods_in_both_directions_find_receives: 2, |job| job.progress(Progress::Manual);
@@ -36,6 +37,29 @@ fn every_size_arrives_whole_whoever_is_first(job: &Job, endpoint: &mut Endpoint)
     endpoint.send(peer, 2, matrix.part(..).strided(1, 3))?;
     endpoint.receive(peer, 2, &mut column)?;
     assert!(column.into_iter().eq(pattern(7, 30_000).into_iter().step_by(3)));
+    Ok(())
+}
+
+/// Each copy goes where the last one was, so a read that came too early would find other bytes.
+fn a_receiver_does_not_overtake_the_copy_of_a_slice(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    const SIZE: usize = 1_500_001;
+    let (array, mut plain) = (job.array::<u8>(SIZE)?, vec![0u8; SIZE]);
+    for round in 0..4 {
+        let bytes = pattern(round, SIZE);
+        endpoint.barrier()?;
+        if job.rank() == 0 {
+            endpoint.send(1, 0, &bytes)?.wait()?;
+        } else if round % 2 == 0 {
+            endpoint.receive(0, 0, &array)?.wait()?;
+            assert!(array.to_vec() == bytes, "round {round}");
+        } else {
+            endpoint.receive(0, 0, &mut plain)?;
+            assert!(plain == bytes, "round {round}");
+        }
+    }
     Ok(())
 }
 
