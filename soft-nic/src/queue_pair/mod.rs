@@ -262,7 +262,11 @@ impl Qp {
     /// As the contract says for `post_send`.
     #[inline]
     pub(crate) unsafe fn post_send(self: &Arc<Self>, first: &SendRequest) -> Result<(), PostError> {
-        cache::prefetch_for_write(self.next_store.load(Relaxed));
+        let next_store = self.next_store.load(Relaxed);
+        // A hint at nothing would walk the page tables each time.
+        if !next_store.is_null() {
+            cache::prefetch_for_write(next_store);
+        }
         // SAFETY: passed on from the caller.
         unsafe {
             match (first.next.is_null(), first.opcode) {

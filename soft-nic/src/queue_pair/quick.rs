@@ -127,7 +127,7 @@ unsafe fn more_writes<'a>(
 
 /// The request's only entry, if it is in order and not empty.
 #[inline(always)]
-unsafe fn local(qp: &Qp, request: &SendRequest, written: bool) -> Option<Run> {
+pub(super) unsafe fn local(qp: &Qp, request: &SendRequest, written: bool) -> Option<Run> {
     // SAFETY: the caller keeps the list in place.
     let sge = unsafe { request.sges() }.first()?;
     let (address, longest) = match request.flags.contains(SendFlags::INLINE) {

@@ -1,11 +1,11 @@
 //! Drives a send queue whose connection goes by packets. Every request waits in the backlog until
 //! it is answered, as it may have to be sent again.
 
-use super::Qp;
 use super::checks::{carries_data, find_local};
 use super::patience::SHORTEST_REST;
 use super::send_queue::SendQueue;
 use super::step::Step;
+use super::{Qp, quick};
 use crate::cache::prefetch_next_packet;
 use crate::completion::Driver;
 use crate::fault::Fault;
@@ -13,11 +13,11 @@ use crate::roce::packet::{Answer, Header};
 use crate::roce::requester::{Requester, Requests, Work};
 use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
-use crate::spans::{Local, Spans};
+use crate::spans::{Local, Run, Spans};
 use crate::wire::inbound::Packet;
 use crate::wire::outbound::Batch;
 use crate::wire::port::Route;
-use ferroce_driver::{QpAttributes, QpState};
+use ferroce_driver::{Opcode, QpAttributes, QpState, SendRequest, Transport};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -72,6 +72,39 @@ impl Requests for Waiting<'_> {
     fn end(&mut self, length: u32) {
         self.queue.end_front(self.qp, Ok(length));
     }
+}
+
+/// A request that is being posted, and is not in the backlog yet.
+struct Posting(Run);
+
+impl Requests for Posting {
+    #[inline(always)]
+    fn gather(&mut self, _: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
+        // SAFETY: the run has been checked, and the requester keeps within it.
+        unsafe { self.0.gather(offset as usize, into.bytes.as_mut_ptr(), into.bytes.len()) };
+        Ok(())
+    }
+
+    fn scatter(&mut self, _: u32, _: &[u8]) -> Result<(), Fault> {
+        unreachable!("no answer is read during a post")
+    }
+
+    fn end(&mut self, _: u32) {
+        unreachable!("no answer is read during a post")
+    }
+}
+
+#[inline(always)]
+fn work(request: &SendRequest, length: usize) -> Work {
+    let ((address, key), length) = (request.remote(), length as u32);
+    let (opcode, flags, operands, extra) =
+        (request.opcode, request.flags, request.operands(), request.extra());
+    Work { opcode, flags, length, address, key: key.0, operands, extra }
+}
+
+#[inline(always)]
+fn is_polled(qp: &Qp, by: Driver) -> bool {
+    by == Driver::Program && qp.send_cq.record.armed.load(Relaxed) == 0
 }
 
 #[inline(always)]
@@ -138,6 +171,31 @@ impl SendQueue {
         self.packets = Some(Box::new(Packets { requester, route }));
     }
 
+    /// Lets a lone send or write leave first, so that its bookkeeping is done while it travels.
+    ///
+    /// # Safety
+    /// As the contract says for `post_send`. The request must have been admitted, and go into the
+    /// backlog next.
+    #[inline(always)]
+    pub(super) unsafe fn send_ahead(&mut self, qp: &Qp, request: &SendRequest) {
+        let Some(Packets { requester, route }) = self.packets.as_deref_mut() else { return };
+        let is_plain = matches!(request.opcode, Opcode::SEND | Opcode::WRITE)
+            && request.next.is_null()
+            && request.sge_count() == 1
+            && qp.transport == Transport::Rc;
+        if !is_plain || requester.len() != self.backlog.len() {
+            return;
+        }
+        // SAFETY: passed on from the caller.
+        let Some(run) = (unsafe { quick::local(qp, request, false) }) else { return };
+        requester.set_polled(is_polled(qp, Driver::Program));
+        requester.push(work(request, run.length));
+        let sent = requester.send_ahead(&mut Posting(run), &mut Lazy { qp, route, batch: None });
+        if let Some(sent) = sent {
+            requester.note_sent(Instant::now(), sent);
+        }
+    }
+
     /// Gives the requester the requests that are for it.
     #[inline]
     fn feed(&self, qp: &Qp, requester: &mut Requester) -> Next {
@@ -150,10 +208,7 @@ impl SendQueue {
             if let Err(fault) = unsafe { find_local(qp, request, &mut spans) } {
                 return Next::Local(Some(fault));
             }
-            let ((address, key), length) = (request.remote(), spans.len() as u32);
-            let (opcode, flags, operands, extra) =
-                (request.opcode, request.flags, request.operands(), request.extra());
-            requester.push(Work { opcode, flags, length, address, key: key.0, operands, extra });
+            requester.push(work(request, spans.len()));
         }
         Next::Nothing
     }
@@ -167,7 +222,7 @@ impl SendQueue {
     ) -> Option<Duration> {
         let (Packets { requester, route }, now) = (packets, Instant::now());
         let mut sink = Lazy { qp, route, batch: None };
-        requester.set_polled(by == Driver::Program && qp.send_cq.record.armed.load(Relaxed) == 0);
+        requester.set_polled(is_polled(qp, by));
         loop {
             let state = qp.state();
             if state == QpState::Reset {

@@ -169,6 +169,9 @@ impl SendQueue {
                 if let Some(Step::Done(length)) = step {
                     self.end(qp, request, Ok(length));
                 } else {
+                    if posted == 0 && state == QpState::ReadyToSend {
+                        self.send_ahead(qp, request);
+                    }
                     at_once = false;
                     self.defer(qp, request, step);
                 }

@@ -50,6 +50,12 @@ pub(super) struct Entry {
     pub(super) end: u64,
 }
 
+/// A packet that has left, and that the requester has yet to note.
+pub(crate) struct Sent {
+    after: u64,
+    asks: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Settings {
     dest_qp: QpNumber,
@@ -271,36 +277,13 @@ impl Requester {
         requests: &mut impl Requests,
         sink: &mut impl Sink,
     ) -> Result<(), Fault> {
-        let (sequence, entry) = (self.next, &self.entries[self.cursor]);
-        let (end, Work { opcode, flags, length, .. }) = (entry.end, entry.work);
-        let unasked = sequence + 1 - self.asked.max(self.answered);
-        let is_signaled = sequence + 1 == end && flags.contains(SendFlags::SIGNALED);
-        let goes_on =
-            sequence == self.sent && sequence + 1 == self.taken && self.answered < sequence;
-        let is_spared = self.thrift.spares(goes_on)
-            && unasked < Thrift::SPACING
-            && self.entries.len() < self.depth / 2;
-        self.thrift.is_owing |= is_signaled && is_spared;
-        let asks = self.transport == Transport::Rc
-            && (opcode.fetches()
-                || (is_signaled && !is_spared)
-                || unasked >= self.limit().div_ceil(2)
-                || sequence + 1 - self.answered >= self.limit());
-        self.next = self.send(self.cursor, sequence, asks, requests, sink)?;
-        self.cursor += usize::from(self.next == end);
-        self.last_news = now;
-        if opcode.fetches() {
-            self.fetches.push_back(self.next);
-        }
-        if asks {
-            self.note_asking(now);
-        }
-        if sequence < self.sent {
+        let Entry { end, work: Work { length, .. }, .. } = self.entries[self.cursor];
+        let asks = self.asks();
+        let after = self.send(self.cursor, self.next, asks, requests, sink)?;
+        if self.next < self.sent {
             sink.count(Count::Retransmitted);
-        } else if asks {
-            self.round_trip.sent(sequence, now);
         }
-        self.sent = self.sent.max(self.next);
+        self.note_sent(now, Sent { after, asks });
         if self.transport != Transport::Rc {
             self.answered = self.next;
             if self.next == end {
@@ -308,6 +291,59 @@ impl Requester {
             }
         }
         Ok(())
+    }
+
+    /// Sends the request that has just been pushed, if it is one RC packet and its turn has come.
+    /// It needs no clock. `note_sent` must follow, and `transmit` in any case.
+    #[inline(always)]
+    pub(crate) fn send_ahead(
+        &mut self,
+        requests: &mut impl Requests,
+        sink: &mut impl Sink,
+    ) -> Option<Sent> {
+        let is_lone = self.next == self.sent && self.next + 1 == self.taken;
+        let is_free = self.transport == Transport::Rc && self.recovery.held_until.is_none();
+        if !(is_lone && is_free && self.cursor + 1 == self.entries.len() && self.may_send()) {
+            return None;
+        }
+        let asks = self.asks();
+        Some(Sent { after: self.send(self.cursor, self.next, asks, requests, sink).ok()?, asks })
+    }
+
+    /// Whether the next packet asks for an answer.
+    #[inline(always)]
+    fn asks(&mut self) -> bool {
+        let (sequence, Entry { end, work, .. }) = (self.next, &self.entries[self.cursor]);
+        let unasked = sequence + 1 - self.asked.max(self.answered);
+        let is_signaled = sequence + 1 == *end && work.flags.contains(SendFlags::SIGNALED);
+        let goes_on =
+            sequence == self.sent && sequence + 1 == self.taken && self.answered < sequence;
+        let is_spared = self.thrift.spares(goes_on)
+            && unasked < Thrift::SPACING
+            && self.entries.len() < self.depth / 2;
+        self.thrift.is_owing |= is_signaled && is_spared;
+        self.transport == Transport::Rc
+            && (work.opcode.fetches()
+                || (is_signaled && !is_spared)
+                || unasked >= self.limit().div_ceil(2)
+                || sequence + 1 - self.answered >= self.limit())
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_sent(&mut self, now: Instant, Sent { after, asks }: Sent) {
+        let (sequence, Entry { end, work, .. }) = (self.next, &self.entries[self.cursor]);
+        if work.opcode.fetches() {
+            self.fetches.push_back(after);
+        }
+        self.cursor += usize::from(after == *end);
+        (self.next, self.last_news) = (after, now);
+        if asks {
+            self.note_asking(now);
+        }
+        if asks && sequence >= self.sent {
+            self.round_trip.sent(sequence, now);
+        }
+        self.sent = self.sent.max(after);
     }
 
     #[inline]

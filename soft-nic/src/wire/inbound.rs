@@ -18,6 +18,7 @@ use crate::roce::packet::{self, BTH_BYTES, Header, ICRC_BYTES, MULTICAST_QP, PKE
 use crate::roce::tally::Count;
 use ferroce_driver::{QpNumber, Transport};
 use std::iter::Peekable;
+use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -94,7 +95,7 @@ impl Reception {
     #[inline]
     pub(super) fn pump(&mut self, nic: &Nic, by: Driver) -> usize {
         let Some(mut datagrams) = self.datagrams.take() else { return 0 };
-        let (sources, mut frames, mut found) = (std::mem::take(&mut self.sources), None, 0);
+        let (sources, mut frames, mut found) = (mem::take(&mut self.sources), None, 0);
         self.by = by;
         for source in &sources {
             let Some(rings) = source.rings() else { continue };
@@ -115,7 +116,8 @@ impl Reception {
             }
             self.streak = if found > 0 { self.streak.saturating_add(1) } else { 0 };
         }
-        (self.datagrams, self.sources) = (Some(datagrams), sources);
+        // What stood in for them is empty, and dropping that would lengthen every poll.
+        mem::forget((self.datagrams.replace(datagrams), mem::replace(&mut self.sources, sources)));
         found += frames.unwrap_or(0);
         if found + self.busy.len() + self.strays.len() > 0 {
             self.finish(nic, by);
@@ -318,7 +320,7 @@ impl Reception {
     /// Has the current queue pair send what its packets have made due.
     #[inline]
     fn settle(&mut self, nic: &Nic) {
-        let ([requests, responses], Some(qp)) = (std::mem::take(&mut self.has_had), &self.current)
+        let ([requests, responses], Some(qp)) = (mem::take(&mut self.has_had), &self.current)
         else {
             return;
         };
@@ -338,7 +340,7 @@ impl Reception {
     pub(super) fn finish(&mut self, nic: &Nic, by: Driver) {
         self.by = by;
         while !self.strays.is_empty() {
-            for (port, arrival, mut packet) in std::mem::take(&mut self.strays) {
+            for (port, arrival, mut packet) in mem::take(&mut self.strays) {
                 self.route(nic, &port, &arrival, (0, true), &mut packet);
             }
         }

@@ -140,6 +140,10 @@ impl End {
                 requester.push(request.work);
                 requesting.posted.push_back(request.clone());
                 self.posted += 1;
+                let is_lone = room == 1 && failure.is_none() && random.bool();
+                if is_lone && let Some(sent) = requester.send_ahead(requesting, link) {
+                    requester.note_sent(now, sent);
+                }
             }
             responding.receives += if self.posts_receives { random.u32(..12) } else { 0 };
             self.acts_at =
