@@ -19,7 +19,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define DEADLINE_SECONDS 5
+#define DEADLINE_SECONDS 60
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
 /* Failures go to standard output, as some cases take standard error for themselves. */

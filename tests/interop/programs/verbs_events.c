@@ -209,7 +209,7 @@ enum { THREADS = 4, EACH = 3000 };
 static atomic_int posted, completed, seen[THREADS * EACH];
 
 static void *post_and_poll(void *unused) {
-    for (int left = EACH, id = -1; completed < THREADS * EACH; sched_yield()) {
+    for (int left = EACH, id = -1; completed < THREADS * EACH;) {
         if (id < 0 && left) id = posted++, left--;
         int error = id < 0 ? ENOMEM : post(a, IBV_WR_RDMA_WRITE, id, target, mr->rkey);
         CHECK(!error || error == ENOMEM);
@@ -218,6 +218,7 @@ static void *post_and_poll(void *unused) {
         int count = ibv_poll_cq(cq, COUNT(work), work);
         CHECK(count >= 0);
         for (int i = 0; i < count; i++, completed++) OK(work[i].status || seen[work[i].wr_id]++);
+        if (error && !count) sched_yield();
     }
     return unused;
 }
