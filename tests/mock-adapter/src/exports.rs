@@ -68,6 +68,10 @@ extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_device(context: *mut ibv_context, table: &mut ibv_device_attr) -> c_int {
     let adapter = adapter(context);
+    if adapter.ports.is_empty() {
+        Errno::EIO.set();
+        return libc::EIO;
+    }
     *table = ibv_device_attr { phys_port_cnt: adapter.ports.len() as u8, ..adapter.table };
     0
 }

@@ -22,7 +22,7 @@ pub struct Adapter {
     pub transport: i32,
     /// Its answer to `ibv_query_device`.
     pub table: ibv_device_attr,
-    /// Its ports.
+    /// Its ports. With none it is broken, and answers no query.
     pub ports: Vec<Port>,
     /// It refuses a queue pair that asks for more. `None` grants zero, whatever is asked.
     pub inline_bytes: Option<u32>,

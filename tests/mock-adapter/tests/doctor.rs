@@ -1,7 +1,7 @@
 //! What the doctor says of ports that we lack.
 
 use ferroce_diagnostics::Severity::{self, Advice, Fault};
-use ferroce_diagnostics::doctor::judge_device;
+use ferroce_diagnostics::doctor::{check_host, judge_device};
 use ferroce_driver::abi::{IBV_GID_TYPE_ROCE_V1, IBV_PORT_DOWN, IBV_PORT_INIT};
 use ferroce_mock_adapter::tables::*;
 use ferroce_mock_adapter::{Adapter, install};
@@ -55,4 +55,18 @@ fn a_port_with_no_cable_is_a_fault_only_if_no_adapter_has_one() {
         let found = judge_device(spare, among);
         assert_eq!((found[0].code, found[0].severity), ("port-down", severity));
     }
+}
+
+#[test]
+fn an_adapter_that_does_not_answer_is_named_with_the_cause() {
+    let broken = Adapter { ports: Vec::new(), ..connectx4() };
+    let name = broken.name;
+    install([broken]);
+    let settings = ferroce::Device::builder().device(name);
+    let no_partner = || unreachable!("no transfer is tried");
+    let found = check_host(&settings, Some(name), no_partner).unwrap().findings;
+    let finding = found.iter().find(|finding| finding.code == "adapter-unusable");
+    let finding = finding.unwrap_or_else(|| panic!("{found:?}"));
+    assert_eq!((finding.subject.as_str(), finding.severity), (name, Fault));
+    assert!(finding.cause.contains("Input/output error"), "{finding:?}");
 }
