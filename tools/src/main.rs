@@ -1,7 +1,7 @@
 //! The `ferroce` command. It parses and prints; the work is done through the public API, and in
 //! `ferroce-diagnostics`.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bench;
 mod device_flags;

@@ -46,9 +46,10 @@ impl Link {
         self.enter(0).and(Err(Obstacle::NoReceive))
     }
 
-    /// Checks the next receives, if that has not been done. It needs no mark.
+    /// Finds a slot and checks the next receives, if that has not been done. It needs no mark.
     #[inline(always)]
     pub(super) fn look_ahead(&mut self) {
+        self.reserve_slot();
         if self.ahead.count == 0 {
             self.check_ahead();
         }

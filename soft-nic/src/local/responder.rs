@@ -58,7 +58,7 @@ pub(crate) struct Responder {
     answerer: Option<Box<Answerer>>,
     /// The region that `skim` filled last.
     region: Writable,
-    /// The next receive, if a poll that found nothing has looked it up. Else its length is zero.
+    /// The next receive, if it has been looked up for a lone message. Else its length is zero.
     ready: Ready,
 }
 
@@ -68,6 +68,18 @@ struct Ready {
     address: u64,
     /// How much of a slot's payload it takes.
     length: u32,
+}
+
+impl Ready {
+    #[inline(always)]
+    fn next(receiver: &Receiver, region: &Writable) -> Self {
+        let posted = receiver.own_ring().and_then(|ring| ring.first(receiver.ended()));
+        let ready = posted.and_then(|(wr_id, sge)| {
+            let length = sge.length.min(INLINE_BYTES as u32);
+            Some(Self { wr_id, address: region.find(&sge)?, length })
+        });
+        ready.unwrap_or_default()
+    }
 }
 
 /// One connection's inbox. A queue pair that is connected again gets a new one.
@@ -316,12 +328,15 @@ impl Responder {
     #[inline(always)]
     pub(crate) fn skim(&mut self, into: &mut [WorkCompletion]) -> Option<usize> {
         let Some(inbox) = &mut self.inbox else { return Some(0) };
-        let Some((header, slot)) = inbox.cursor.peek(&inbox.mailbox.slots) else {
-            if self.ready.length == 0 {
-                self.get_ready();
-            }
-            return Some(0);
-        };
+        let (cursor, slots) = (inbox.cursor, &*inbox.mailbox.slots);
+        let found = cursor.peek(slots);
+        if self.ready.length == 0
+            && found
+                .is_none_or(|(header, _)| header == PLAIN && cursor.ahead(1).peek(slots).is_none())
+        {
+            self.ready = Ready::next(&self.receiver, &self.region);
+        }
+        let Some((header, slot)) = found else { return Some(0) };
         let (length, qp) = (slot.pair(0).0, &*self.receiver.qp);
         let fits = length.wrapping_sub(1) < std::mem::take(&mut self.ready.length)
             && !os::has_hole(self.ready.address as *const u8, length as usize);
@@ -339,17 +354,6 @@ impl Responder {
         self.receiver.end_polled(1, length.into());
         inbox.publish_progress(&self.receiver);
         Some(1)
-    }
-
-    /// Does, while there is time, what a lone message would have to wait for.
-    #[inline(always)]
-    fn get_ready(&mut self) {
-        let ring = self.receiver.own_ring();
-        if let Some((wr_id, sge)) = ring.and_then(|ring| ring.first(self.receiver.ended()))
-            && let Some(address) = self.region.find(&sge)
-        {
-            self.ready = Ready { wr_id, address, length: sge.length.min(INLINE_BYTES as u32) };
-        }
     }
 
     #[inline(never)]

@@ -241,6 +241,7 @@ impl Qp {
     }
 
     /// Has the responder look at its state, as it would at a message.
+    #[inline(never)]
     fn call_responder(&self) {
         fence(SeqCst);
         self.receive_cq.record.doorbell.ring(self.member);

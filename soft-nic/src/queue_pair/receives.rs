@@ -101,10 +101,15 @@ fn show(board: &ReceiveRing, stretch: &Stretch, sequences: Range<u32>, ring: &Re
         sequence = sequence.wrapping_add(1);
     }
     if count > 0 {
-        let addresses = lowest..highest.saturating_add(last.length.into());
-        let alike = Alike { count, key: last.lkey.0, length: last.length, addresses };
-        stretch.add(sequence.wrapping_sub(count), &alike);
+        stretch.add(sequence.wrapping_sub(count), &alike(count, last, lowest, highest));
     }
+}
+
+/// `count` receives with entries like `sge`, which start from `lowest` to `highest`.
+#[inline(always)]
+fn alike(count: u32, sge: Sge, lowest: u64, highest: u64) -> Alike {
+    let addresses = lowest..highest.saturating_add(sge.length.into());
+    Alike { count, key: sge.lkey.0, length: sge.length, addresses }
 }
 
 impl Qp {
@@ -112,29 +117,74 @@ impl Qp {
     /// As the contract says for `post_receive`.
     #[inline]
     pub(crate) unsafe fn post_receive(&self, chain: &ReceiveRequest) -> Result<(), PostError> {
+        // SAFETY: passed on from the caller.
+        unsafe { if self.post_lone_receive(chain) { Ok(()) } else { self.post_receives(chain) } }
+    }
+
+    /// Posts a lone receive with one entry on a working connection, and says whether it was one.
+    #[inline(always)]
+    unsafe fn post_lone_receive(&self, request: &ReceiveRequest) -> bool {
+        let Receives::Own(own @ OwnReceives { board: Some((board, _)), .. }) = &self.receives
+        else {
+            return false;
+        };
+        let (sequence, room) = self.receive_room(own);
+        if !request.next.is_null()
+            || request.sge_count() != 1
+            || own.shape.sges == 0
+            || room == 0
+            || self.nic.generation.is_inherited()
+            || !self.is_ready_to_send()
+        {
+            return false;
+        }
+        // SAFETY: the caller keeps the list in place.
+        let (wr_id, sge) = (request.wr_id, unsafe { request.sges() }[0]);
+        own.ring.publish(sequence, wr_id, &[sge]);
+        self.note_receives(own, sequence.wrapping_add(1));
+        board.publish(sequence, wr_id, &[sge]);
+        self.record.stretch.add(sequence, &alike(1, sge, sge.addr, sge.addr));
+        true
+    }
+
+    #[inline(never)]
+    unsafe fn post_receives(&self, chain: &ReceiveRequest) -> Result<(), PostError> {
         let own = self.own_receives().map_err(|error| PostError { posted: 0, error })?;
         if self.transport == Transport::Ud {
             // A datagram that came before this receive must not find it.
             datagram::sort(&self.nic);
         }
-        let (first, record) = (own.posted.load(Relaxed), &self.record.receives);
-        // Acquire pairs with the release of the poll that freed the slots.
-        let room = own.shape.depth.saturating_sub(first.wrapping_sub(record.retired.load(Acquire)));
+        let (first, room) = self.receive_room(own);
         // SAFETY: passed on from the caller.
         let (count, result) = unsafe { publish(&own.ring, own.shape, (first, room), chain) };
-        own.posted.store(first.wrapping_add(count), Relaxed);
-        record.posted.store(first.wrapping_add(count), Relaxed);
-
-        // Either a flush finds these receives, or we find the error state. The fence comes before
-        // the board is written, or it would wait for cache lines that the peer holds.
-        fence(SeqCst);
-        if self.state() == QpState::Error {
-            self.call_responder();
-        }
+        self.note_receives(own, first.wrapping_add(count));
         if let Some((board, _)) = &own.board {
             show(board, &self.record.stretch, first..first.wrapping_add(count), &own.ring);
         }
         result
+    }
+
+    /// The number of the next receive, and how many there is room for.
+    #[inline(always)]
+    fn receive_room(&self, own: &OwnReceives) -> (u32, u32) {
+        let next = own.posted.load(Relaxed);
+        // Acquire pairs with the release of the poll that freed the slots.
+        let taken = next.wrapping_sub(self.record.receives.retired.load(Acquire));
+        (next, own.shape.depth.saturating_sub(taken))
+    }
+
+    /// The receives before `next` are in the private ring, and not yet on the board.
+    #[inline(always)]
+    fn note_receives(&self, own: &OwnReceives, next: u32) {
+        own.posted.store(next, Relaxed);
+        self.record.receives.posted.store(next, Relaxed);
+        // Either a flush finds these receives, or we find the error state. The fence comes before
+        // the board is written, or it would wait for cache lines that the peer holds.
+        fence(SeqCst);
+        if self.state() == QpState::Error {
+            std::hint::cold_path();
+            self.call_responder();
+        }
     }
 
     #[inline]

@@ -5,30 +5,10 @@
 
 use super::plan::{Side, Verb};
 use super::rig::{Lane, Rig};
+use super::samples::Samples;
 use super::watchdog::{NAP, Watchdog};
 use anyhow::{Context, Result, ensure};
 use ferroce::{Completion, Memory, Request, Source};
-use hdrhistogram::Histogram;
-use std::time::{Duration, Instant};
-
-/// The times of round trips.
-pub(super) struct Samples {
-    pub(super) histogram: Histogram<u64>,
-    pub(super) total: Duration,
-}
-
-impl Samples {
-    pub(super) fn new() -> Self {
-        let histogram = Histogram::new_with_max(1 << 36, 3).expect("the bounds are valid");
-        Self { histogram, total: Duration::ZERO }
-    }
-
-    #[inline]
-    fn record(&mut self, time: Duration) {
-        self.histogram.saturating_record(time.as_nanos() as u64);
-        self.total += time;
-    }
-}
 
 pub(super) fn round(
     rig: &mut Rig,
@@ -36,25 +16,26 @@ pub(super) fn round(
     dog: &mut Watchdog<'_>,
     samples: &mut Samples,
 ) -> Result<()> {
+    samples.start();
     match (rig.plan.test.verb, rig.side) {
         (Verb::Send, _) => ping_pong::<Sends>(rig, count, dog, samples)?,
         (Verb::Write, _) => ping_pong::<Writes>(rig, count, dog, samples)?,
         (_, Side::Client) => fetch(rig, count, dog, samples)?,
         (_, Side::Server) => {}
     }
+    samples.stop();
     dog.done()
 }
 
 fn fetch(rig: &mut Rig, count: u64, dog: &mut Watchdog<'_>, samples: &mut Samples) -> Result<()> {
     let mut memory = rig.lanes[0].idle.pop().context("no buffer is idle")?;
     for _ in 0..count {
-        let start = Instant::now();
         rig.lanes[0].qp.post(match rig.plan.test.verb {
             Verb::Read => Request::read(memory, rig.remote),
             _ => Request::fetch_and_add(memory, rig.remote, 1),
         })?;
         let completion = next(rig, dog)?;
-        samples.record(start.elapsed());
+        samples.lap();
         memory = completion.into_memory();
     }
     rig.lanes[0].idle.push(memory);
@@ -94,8 +75,6 @@ fn ping_pong<P: Player>(
 ) -> Result<()> {
     let (mut player, first) = (P::default(), rig.rounds_total + 1);
     let is_client = rig.side == Side::Client;
-    // The first round trip is timed from before its post, and the last up to its reply.
-    let mut last = Instant::now();
     if is_client {
         player.post(rig, first)?;
     }
@@ -106,8 +85,7 @@ fn ping_pong<P: Player>(
             player.post(rig, answer)?;
         }
         if is_client {
-            let now = Instant::now();
-            samples.record(now - std::mem::replace(&mut last, now));
+            samples.lap();
         }
         player.tidy(rig, arrival, dog)?;
     }

@@ -5,6 +5,7 @@ mod options;
 mod plan;
 mod report;
 mod rig;
+mod samples;
 mod session;
 mod stream;
 mod watchdog;

@@ -1,7 +1,7 @@
 //! Results, as a table or as JSON.
 
-use super::latency::Samples;
 use super::plan::{Connection, MemoryKind, Plan};
+use super::samples::Samples;
 use crate::units;
 use serde::Serialize;
 use std::io::{self, Write};
@@ -38,10 +38,10 @@ pub(super) struct Latency {
 }
 
 impl Latency {
-    pub(super) fn of(plan: &Plan, Samples { histogram, total }: &Samples) -> Self {
+    pub(super) fn of(plan: &Plan, samples: &Samples) -> Self {
         let share = if plan.test.is_ping_pong() { 0.5 } else { 1.0 };
-        let quantile = |quantile| histogram.value_at_quantile(quantile) as f64 * share;
-        let mean = total.as_nanos() as f64 / histogram.len() as f64 * share;
+        let quantile = |quantile| samples.quantile(quantile) * share;
+        let mean = samples.mean() * share;
         Self { mean, p50: quantile(0.5), p99: quantile(0.99), max: quantile(1.0) }
     }
 }

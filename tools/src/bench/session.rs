@@ -3,10 +3,11 @@
 //! It runs in rounds that the client sizes to a few hundredths of a second. Only the rounds are
 //! timed: progress is drawn, and the other side is told what comes next, between them.
 
-use super::latency::{self, Samples};
+use super::latency;
 use super::plan::{Length, Plan, Side, Verb};
 use super::report::{Latency, Report};
 use super::rig::{Findings, Rig};
+use super::samples::Samples;
 use super::stream;
 use super::watchdog::Watchdog;
 use anyhow::{Context, Result};
@@ -41,9 +42,9 @@ fn round(
     control: &mut Channel,
     samples: &mut Samples,
 ) -> Result<Duration> {
-    let (mut dog, before) = (Watchdog::new(control, rig.plan.events), samples.total);
+    let (mut dog, before) = (Watchdog::new(control, rig.plan.events), samples.total());
     let took = match rig.plan.test.latency {
-        true => latency::round(rig, count, &mut dog, samples).map(|()| samples.total - before)?,
+        true => latency::round(rig, count, &mut dog, samples).map(|()| samples.total() - before)?,
         false => stream::round(rig, count, &mut dog)?,
     };
     dog.end()?;

@@ -126,29 +126,23 @@ impl Matcher {
                 return self.skip();
             }
         }
-        let mut oldest = oldest;
-        loop {
-            // SAFETY: it is the oldest, and claimed: here, or just above.
-            let slot = unsafe { ring.peek(oldest) };
-            let is_own = oldest == work.wr_id;
-            if !slot.facts.is_silent() || (is_own && work.status != Status::SUCCESS) {
-                if is_own {
-                    self.fetched.all()[0].wr_id = oldest;
-                } else {
-                    (work.wr_id, work.status) = (oldest, slot.facts.status_when_passed());
-                    self.fetched.push_front(work);
-                }
-                return;
-            }
+        // SAFETY: this is the ring's completion queue.
+        unsafe { ring.release_silent(work.wr_id) };
+        let oldest = ring.oldest();
+        if !ring.is_claimed(oldest) {
+            return;
+        }
+        // SAFETY: it is the oldest, and claimed.
+        let facts = unsafe { ring.peek(oldest) }.facts;
+        if oldest != work.wr_id {
+            (work.wr_id, work.status) = (oldest, facts.status_when_passed());
+            self.fetched.push_front(work);
+        } else if facts.is_silent() && work.status == Status::SUCCESS {
             // SAFETY: as above.
             drop(unsafe { ring.release(oldest) });
-            oldest = ring.oldest();
-            if is_own {
-                return self.skip();
-            }
-            if !ring.is_claimed(oldest) {
-                return;
-            }
+            self.skip();
+        } else {
+            self.fetched.all()[0].wr_id = oldest;
         }
     }
 

@@ -103,6 +103,24 @@ impl Ring {
         unsafe { &*self.slot(oldest) }
     }
 
+    /// Empties the claimed slots that are silent, from the oldest up to before `until`.
+    ///
+    /// # Safety
+    /// Only the one completion queue may call this.
+    #[inline]
+    pub(crate) unsafe fn release_silent(&self, until: u64) {
+        let unclaimed = (self.claimed.load(Relaxed) & !CLOSED).wrapping_add(STEP);
+        let mut oldest = self.oldest();
+        // SAFETY: the slot is claimed. A silent one has no memory to drop.
+        while oldest != until
+            && oldest != unclaimed
+            && unsafe { self.peek(oldest) }.facts.is_silent()
+        {
+            oldest = oldest.wrapping_add(STEP);
+        }
+        self.released.store(before(oldest), Release);
+    }
+
     /// Empties the oldest slot.
     ///
     /// # Safety
