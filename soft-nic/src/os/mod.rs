@@ -4,6 +4,7 @@ mod fork;
 mod interface;
 mod memory;
 mod onlooker;
+mod pipe;
 mod probe;
 mod process;
 mod routing;

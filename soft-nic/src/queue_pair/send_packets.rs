@@ -15,9 +15,11 @@ use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Run, Spans};
 use crate::wire::inbound::Packet;
+use crate::wire::loans::Loans;
 use crate::wire::outbound::Batch;
 use crate::wire::port::Route;
 use ferroce_driver::{Opcode, QpAttributes, QpState, SendRequest, Transport};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -25,6 +27,7 @@ use std::time::{Duration, Instant};
 pub(super) struct Packets {
     pub(super) requester: Requester,
     route: Arc<Route>,
+    loans: Option<Box<Loans>>,
 }
 
 /// The backlog, as the requester sees it.
@@ -121,7 +124,18 @@ fn look_ahead(spans: &Spans, offset: u32, bytes: usize, for_write: bool) {
 struct Lazy<'a> {
     qp: &'a Qp,
     route: &'a Arc<Route>,
+    loans: &'a mut Option<Box<Loans>>,
+    in_flight: Option<Range<u32>>,
     batch: Option<Box<Batch>>,
+}
+
+impl Packets {
+    #[inline(always)]
+    fn split<'a>(&'a mut self, qp: &'a Qp) -> (&'a mut Requester, Lazy<'a>) {
+        let Self { requester, route, loans } = self;
+        let in_flight = requester.in_flight();
+        (requester, Lazy { qp, route, loans, in_flight, batch: None })
+    }
 }
 
 impl Sink for Lazy<'_> {
@@ -132,8 +146,14 @@ impl Sink for Lazy<'_> {
         length: usize,
         fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let batch = self.batch.get_or_insert_with(|| self.qp.nic.wire.lend_batch());
-        batch.to(&self.qp.nic.wire, self.route).send(header, length, fill)
+        let batch = self.batch.get_or_insert_with(|| {
+            let mut batch = self.qp.nic.wire.lend_batch();
+            std::mem::swap(&mut batch.loans, self.loans);
+            batch
+        });
+        let mut outlet = batch.to(&self.qp.nic.wire, self.route);
+        outlet.in_flight = self.in_flight.as_ref();
+        outlet.send(header, length, fill)
     }
 
     fn count(&mut self, what: Count) {
@@ -145,7 +165,9 @@ impl Sink for Lazy<'_> {
 impl Drop for Lazy<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(batch) = self.batch.take() {
+        if let Some(mut batch) = self.batch.take() {
+            batch.flush(&self.qp.nic.wire);
+            std::mem::swap(&mut batch.loans, self.loans);
             self.qp.nic.wire.return_batch(batch);
         }
     }
@@ -168,7 +190,7 @@ impl SendQueue {
         requester.configure(attributes);
         requester.restart(attributes.sq_psn.unwrap_or_default());
         self.patience.refill();
-        self.packets = Some(Box::new(Packets { requester, route }));
+        self.packets = Some(Box::new(Packets { requester, route, loans: None }));
     }
 
     /// Lets a lone send or write leave first, so that its bookkeeping is done while it travels.
@@ -178,7 +200,8 @@ impl SendQueue {
     /// backlog next.
     #[inline(always)]
     pub(super) unsafe fn send_ahead(&mut self, qp: &Qp, request: &SendRequest) {
-        let Some(Packets { requester, route }) = self.packets.as_deref_mut() else { return };
+        let Some(packets) = self.packets.as_deref_mut() else { return };
+        let (requester, mut sink) = packets.split(qp);
         let is_plain = matches!(request.opcode, Opcode::SEND | Opcode::WRITE)
             && request.next.is_null()
             && request.sge_count() == 1
@@ -190,7 +213,8 @@ impl SendQueue {
         let Some(run) = (unsafe { quick::local(qp, request, false) }) else { return };
         requester.set_polled(is_polled(qp, Driver::Program));
         requester.push(work(request, run.length));
-        let sent = requester.send_ahead(&mut Posting(run), &mut Lazy { qp, route, batch: None });
+        let sent = requester.send_ahead(&mut Posting(run), &mut sink);
+        drop(sink);
         if let Some(sent) = sent {
             requester.note_sent(Instant::now(), sent);
         }
@@ -220,8 +244,7 @@ impl SendQueue {
         packets: &mut Packets,
         by: Driver,
     ) -> Option<Duration> {
-        let (Packets { requester, route }, now) = (packets, Instant::now());
-        let mut sink = Lazy { qp, route, batch: None };
+        let ((requester, mut sink), now) = (packets.split(qp), Instant::now());
         requester.set_polled(is_polled(qp, by));
         loop {
             let state = qp.state();
@@ -269,16 +292,15 @@ impl SendQueue {
         packets: &mut Packets,
         packet: &Packet<'_>,
     ) -> Result<(), Count> {
-        let Packets { requester, route } = packets;
-        route.check_source(packet)?;
+        packets.route.check_source(packet)?;
         if !matches!(qp.state(), QpState::ReadyToSend | QpState::SendQueueDrained) {
             return Err(Count::NotReady);
         }
         if let Answer::NoReceive(_) = packet.header.syndrome.answer() {
             qp.record.sends.rnr_waits.add(1);
         }
-        let (mut sink, response) =
-            (Lazy { qp, route, batch: None }, (&packet.header, packet.payload));
+        let ((requester, mut sink), response) =
+            (packets.split(qp), (&packet.header, packet.payload));
         if let Err(fault) =
             requester.handle(Instant::now(), response, &mut Waiting { queue: self, qp }, &mut sink)
         {

@@ -91,10 +91,17 @@ impl Icrc {
         }
         let [high, low] = if envelope.from.is_ipv4() { id.to_be_bytes() } else { [0; 2] };
         let of_id = ID_BYTES[0][usize::from(high)] ^ ID_BYTES[1][usize::from(low)];
-        let mut hasher = Hasher::new_with_initial(self.sum ^ of_id);
         let variant = std::mem::replace(&mut front[VARIANT_BYTE], 0xff);
-        hasher.update(front);
+        let sum = Self::extend(self.sum ^ of_id, front);
         front[VARIANT_BYTE] = variant;
+        sum
+    }
+
+    /// Carries a sum on over `bytes`.
+    #[inline]
+    pub(crate) fn extend(sum: u32, bytes: &[u8]) -> u32 {
+        let mut hasher = Hasher::new_with_initial(sum);
+        hasher.update(bytes);
         hasher.finalize()
     }
 
