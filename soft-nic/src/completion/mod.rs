@@ -35,7 +35,7 @@ use std::time::{Duration, Instant};
 const RESUMED_PER_POLL: usize = 16;
 
 /// Where packets come, only one poll in so many tries them.
-const POLLS_PER_RESUME: u32 = 16;
+const POLLS_PER_RESUME: u32 = 64;
 
 /// Who is making progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,6 +22,8 @@ pub(crate) const DATAGRAM_BYTES: usize = 65_536 - 64;
 pub(crate) const SEGMENTS: usize = 64;
 /// The hop limit of a packet that names none.
 pub(crate) const HOP_LIMIT: u8 = 64;
+/// The longest datagram that a glance can take.
+pub(crate) const GLANCE_BYTES: usize = 320;
 /// What is asked for. The kernel gives at most twice `net.core.rmem_max`.
 const BUFFER_BYTES: c_int = 4 << 20;
 
@@ -46,6 +48,9 @@ pub(crate) struct UdpSocket {
     /// `lend` holds this alone, as whatever else is sent meanwhile would join its datagram.
     pipe: RwLock<Option<Pipe>>,
     can_lend: AtomicBool,
+    reports_marks: AtomicBool,
+    /// Its first datagram has been read by `glance`, and is still there.
+    has_leftover: AtomicBool,
 }
 
 /// Room for three control messages of an `int` each.
@@ -57,7 +62,15 @@ impl UdpSocket {
         let family = if is_ipv4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
         let scope = interface.index()?;
         let socket = Socket::of(family, SockType::Datagram)?;
-        let this = Self { socket, is_ipv4, scope, pipe: RwLock::default(), can_lend: true.into() };
+        let this = Self {
+            socket,
+            is_ipv4,
+            scope,
+            pipe: RwLock::default(),
+            can_lend: true.into(),
+            reports_marks: false.into(),
+            has_leftover: false.into(),
+        };
         this.set_ip([libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER], libc::IP_PMTUDISC_DO)?;
         this.set_ip([libc::IP_TTL, libc::IPV6_UNICAST_HOPS], HOP_LIMIT.into())?;
         this.set_ip([libc::IP_MULTICAST_TTL, libc::IPV6_MULTICAST_HOPS], HOP_LIMIT.into())?;
@@ -145,6 +158,7 @@ impl UdpSocket {
 
     /// Has `receive` tell each datagram's marks, which takes a little time.
     pub(crate) fn report_marks(&self) -> io::Result<()> {
+        self.reports_marks.store(true, Relaxed);
         self.set_ip([libc::IP_RECVTOS, libc::IPV6_RECVTCLASS], 1)?;
         self.set_ip([libc::IP_RECVTTL, libc::IPV6_RECVHOPLIMIT], 1)
     }
@@ -270,6 +284,7 @@ impl UdpSocket {
     /// Takes one datagram or, with `many`, as many as `into` holds. Says how many it has taken.
     #[inline]
     pub(crate) fn receive(&self, into: &mut Datagrams, many: bool) -> usize {
+        self.discard_leftover();
         let first = into.headers.as_mut_ptr();
         // SAFETY: each header points into its own place, which `into` owns. libc's own wrappers
         // would add a tenth to an empty poll, for cancelling threads.
@@ -288,6 +303,55 @@ impl UdpSocket {
             let length = libc::syscall(libc::SYS_recvmsg, self.fd(), first, 0);
             (*first).msg_len = length as u32;
             usize::from(length >= 0)
+        }
+    }
+
+    /// As `receive` for one, and sooner done with a small datagram: the plainer call asks for no
+    /// control messages, and the kernel's tidying is left for the next. `is_lone` must tell from
+    /// its bytes that it has one segment. One thread at a time may read the socket.
+    #[inline]
+    pub(crate) fn glance(
+        &self,
+        into: &mut Datagrams,
+        is_lone: impl FnOnce(&[u8]) -> bool,
+    ) -> usize {
+        if self.reports_marks.load(Relaxed) {
+            return self.receive(into, false);
+        }
+        self.discard_leftover();
+        let (first, place) = (&mut into.headers[0], into.places.as_mut_ptr());
+        let (header, flags) = (&mut first.msg_hdr, libc::MSG_PEEK | libc::MSG_TRUNC);
+        // SAFETY: the place starts with more bytes than that, and the header has its name's length.
+        let bytes = unsafe {
+            let (name, name_length) = (header.msg_name, &raw mut header.msg_namelen);
+            let length = libc::syscall(
+                libc::SYS_recvfrom,
+                self.fd(),
+                place,
+                GLANCE_BYTES,
+                flags,
+                name,
+                name_length,
+            );
+            let Ok(length) = usize::try_from(length) else { return 0 };
+            (length <= GLANCE_BYTES).then(|| std::slice::from_raw_parts(place.cast(), length))
+        };
+        let Some(bytes) = bytes.filter(|bytes| is_lone(bytes)) else {
+            return self.receive(into, false);
+        };
+        (first.msg_len, header.msg_controllen) = (bytes.len() as u32, 0);
+        self.has_leftover.store(true, Relaxed);
+        1
+    }
+
+    #[inline]
+    fn discard_leftover(&self) {
+        if self.has_leftover.load(Relaxed) {
+            self.has_leftover.store(false, Relaxed);
+            // SAFETY: it is given no memory.
+            unsafe {
+                libc::syscall(libc::SYS_recvfrom, self.fd(), 0usize, 0usize, 0, 0usize, 0usize)
+            };
         }
     }
 }

@@ -249,14 +249,18 @@ impl Qp {
     }
 
     /// Runs `work` on its responder, under the lock of its receive queue's completion queue.
+    #[inline(always)]
     pub(crate) fn with_responder<R: Default>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Responder, &mut crate::completion::Entries) -> R,
     ) -> R {
-        self.receive_cq.with(|inner| match inner.inboxes.responders.get_mut(self.member) {
-            Some(responder) if responder.serves(self) => work(responder, &mut inner.entries),
-            _ => R::default(),
-        })
+        self.receive_cq.with(
+            #[inline(always)]
+            |inner| match inner.inboxes.responders.get_mut(self.member) {
+                Some(responder) if responder.serves(self) => work(responder, &mut inner.entries),
+                _ => R::default(),
+            },
+        )
     }
 
     /// # Safety

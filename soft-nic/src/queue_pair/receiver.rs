@@ -5,10 +5,11 @@ use super::Qp;
 use super::receives::Receives;
 use crate::completion::{Entries, Entry, Origin, Outcome};
 use crate::fault::Fault;
+use crate::shared::key_table::Place;
 use crate::shared::receive_ring::{Posted, ReceiveRing};
 use crate::shared::story::{Culprit, Work};
-use crate::spans::Spans;
-use ferroce_driver::{Event, Sge};
+use crate::spans::{Local, Run, Spans};
+use ferroce_driver::{Event, Operation, Sge};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
@@ -87,8 +88,35 @@ impl Receiver {
         record.retired.store(self.ended, Release);
     }
 
+    /// Takes, fills and ends a receive for a plain send, if its first entry holds that and is in
+    /// order. Says whether it did.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub(crate) unsafe fn take_whole(
+        &mut self,
+        entries: &mut Entries,
+        data: Run,
+        solicited: bool,
+    ) -> bool {
+        let Some((wr_id, sge)) = self.own_ring().and_then(|ring| ring.first(self.ended)) else {
+            return false;
+        };
+        let place = self.qp.nic.keys.table.check_local(self.pd, &sge, true).ok();
+        let fits =
+            |place: &Place| data.length <= sge.length as usize && !place.has_hole(data.length);
+        let Some(place) = place.filter(fits) else { return false };
+        // SAFETY: as `find` says, and the caller vouches for the data.
+        unsafe { data.gather(0, place.address as *mut u8, data.length) };
+        self.held = Some(wr_id);
+        let outcome = Outcome::new(Operation::RECEIVE, data.length as u32);
+        self.end(entries, Ok(Outcome { solicited, ..outcome }));
+        true
+    }
+
     /// Ends the held receive.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end(&mut self, entries: &mut Entries, result: Result<Outcome, Fault>) {
         let Some(wr_id) = self.held.take() else { return };
         self.ended = self.ended.wrapping_add(1);

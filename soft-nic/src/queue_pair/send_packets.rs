@@ -9,6 +9,7 @@ use super::{Qp, quick};
 use crate::cache::prefetch_next_packet;
 use crate::completion::Driver;
 use crate::fault::Fault;
+use crate::roce::icrc::Icrc;
 use crate::roce::packet::{Answer, Header};
 use crate::roce::requester::{Requester, Requests, Work};
 use crate::roce::tally::Count;
@@ -16,7 +17,7 @@ use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Run, Spans};
 use crate::wire::inbound::Packet;
 use crate::wire::loans::Loans;
-use crate::wire::outbound::Batch;
+use crate::wire::outbound::{Batch, Lone};
 use crate::wire::port::Route;
 use ferroce_driver::{Opcode, QpAttributes, QpState, SendRequest, Transport};
 use std::ops::Range;
@@ -28,6 +29,8 @@ pub(super) struct Packets {
     pub(super) requester: Requester,
     route: Arc<Route>,
     loans: Option<Box<Loans>>,
+    /// For lone packets.
+    icrc: Icrc,
 }
 
 /// The backlog, as the requester sees it.
@@ -132,7 +135,7 @@ struct Lazy<'a> {
 impl Packets {
     #[inline(always)]
     fn split<'a>(&'a mut self, qp: &'a Qp) -> (&'a mut Requester, Lazy<'a>) {
-        let Self { requester, route, loans } = self;
+        let Self { requester, route, loans, .. } = self;
         let in_flight = requester.in_flight();
         (requester, Lazy { qp, route, loans, in_flight, batch: None })
     }
@@ -190,10 +193,11 @@ impl SendQueue {
         requester.configure(attributes);
         requester.restart(attributes.sq_psn.unwrap_or_default());
         self.patience.refill();
-        self.packets = Some(Box::new(Packets { requester, route, loans: None }));
+        self.packets =
+            Some(Box::new(Packets { requester, route, loans: None, icrc: Icrc::default() }));
     }
 
-    /// Lets a lone send or write leave first, so that its bookkeeping is done while it travels.
+    /// Lets a lone small send or write leave first, so that its bookkeeping is done while it travels.
     ///
     /// # Safety
     /// As the contract says for `post_send`. The request must have been admitted, and go into the
@@ -201,7 +205,7 @@ impl SendQueue {
     #[inline(always)]
     pub(super) unsafe fn send_ahead(&mut self, qp: &Qp, request: &SendRequest) {
         let Some(packets) = self.packets.as_deref_mut() else { return };
-        let (requester, mut sink) = packets.split(qp);
+        let Packets { requester, route, icrc, .. } = packets;
         let is_plain = matches!(request.opcode, Opcode::SEND | Opcode::WRITE)
             && request.next.is_null()
             && request.sge_count() == 1
@@ -211,10 +215,16 @@ impl SendQueue {
         }
         // SAFETY: passed on from the caller.
         let Some(run) = (unsafe { quick::local(qp, request, false) }) else { return };
+        let Some(mut sink) = Lone::new(&qp.nic.wire, route, icrc, run.length) else { return };
         requester.set_polled(is_polled(qp, Driver::Program));
-        requester.push(work(request, run.length));
-        let sent = requester.send_ahead(&mut Posting(run), &mut sink);
-        drop(sink);
+        let (work, from) = (work(request, run.length), &mut Posting(run));
+        // Each is compiled for its opcode.
+        let sent = match work.opcode {
+            Opcode::SEND => {
+                requester.send_ahead(Work { opcode: Opcode::SEND, ..work }, from, &mut sink)
+            }
+            _ => requester.send_ahead(Work { opcode: Opcode::WRITE, ..work }, from, &mut sink),
+        };
         if let Some(sent) = sent {
             requester.note_sent(Instant::now(), sent);
         }

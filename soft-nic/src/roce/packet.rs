@@ -93,6 +93,18 @@ pub(crate) fn dest_qp(packet: &[u8]) -> Option<QpNumber> {
     Some(QpNumber(u32::from_be_bytes(*packet.get(4..)?.first_chunk()?) & LOW_24))
 }
 
+/// Whether a datagram cannot be several packets, since nothing after its start looks like the base
+/// header of one that would be accepted.
+#[inline]
+pub(crate) fn is_lone(datagram: &[u8]) -> bool {
+    const SHORTEST: usize = BTH_BYTES + ICRC_BYTES;
+    let starts = datagram.get(SHORTEST..(datagram.len() + 4).saturating_sub(SHORTEST));
+    let is_start = |&[_, flags, high, low]: &[u8; 4]| {
+        flags & 15 == 0 && u16::from_be_bytes([high, low]) | 0x8000 == PKEY
+    };
+    !starts.unwrap_or_default().as_chunks().0.iter().any(is_start)
+}
+
 #[inline(always)]
 fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
     let (first, after) = rest.split_first_chunk()?;
@@ -116,13 +128,19 @@ impl Header {
     /// The header and the payload. After an opcode that is not known, all else counts as payload.
     #[inline]
     pub(crate) fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
+        Self::parse_as(Code(*packet.first()?), packet)
+    }
+
+    /// The same, for a caller that knows the packet's code.
+    #[inline(always)]
+    pub(crate) fn parse_as(code: Code, packet: &[u8]) -> Option<(Self, &[u8])> {
         let rest = &mut packet.split_last_chunk::<ICRC_BYTES>()?.0;
-        let [code, flags, pkey @ ..] = take::<4>(rest)?;
+        let [_, flags, pkey @ ..] = take::<4>(rest)?;
         let word = |rest: &mut &[u8]| take(rest).map(u32::from_be_bytes);
         let long = |rest: &mut &[u8]| take(rest).map(u64::from_be_bytes);
-        let (dest_qp, psn, traits) = (word(rest)?, word(rest)?, Code(code).traits());
+        let (dest_qp, psn, traits) = (word(rest)?, word(rest)?, code.traits());
         let mut this = Self {
-            code: Code(code),
+            code,
             solicited: flags & 0x80 != 0,
             migrated: flags & 0x40 != 0,
             ack_request: psn >> 31 != 0,
@@ -158,7 +176,7 @@ impl Header {
     }
 
     /// The length of a whole packet with this header.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn packet_bytes(&self, payload: usize) -> usize {
         const SIZES: [(Traits, usize); 7] = [
             (Traits::DETH, 8),
@@ -176,7 +194,7 @@ impl Header {
     }
 
     /// Fills in `packet`, which is `packet_bytes` long, but for the ICRC. Returns the payload's place.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn encode<'a>(&self, payload: usize, packet: &'a mut [u8]) -> &'a mut [u8] {
         let (place, mut after) = self.encode_front(payload, packet).split_at_mut(payload);
         // The padding, and perhaps the start of the ICRC.

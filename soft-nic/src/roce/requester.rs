@@ -45,6 +45,7 @@ pub(crate) trait Requests {
     fn end(&mut self, length: u32);
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Entry {
     pub(super) work: Work,
     pub(super) first: u64,
@@ -266,10 +267,17 @@ impl Requester {
 
     #[inline]
     fn may_send(&self) -> bool {
-        let Some(entry) = self.entries.get(self.cursor) else { return false };
+        self.entries
+            .get(self.cursor)
+            .is_some_and(|entry| self.admits(&entry.work, self.next == entry.first))
+    }
+
+    /// Whether the window and the reads in flight leave room for a packet of `work`.
+    #[inline(always)]
+    fn admits(&self, work: &Work, is_first: bool) -> bool {
         let in_flight = self.next - self.answered;
-        let is_fenced = entry.work.flags.contains(SendFlags::FENCE) && self.next == entry.first;
-        let most_fetches = match entry.work.opcode.fetches() {
+        let is_fenced = work.flags.contains(SendFlags::FENCE) && is_first;
+        let most_fetches = match work.opcode.fetches() {
             _ if is_fenced => 1,
             true => self.settings.max_fetches,
             false => usize::MAX,
@@ -284,9 +292,9 @@ impl Requester {
         requests: &mut impl Requests,
         sink: &mut impl Sink,
     ) -> Result<(), Fault> {
-        let Entry { end, work: Work { length, .. }, .. } = self.entries[self.cursor];
-        let asks = self.asks();
-        let after = self.send(self.cursor, self.next, asks, requests, sink)?;
+        let entry @ Entry { end, work: Work { length, .. }, .. } = self.entries[self.cursor];
+        let asks = self.asks(&entry, self.taken, self.entries.len());
+        let after = self.send(&entry, self.cursor, self.next, asks, requests, sink)?;
         if self.next < self.sent {
             sink.count(Count::Retransmitted);
         }
@@ -300,34 +308,42 @@ impl Requester {
         Ok(())
     }
 
-    /// Sends the request that has just been pushed, if it is one RC packet and its turn has come.
-    /// It needs no clock. `note_sent` must follow, and `transmit` in any case.
+    /// As `push` for a send or a write, but first sends it if it is one RC packet and its turn has
+    /// come. It needs no clock. `note_sent` must follow, and `transmit` in any case.
     #[inline(always)]
     pub(crate) fn send_ahead(
         &mut self,
+        work: Work,
         requests: &mut impl Requests,
         sink: &mut impl Sink,
     ) -> Option<Sent> {
-        let is_lone = self.next == self.sent && self.next + 1 == self.taken;
+        let is_next = self.next == self.taken && self.next == self.sent;
         let is_free = self.transport == Transport::Rc && self.recovery.held_until.is_none();
-        if !(is_lone && is_free && self.cursor + 1 == self.entries.len() && self.may_send()) {
-            return None;
+        let mut sent = None;
+        if is_next
+            && is_free
+            && packets(work.length, self.settings.mtu_bits) == 1
+            && self.admits(&work, true)
+        {
+            let entry = Entry { work, first: self.next, end: self.next + 1 };
+            let asks = self.asks(&entry, entry.end, self.entries.len() + 1);
+            let after = self.send(&entry, self.cursor, self.next, asks, requests, sink);
+            sent = after.ok().map(|after| Sent { after, asks });
         }
-        let asks = self.asks();
-        Some(Sent { after: self.send(self.cursor, self.next, asks, requests, sink).ok()?, asks })
+        self.push(work);
+        sent
     }
 
-    /// Whether the next packet asks for an answer.
+    /// Whether the next packet asks for an answer. It is `entry`'s, and with that there are `count`
+    /// requests, which end before the packet `taken`.
     #[inline(always)]
-    fn asks(&mut self) -> bool {
-        let (sequence, Entry { end, work, .. }) = (self.next, &self.entries[self.cursor]);
+    fn asks(&mut self, Entry { end, work, .. }: &Entry, taken: u64, count: usize) -> bool {
+        let sequence = self.next;
         let unasked = sequence + 1 - self.asked.max(self.answered);
         let is_signaled = sequence + 1 == *end && work.flags.contains(SendFlags::SIGNALED);
-        let goes_on =
-            sequence == self.sent && sequence + 1 == self.taken && self.answered < sequence;
-        let is_spared = self.thrift.spares(goes_on)
-            && unasked < Thrift::SPACING
-            && self.entries.len() < self.depth / 2;
+        let goes_on = sequence == self.sent && sequence + 1 == taken && self.answered < sequence;
+        let is_spared =
+            self.thrift.spares(goes_on) && unasked < Thrift::SPACING && count < self.depth / 2;
         self.thrift.is_owing |= is_signaled && is_spared;
         self.transport == Transport::Rc
             && (work.opcode.fetches()
@@ -377,13 +393,14 @@ impl Requester {
     #[inline(always)]
     fn send(
         &self,
+        Entry { work, first, end }: &Entry,
         index: usize,
         sequence: u64,
         asks: bool,
         requests: &mut impl Requests,
         sink: &mut impl Sink,
     ) -> Result<u64, Fault> {
-        let (Entry { work, first, end }, bits) = (&self.entries[index], self.settings.mtu_bits);
+        let bits = self.settings.mtu_bits;
         // A read that is asked for again must lie within the part that was asked for before.
         let after = match work.opcode {
             Opcode::READ => {
@@ -432,7 +449,7 @@ impl Requester {
         };
         sink.count(Count::Probes);
         // If its memory is gone, that shows when its turn comes again.
-        _ = self.send(index, from, true, requests, sink);
+        _ = self.send(&self.entries[index], index, from, true, requests, sink);
         self.last_news = now;
         self.note_asking(now);
     }

@@ -111,7 +111,7 @@ impl Responder {
     }
 
     /// Takes a request's packet. Call `transmit` after a batch of them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn handle(
         &mut self,
         (header, payload): (&Header, &[u8]),
@@ -157,7 +157,7 @@ impl Responder {
     }
 
     /// Takes the packet that is next in order.
-    #[inline]
+    #[inline(always)]
     fn carry_out(
         &mut self,
         header: &Header,
@@ -192,7 +192,7 @@ impl Responder {
     }
 
     /// A first packet must follow a last one, and any other one of its own kind.
-    #[inline]
+    #[inline(always)]
     fn check_order(&self, header: &Header) -> Result<Piece, Refusal> {
         let traits = header.code.traits();
         let opcode = header.code.verb().ok_or(Refusal::Invalid(Cause::UnknownOpcode))?;
@@ -208,7 +208,7 @@ impl Responder {
     }
 
     /// Every packet but the last is full, and a write is as long as it said. Returns where it ends.
-    #[inline]
+    #[inline(always)]
     fn check_length(&self, piece: &mut Piece, bytes: usize) -> Result<u32, Refusal> {
         let mtu = 1 << self.mtu_bits;
         if bytes > mtu || (bytes < mtu && !piece.is_last) {
@@ -335,7 +335,7 @@ impl Responder {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn first_piece(header: &Header, opcode: Opcode) -> Piece {
     let operands = match opcode {
         Opcode::COMPARE_AND_SWAP => [header.compare, header.swap_or_add],

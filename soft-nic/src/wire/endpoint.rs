@@ -34,7 +34,7 @@ impl Answerer {
 
 impl Route {
     /// Refuses a packet that is not from the other end of this route.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_source(&self, packet: &Packet<'_>) -> Result<(), Count> {
         let (theirs, ours) = (&packet.arrival.envelope, &self.envelope);
         if (theirs.from, theirs.to) == (ours.to, ours.from) {
@@ -51,11 +51,20 @@ struct Memory<'a> {
 }
 
 impl Target for Memory<'_> {
-    #[inline]
+    #[inline(always)]
     fn store(&mut self, piece: &Piece, from: &[u8]) -> Result<(), Refusal> {
         let data = Run { start: from.as_ptr().cast_mut(), length: from.len() };
         // SAFETY: a send or a write only reads its data, and the responder keeps it within the request.
-        unsafe { execute::carry_out(self.receiver, self.entries, piece, data) }
+        unsafe {
+            if piece.opcode == Opcode::SEND
+                && piece.offset == 0
+                && piece.is_last
+                && self.receiver.take_whole(self.entries, data, piece.solicited)
+            {
+                return Ok(());
+            }
+            execute::carry_out(self.receiver, self.entries, piece, data)
+        }
     }
 
     #[inline]
@@ -75,48 +84,70 @@ impl Target for Memory<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn with_answerer<R>(
     qp: &Arc<Qp>,
     work: impl FnOnce(&mut Answerer, &mut Memory<'_>) -> R,
 ) -> Option<R> {
-    qp.with_responder(|responder, entries| {
-        let (answerer, receiver) = responder.answerer()?;
-        if matches!(qp.state(), QpState::Error | QpState::Reset) {
-            answerer.responder.stop();
+    qp.with_responder(
+        #[inline(always)]
+        |responder, entries| {
+            let (answerer, receiver) = responder.answerer()?;
+            if matches!(qp.state(), QpState::Error | QpState::Reset) {
+                answerer.responder.stop();
+            }
+            Some(work(answerer, &mut Memory { receiver, entries }))
+        },
+    )
+}
+
+impl Answerer {
+    #[inline(always)]
+    fn take(&mut self, qp: &Qp, packet: &Packet<'_>, memory: &mut Memory<'_>, answers: &mut Batch) {
+        let (wire, state) = (&qp.nic.wire, qp.state());
+        let is_ready = if state == QpState::Init { Err(Count::NotReady) } else { Ok(()) };
+        if let Err(cause) = self.route.check_source(packet).and(is_ready) {
+            return wire.add(cause, 1);
         }
-        Some(work(answerer, &mut Memory { receiver, entries }))
-    })
+        if state == QpState::ReadyToReceive && !std::mem::replace(&mut self.established, true) {
+            qp.events.push(Event::CommunicationEstablished(qp.number));
+        }
+        let sink = &mut answers.to(wire, &self.route);
+        self.responder.handle((&packet.header, packet.payload), memory, sink);
+    }
 }
 
 /// Says whether it owes answers now.
+#[inline(always)]
+pub(super) fn take_request(qp: &Arc<Qp>, packet: &Packet<'_>, answers: &mut Batch) -> bool {
+    let owes = with_answerer(
+        qp,
+        #[inline(always)]
+        |answerer, memory| {
+            answerer.take(qp, packet, memory, answers);
+            answerer.responder.owes_answers()
+        },
+    );
+    owes.unwrap_or_else(|| {
+        qp.nic.wire.add(Count::NotReady, 1);
+        false
+    })
+}
+
+/// The same for many, under one hold of the lock.
 #[inline]
 pub(super) fn take_requests<'a>(
     qp: &Arc<Qp>,
     mut packets: impl Iterator<Item = Packet<'a>>,
     answers: &mut Batch,
 ) -> bool {
-    let wire = &qp.nic.wire;
-    let owes = with_answerer(qp, |Answerer { responder, route, established }, memory| {
-        let state = qp.state();
+    let owes = with_answerer(qp, |answerer, memory| {
         for packet in &mut packets {
-            let is_ready = if state == QpState::Init { Err(Count::NotReady) } else { Ok(()) };
-            if let Err(cause) = route.check_source(&packet).and(is_ready) {
-                wire.add(cause, 1);
-                continue;
-            }
-            if state == QpState::ReadyToReceive && !std::mem::replace(established, true) {
-                qp.events.push(Event::CommunicationEstablished(qp.number));
-            }
-            responder.handle(
-                (&packet.header, packet.payload),
-                memory,
-                &mut answers.to(wire, route),
-            );
+            answerer.take(qp, &packet, memory, answers);
         }
-        responder.owes_answers()
+        answerer.responder.owes_answers()
     });
-    packets.for_each(|_| wire.add(Count::NotReady, 1));
+    packets.for_each(|_| qp.nic.wire.add(Count::NotReady, 1));
     owes == Some(true)
 }
 

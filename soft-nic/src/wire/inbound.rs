@@ -9,7 +9,7 @@ use super::{Source, endpoint, frame};
 use crate::completion::Driver;
 use crate::limits::{index_of, slot_of};
 use crate::nic::Nic;
-use crate::os::{Datagrams, Marks};
+use crate::os::{Datagram, Datagrams, GLANCE_BYTES, Marks};
 use crate::queue_pair::Qp;
 use crate::roce::cm::{self, message::Message};
 use crate::roce::icrc::{Envelope, Icrc};
@@ -68,6 +68,8 @@ pub(super) struct Reception {
     /// How many reads in a row have found small datagrams.
     streak: u32,
     looks: u32,
+    /// Whether the last datagram was one small packet.
+    was_small: bool,
 }
 
 impl Default for Reception {
@@ -86,6 +88,7 @@ impl Default for Reception {
             by,
             streak: 0,
             looks: 0,
+            was_small: false,
         }
     }
 }
@@ -109,8 +112,14 @@ impl Reception {
             || self.looks.is_multiple_of(LOOKS_PER_READ)
         {
             for source in &sources {
-                // A lone packet should not wait for a look at the next, nor a large one leave the cache.
-                let count = source.socket().receive(&mut datagrams, self.streak > 1);
+                let count = match self.streak {
+                    // There is time to spare, so what counts is how soon the next one is dealt with.
+                    0 if self.was_small && by == Driver::Program => {
+                        source.socket().glance(&mut datagrams, packet::is_lone)
+                    }
+                    // A lone packet should not wait for a look at the next, nor a large one leave the cache.
+                    streak => source.socket().receive(&mut datagrams, streak > 1),
+                };
                 (0..count).for_each(|index| self.take_datagram(nic, source, &mut datagrams, index));
                 found += count;
             }
@@ -130,6 +139,9 @@ impl Reception {
         count_received(nic, Count::Received, 1);
         count_received(nic, Count::ReceivedByXdp, 1);
         match frame::read(frame, port.address()) {
+            Some((arrival, packet)) if self.expects_send(packet) => {
+                self.take_send(nic, &arrival, packet)
+            }
             Some((arrival, packet)) => {
                 self.route(nic, port, &arrival, (arrival.id.unwrap_or(0), false), packet)
             }
@@ -137,6 +149,28 @@ impl Reception {
         }
     }
 
+    /// Whether `packet` is a whole plain send for the current queue pair.
+    #[inline(always)]
+    fn expects_send(&self, packet: &[u8]) -> bool {
+        self.current.as_ref().is_some_and(|qp| {
+            packet::dest_qp(packet) == Some(qp.number)
+                && (Code(packet[0]), qp.transport) == (Code::SEND_ONLY, Transport::Rc)
+                && !qp.opening.tap.as_ref().is_some_and(|tap| tap.is_busy())
+        })
+    }
+
+    /// The way of every request, compiled for that one code. It is a third as long.
+    #[inline(never)]
+    fn take_send(&mut self, nic: &Nic, arrival: &Arrival, packet: &mut [u8]) {
+        let Some(qp) = &self.current else { return };
+        let (id, code) = (arrival.id.unwrap_or(0), Some(Code::SEND_ONLY));
+        match check(&mut self.icrc, None, arrival, (id, code), packet) {
+            Ok(packet) => self.has_had[0] = endpoint::take_request(qp, &packet, &mut self.answers),
+            Err(cause) => nic.wire.add(cause, 1),
+        }
+    }
+
+    #[inline(always)]
     fn take_datagram(
         &mut self,
         nic: &Nic,
@@ -147,6 +181,22 @@ impl Reception {
         let datagram = datagrams.take(index);
         let to = source.multicast.as_ref().map_or(source.port.address(), |member| member.group);
         let arrival = Arrival::new(datagram.from, to, datagram.marks);
+        self.was_small = datagram.bytes.len() <= datagram.segment.min(GLANCE_BYTES);
+        if self.was_small && source.multicast.is_none() && self.expects_send(datagram.bytes) {
+            count_received(nic, Count::Received, 1);
+            return self.take_send(nic, &arrival, datagram.bytes);
+        }
+        self.take_packets(nic, source, arrival, datagram);
+    }
+
+    #[inline(never)]
+    fn take_packets(
+        &mut self,
+        nic: &Nic,
+        source: &Source,
+        arrival: Arrival,
+        datagram: Datagram<'_>,
+    ) {
         let (is_large, packets) =
             (datagram.bytes.len() > 16 << 10, datagram.bytes.chunks_mut(datagram.segment));
         count_received(nic, Count::Received, packets.len().max(1));
@@ -203,8 +253,8 @@ impl Reception {
         }
         let (icrc, mut traits) = (&mut self.icrc, Traits::empty());
         let run = std::iter::from_fn(|| packets.next_if(is_ours)).filter_map(|(id, bytes)| {
-            let packet =
-                check(icrc, None, arrival, id, bytes).inspect_err(|cause| nic.wire.add(*cause, 1));
+            let packet = check(icrc, None, arrival, (id, None), bytes)
+                .inspect_err(|cause| nic.wire.add(*cause, 1));
             packet.inspect(|packet| traits |= packet.header.code.traits()).ok()
         });
         self.has_had[0] = endpoint::take_requests(qp, run, &mut self.answers);
@@ -294,7 +344,7 @@ impl Reception {
         packet: &mut [u8],
     ) -> Result<(), Count> {
         let qp = self.current.as_ref().ok_or(Count::NoQueuePair)?;
-        let packet = check(&mut self.icrc, qp.opening.tap.as_deref(), arrival, id, packet)?;
+        let packet = check(&mut self.icrc, qp.opening.tap.as_deref(), arrival, (id, None), packet)?;
         let (header, traits) = (&packet.header, packet.header.code.traits());
         let number = if arrival.envelope.to.is_multicast() { MULTICAST_QP } else { qp.number };
         if header.dest_qp != number {
@@ -309,8 +359,7 @@ impl Reception {
                 qp.take_response(&packet)
             }
             _ => {
-                self.has_had[0] =
-                    endpoint::take_requests(qp, [packet].into_iter(), &mut self.answers);
+                self.has_had[0] = endpoint::take_request(qp, &packet, &mut self.answers);
                 self.note_requests(nic, traits);
                 Ok(())
             }
@@ -427,7 +476,8 @@ impl Reception {
         arrival: &Arrival,
         packet: &mut [u8],
     ) -> Result<(), Count> {
-        let Packet { header, payload, .. } = check(&mut self.icrc, tap, arrival, 0, packet)?;
+        let Packet { header, payload, .. } =
+            check(&mut self.icrc, tap, arrival, (0, None), packet)?;
         let message =
             Message::parse(payload).filter(|_| header.code.traits().contains(Traits::DETH));
         let message = message.ok_or(Count::Malformed)?;
@@ -456,13 +506,14 @@ fn forward(nic: &Nic, port: &Port, slot: u16, arrival: &Arrival, packet: &[u8]) 
     is_there
 }
 
-/// Captures a packet, and makes the checks that do not depend on whom it is for.
+/// Captures a packet, and makes the checks that do not depend on whom it is for. It takes a guess
+/// at its IPv4 ID, and its code if that is known.
 #[inline(always)]
 fn check<'a>(
     icrc: &mut Icrc,
     tap: Option<&Tap>,
     arrival: &'a Arrival,
-    guess: u16,
+    (guess, code): (u16, Option<Code>),
     packet: &'a mut [u8],
 ) -> Result<Packet<'a>, Count> {
     let id = icrc
@@ -472,7 +523,8 @@ fn check<'a>(
         capture.record(false, arrival, id.unwrap_or(0), packet);
     }
     let id = id.ok_or(Count::BadIcrc)?;
-    let (header, payload) = Header::parse(packet).ok_or(Count::Malformed)?;
+    let code = code.unwrap_or(Code(packet[0]));
+    let (header, payload) = Header::parse_as(code, packet).ok_or(Count::Malformed)?;
     // This end is a full member, so the other need not be.
     if header.pkey | 0x8000 != PKEY {
         return Err(Count::BadPkey);

@@ -7,7 +7,7 @@ use crate::limits::slot_of;
 use crate::os::DATAGRAM_BYTES;
 use crate::roce::icrc::Icrc;
 use crate::roce::opcode::Traits;
-use crate::roce::packet::{BTH_BYTES, Header, ICRC_BYTES};
+use crate::roce::packet::{BTH_BYTES, Header, ICRC_BYTES, MOST_OVERHEAD};
 use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::summed_copy;
@@ -18,6 +18,8 @@ use std::sync::atomic::fence;
 
 /// Lending takes three system calls, so the kernel copies less than this sooner.
 const LEAST_LOAN: usize = 32 << 10;
+/// The longest payload that [`Lone`] takes.
+const LONGEST_LONE: usize = 256;
 
 pub(crate) struct Batch {
     bytes: Box<[u8]>,
@@ -221,6 +223,49 @@ impl Sink for Outlet<'_> {
             record(route, id, packet);
         }
         (batch.used, batch.packets) = (batch.used + bytes, batch.packets + 1);
+        Ok(())
+    }
+
+    #[inline]
+    fn count(&mut self, what: Count) {
+        self.wire.add(what, 1);
+    }
+}
+
+/// Sends a small packet at once, with no batch.
+pub(crate) struct Lone<'a> {
+    wire: &'a Wire,
+    route: &'a Route,
+    icrc: &'a mut Icrc,
+}
+
+impl<'a> Lone<'a> {
+    /// For a payload of `length` bytes, unless that is too long or a tap wants to see it.
+    #[inline(always)]
+    pub(crate) fn new(
+        wire: &'a Wire,
+        route: &'a Route,
+        icrc: &'a mut Icrc,
+        length: usize,
+    ) -> Option<Self> {
+        let is_tapped = route.tap.as_ref().is_some_and(|tap| tap.is_busy());
+        (length <= LONGEST_LONE && !is_tapped).then_some(Self { wire, route, icrc })
+    }
+}
+
+impl Sink for Lone<'_> {
+    #[inline(always)]
+    fn send<E>(
+        &mut self,
+        header: &Header,
+        length: usize,
+        fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut room = [0; LONGEST_LONE + MOST_OVERHEAD];
+        let packet = &mut room[..header.packet_bytes(length)];
+        fill(&mut header.encode(length, packet).into())?;
+        self.icrc.seal(&self.route.envelope, 0, packet);
+        send(self.wire, self.route, packet, packet.len(), 1);
         Ok(())
     }
 

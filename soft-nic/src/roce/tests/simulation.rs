@@ -137,11 +137,12 @@ impl End {
                 None => random.usize(..=16 - requesting.posted.len()),
             };
             for request in self.script[self.posted..].iter().take(room) {
-                requester.push(request.work);
                 requesting.posted.push_back(request.clone());
                 self.posted += 1;
-                let is_lone = room == 1 && failure.is_none() && random.bool();
-                if is_lone && let Some(sent) = requester.send_ahead(requesting, link) {
+                let is_plain = matches!(request.work.opcode, Opcode::SEND | Opcode::WRITE);
+                if !(is_plain && room == 1 && failure.is_none() && random.bool()) {
+                    requester.push(request.work);
+                } else if let Some(sent) = requester.send_ahead(request.work, requesting, link) {
                     requester.note_sent(now, sent);
                 }
             }
