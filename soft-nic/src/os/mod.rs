@@ -4,7 +4,6 @@ mod fork;
 mod interface;
 mod memory;
 mod onlooker;
-mod pipe;
 mod probe;
 mod process;
 mod routing;

@@ -4,14 +4,12 @@
 //! packets of each call from 0. The ICRC depends on that.
 
 use super::Interface;
-use super::pipe::Pipe;
 use super::socket::Socket;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int};
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockType, SockaddrLike, SockaddrStorage, sockopt};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::RwLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, mem, ptr};
@@ -45,9 +43,6 @@ pub(crate) struct UdpSocket {
     is_ipv4: bool,
     /// The number of its interface.
     scope: u32,
-    /// `lend` holds this alone, as whatever else is sent meanwhile would join its datagram.
-    pipe: RwLock<Option<Pipe>>,
-    can_lend: AtomicBool,
     reports_marks: AtomicBool,
     /// Its first datagram has been read by `glance`, and is still there.
     has_leftover: AtomicBool,
@@ -66,8 +61,6 @@ impl UdpSocket {
             socket,
             is_ipv4,
             scope,
-            pipe: RwLock::default(),
-            can_lend: true.into(),
             reports_marks: false.into(),
             has_leftover: false.into(),
         };
@@ -188,7 +181,7 @@ impl UdpSocket {
         bytes: &[u8],
         segment: usize,
     ) -> io::Result<()> {
-        let (start, length, _shared) = (bytes.as_ptr(), bytes.len(), self.pipe.read());
+        let (start, length) = (bytes.as_ptr(), bytes.len());
         if length <= segment && marks == Marks::default() {
             // SAFETY: both buffers have those lengths.
             let sent = unsafe {
@@ -196,59 +189,8 @@ impl UdpSocket {
             };
             return Ok(Errno::result(sent).map(drop)?);
         }
-        self.send_message(to, marks, bytes, (length > segment).then_some(segment), 0)
-    }
-
-    /// Whether `lend` has a chance.
-    #[inline]
-    pub(crate) fn can_lend(&self) -> bool {
-        self.can_lend.load(Relaxed)
-    }
-
-    /// As `send`, but the kernel takes no copy: it reads the pages when it needs them, which may be
-    /// long after this call. They stay its own if they are unmapped. Says whether that has worked.
-    pub(crate) fn lend(
-        &self,
-        to: &SockaddrStorage,
-        marks: Marks,
-        bytes: &[u8],
-        segment: usize,
-    ) -> bool {
-        let Ok(mut spare) = self.pipe.try_write() else { return false };
-        let lent = spare.take().map_or_else(Pipe::new, Ok).and_then(|pipe| {
-            pipe.put(bytes)?;
-            // A splice can name no address, but it can end a datagram that has one.
-            self.send_message(to, marks, &[], Some(segment), libc::MSG_MORE)?;
-            pipe.pour(self, bytes.len()).inspect_err(|_| self.uncork())?;
-            Ok(pipe)
-        });
-        match lent {
-            Ok(pipe) => *spare = Some(pipe),
-            Err(error) => {
-                tracing::debug!(%error, "cannot lend pages to the kernel");
-                let may_pass = [libc::EAGAIN, libc::ENOBUFS, libc::ENETUNREACH, libc::EHOSTUNREACH];
-                self.can_lend.store(may_pass.map(Some).contains(&error.raw_os_error()), Relaxed);
-            }
-        }
-        spare.is_some()
-    }
-
-    /// Ends the datagram that has been begun, if there is one.
-    fn uncork(&self) {
-        _ = self.set(SOL_UDP, libc::UDP_CORK, 0);
-    }
-
-    fn send_message(
-        &self,
-        to: &SockaddrStorage,
-        marks: Marks,
-        bytes: &[u8],
-        segment: Option<usize>,
-        flags: c_int,
-    ) -> io::Result<()> {
         let mut control = Control::default();
-        let mut data =
-            libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let mut data = libc::iovec { iov_base: start.cast_mut().cast(), iov_len: length };
         // SAFETY: the header points to buffers of the lengths that it gives, and the control
         // buffer has room for the three messages.
         let sent = unsafe {
@@ -265,7 +207,7 @@ impl UdpSocket {
                 libc::CMSG_DATA(message).cast::<c_int>().write(value);
                 header.msg_controllen += libc::CMSG_SPACE(4) as usize;
             };
-            if let Some(segment) = segment {
+            if length > segment {
                 add((SOL_UDP, libc::UDP_SEGMENT), segment as c_int, 2);
             }
             if marks != Marks::default() {
@@ -276,7 +218,7 @@ impl UdpSocket {
                 );
                 add(self.ip_option([libc::IP_TTL, libc::IPV6_HOPLIMIT]), marks.hop_limit.into(), 4);
             }
-            libc::syscall(libc::SYS_sendmsg, self.fd(), &header, flags)
+            libc::sendmsg(self.fd(), &header, 0)
         };
         Ok(Errno::result(sent).map(drop)?)
     }

@@ -16,11 +16,9 @@ use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Run, Spans};
 use crate::wire::inbound::Packet;
-use crate::wire::loans::Loans;
 use crate::wire::outbound::{Batch, Lone};
 use crate::wire::port::Route;
 use ferroce_driver::{Opcode, QpAttributes, QpState, SendRequest, Transport};
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -28,7 +26,6 @@ use std::time::{Duration, Instant};
 pub(super) struct Packets {
     pub(super) requester: Requester,
     route: Arc<Route>,
-    loans: Option<Box<Loans>>,
     /// For lone packets.
     icrc: Icrc,
 }
@@ -127,18 +124,7 @@ fn look_ahead(spans: &Spans, offset: u32, bytes: usize, for_write: bool) {
 struct Lazy<'a> {
     qp: &'a Qp,
     route: &'a Arc<Route>,
-    loans: &'a mut Option<Box<Loans>>,
-    in_flight: Option<Range<u32>>,
     batch: Option<Box<Batch>>,
-}
-
-impl Packets {
-    #[inline(always)]
-    fn split<'a>(&'a mut self, qp: &'a Qp) -> (&'a mut Requester, Lazy<'a>) {
-        let Self { requester, route, loans, .. } = self;
-        let in_flight = requester.in_flight();
-        (requester, Lazy { qp, route, loans, in_flight, batch: None })
-    }
 }
 
 impl Sink for Lazy<'_> {
@@ -149,14 +135,8 @@ impl Sink for Lazy<'_> {
         length: usize,
         fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let batch = self.batch.get_or_insert_with(|| {
-            let mut batch = self.qp.nic.wire.lend_batch();
-            std::mem::swap(&mut batch.loans, self.loans);
-            batch
-        });
-        let mut outlet = batch.to(&self.qp.nic.wire, self.route);
-        outlet.in_flight = self.in_flight.as_ref();
-        outlet.send(header, length, fill)
+        let batch = self.batch.get_or_insert_with(|| self.qp.nic.wire.lend_batch());
+        batch.to(&self.qp.nic.wire, self.route).send(header, length, fill)
     }
 
     fn count(&mut self, what: Count) {
@@ -168,9 +148,7 @@ impl Sink for Lazy<'_> {
 impl Drop for Lazy<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(mut batch) = self.batch.take() {
-            batch.flush(&self.qp.nic.wire);
-            std::mem::swap(&mut batch.loans, self.loans);
+        if let Some(batch) = self.batch.take() {
             self.qp.nic.wire.return_batch(batch);
         }
     }
@@ -193,8 +171,7 @@ impl SendQueue {
         requester.configure(attributes);
         requester.restart(attributes.sq_psn.unwrap_or_default());
         self.patience.refill();
-        self.packets =
-            Some(Box::new(Packets { requester, route, loans: None, icrc: Icrc::default() }));
+        self.packets = Some(Box::new(Packets { requester, route, icrc: Icrc::default() }));
     }
 
     /// Lets a lone small send or write leave first, so that its bookkeeping is done while it travels.
@@ -254,7 +231,8 @@ impl SendQueue {
         packets: &mut Packets,
         by: Driver,
     ) -> Option<Duration> {
-        let ((requester, mut sink), now) = (packets.split(qp), Instant::now());
+        let (Packets { requester, route, .. }, now) = (packets, Instant::now());
+        let mut sink = Lazy { qp, route, batch: None };
         requester.set_polled(is_polled(qp, by));
         loop {
             let state = qp.state();
@@ -302,15 +280,16 @@ impl SendQueue {
         packets: &mut Packets,
         packet: &Packet<'_>,
     ) -> Result<(), Count> {
-        packets.route.check_source(packet)?;
+        let Packets { requester, route, .. } = packets;
+        route.check_source(packet)?;
         if !matches!(qp.state(), QpState::ReadyToSend | QpState::SendQueueDrained) {
             return Err(Count::NotReady);
         }
         if let Answer::NoReceive(_) = packet.header.syndrome.answer() {
             qp.record.sends.rnr_waits.add(1);
         }
-        let ((requester, mut sink), response) =
-            (packets.split(qp), (&packet.header, packet.payload));
+        let (mut sink, response) =
+            (Lazy { qp, route, batch: None }, (&packet.header, packet.payload));
         if let Err(fault) =
             requester.handle(Instant::now(), response, &mut Waiting { queue: self, qp }, &mut sink)
         {

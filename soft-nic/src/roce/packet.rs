@@ -195,20 +195,7 @@ impl Header {
 
     /// Fills in `packet`, which is `packet_bytes` long, but for the ICRC. Returns the payload's place.
     #[inline(always)]
-    pub(crate) fn encode<'a>(&self, payload: usize, packet: &'a mut [u8]) -> &'a mut [u8] {
-        let (place, mut after) = self.encode_front(payload, packet).split_at_mut(payload);
-        // The padding, and perhaps the start of the ICRC.
-        put(&mut after, [0; 4]);
-        place
-    }
-
-    /// Writes the headers alone, and returns what follows them.
-    #[inline(always)]
-    pub(crate) fn encode_front<'a>(
-        &self,
-        payload: usize,
-        mut packet: &'a mut [u8],
-    ) -> &'a mut [u8] {
+    pub(crate) fn encode<'a>(&self, payload: usize, mut packet: &'a mut [u8]) -> &'a mut [u8] {
         let (rest, traits, padding) = (&mut packet, self.code.traits(), payload.wrapping_neg() % 4);
         let flags = u8::from(self.solicited) << 7 | u8::from(self.migrated) << 6;
         put(rest, [self.code.0, flags | (padding as u8) << 4]);
@@ -239,7 +226,10 @@ impl Header {
         if traits.intersects(Traits::IMMEDIATE | Traits::INVALIDATE) {
             put(rest, self.extra.to_be_bytes());
         }
-        packet
+        let (place, mut after) = packet.split_at_mut(payload);
+        // The padding, and perhaps the start of the ICRC.
+        put(&mut after, [0; 4]);
+        place
     }
 
     /// `extra` as verbs have it: an immediate stays in network byte order. It is its own inverse.

@@ -12,7 +12,6 @@ use crate::fault::{Cause, Fault};
 use ferroce_driver::timers::ack_timeout;
 use ferroce_driver::{Opcode, Psn, QpAttributes, QpNumber, SendFlags, Status, Transport};
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// A long read is asked for in parts of so many packets, so that its answer keeps to the window.
@@ -154,12 +153,6 @@ impl Requester {
     /// The number that the next request's first packet gets.
     pub(crate) fn next_psn(&self) -> Psn {
         Psn(self.taken as u32 & Psn::MAX.0)
-    }
-
-    /// The packets that have been sent and not answered, as their headers number them. UC has none.
-    #[inline]
-    pub(crate) fn in_flight(&self) -> Option<Range<u32>> {
-        (self.transport == Transport::Rc).then_some(self.answered as u32..self.sent as u32)
     }
 
     /// The requests that it has been given, and has not ended.

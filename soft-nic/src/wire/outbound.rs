@@ -1,23 +1,17 @@
 //! Gathers packets of one length for one process, and sends them with one system call.
 
 use super::Wire;
-use super::loans::Loans;
 use super::port::Route;
 use crate::limits::slot_of;
 use crate::os::DATAGRAM_BYTES;
 use crate::roce::icrc::Icrc;
-use crate::roce::opcode::Traits;
-use crate::roce::packet::{BTH_BYTES, Header, ICRC_BYTES, MOST_OVERHEAD};
+use crate::roce::packet::{Header, ICRC_BYTES, MOST_OVERHEAD};
 use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::summed_copy;
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// Lending takes three system calls, so the kernel copies less than this sooner.
-const LEAST_LOAN: usize = 32 << 10;
 /// The longest payload that [`Lone`] takes.
 const LONGEST_LONE: usize = 256;
 
@@ -31,25 +25,12 @@ pub(crate) struct Batch {
     route: Option<Arc<Route>>,
     slot: u16,
     icrc: Icrc,
-    /// The pages of the connection that has the batch, and the block that stands in for `bytes`.
-    pub(crate) loans: Option<Box<Loans>>,
-    block: Option<usize>,
 }
 
 impl Default for Batch {
     fn default() -> Self {
         let (bytes, icrc) = (vec![0; DATAGRAM_BYTES].into(), Icrc::default());
-        Self {
-            bytes,
-            used: 0,
-            packets: 0,
-            segment: 0,
-            route: None,
-            slot: 0,
-            icrc,
-            loans: None,
-            block: None,
-        }
+        Self { bytes, used: 0, packets: 0, segment: 0, route: None, slot: 0, icrc }
     }
 }
 
@@ -57,7 +38,7 @@ impl Batch {
     /// Where a state machine puts its packets for `route`.
     #[inline]
     pub(crate) fn to<'a>(&'a mut self, wire: &'a Wire, route: &'a Arc<Route>) -> Outlet<'a> {
-        Outlet { batch: self, wire, route, in_flight: None }
+        Outlet { batch: self, wire, route }
     }
 
     #[inline]
@@ -65,14 +46,7 @@ impl Batch {
         if let Some(route) = self.route.take() {
             let (used, packets) =
                 (std::mem::take(&mut self.used), std::mem::take(&mut self.packets));
-            let block = self.block.take().zip(self.loans.as_mut());
-            let block = block.map(|(index, loans)| &loans.block(index)[..used]);
-            let lend = |bytes| route.port.udp.lend(&route.name, route.marks, bytes, self.segment);
-            if block.filter(|_| used >= LEAST_LOAN).is_some_and(lend) {
-                wire.add(Count::Sent, packets);
-            } else {
-                send(wire, &route, block.unwrap_or(&self.bytes[..used]), self.segment, packets);
-            }
+            send(wire, &route, &self.bytes[..used], self.segment, packets);
             if let Some(tap) = &route.tap {
                 tap.send_due(wire);
             }
@@ -125,55 +99,6 @@ pub(crate) struct Outlet<'a> {
     batch: &'a mut Batch,
     wire: &'a Wire,
     route: &'a Arc<Route>,
-    /// The requester's packets that wait for answers, if this is a reliable one's.
-    pub(crate) in_flight: Option<&'a Range<u32>>,
-}
-
-impl Batch {
-    /// Takes a block for the packets from `header` on, if those are likely to fill it.
-    #[inline(never)]
-    fn find_block(&mut self, route: &Route, header: &Header, in_flight: &Range<u32>) {
-        let port = &route.port;
-        // Those that follow a write's first packet are shorter, and so end its batch.
-        if !header.code.traits().intersects(Traits::RETH | Traits::LAST)
-            && port.udp.can_lend()
-            && port.bypass.get().is_none()
-            && port.segments.load(Relaxed) > 1
-        {
-            self.loans = self.loans.take().or_else(Loans::new);
-            self.block = self.loans.as_mut().and_then(|loans| loans.take(in_flight));
-        }
-    }
-}
-
-/// Builds a packet with a large payload, or in a block. The base header comes last, as `loans` needs.
-#[inline(always)]
-fn build_large<E>(
-    (icrc, route, id): (&mut Icrc, &Route, u16),
-    (header, length): (&Header, usize),
-    fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
-    packet: &mut [u8],
-) -> Result<(), E> {
-    let (mut front, bytes) = ([0; 64], packet.len());
-    let front_bytes = 64 - header.encode_front(length, &mut front).len();
-    let sum = icrc.sum(&route.envelope, id, bytes, &mut front[..front_bytes]);
-    let (headers, body) = packet[..bytes - ICRC_BYTES].split_at_mut(front_bytes);
-    let sum_before = summed_copy::takes(length).then_some(sum);
-    let mut payload = Payload { sum_before, ..Payload::from(&mut body[..length]) };
-    fill(&mut payload)?;
-    let sum = payload.sum_after.unwrap_or_else(|| {
-        body[length..].fill(0);
-        Icrc::extend(sum, body)
-    });
-    if front_bytes > BTH_BYTES {
-        headers[BTH_BYTES..].copy_from_slice(&front[BTH_BYTES..front_bytes]);
-    }
-    Icrc::seal_with(sum, packet);
-    // The base header ends with the sequence number.
-    packet[..8].copy_from_slice(&front[..8]);
-    fence(Release);
-    packet[8..BTH_BYTES].copy_from_slice(&front[8..BTH_BYTES]);
-    Ok(())
 }
 
 impl Sink for Outlet<'_> {
@@ -184,7 +109,7 @@ impl Sink for Outlet<'_> {
         length: usize,
         fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (Self { batch, wire, route, in_flight }, slot) = (self, slot_of(header.dest_qp));
+        let (Self { batch, wire, route }, slot) = (self, slot_of(header.dest_qp));
         let bytes = header.packet_bytes(length);
         let may_join = batch.route.as_ref().is_some_and(|old| Arc::ptr_eq(old, route))
             && batch.slot == slot
@@ -195,26 +120,21 @@ impl Sink for Outlet<'_> {
         if !may_join {
             batch.flush(wire);
             (batch.route, batch.slot) = (Some(route.clone()), slot);
-            if let Some(in_flight) = in_flight.filter(|_| header.length as usize > LEAST_LOAN) {
-                batch.find_block(route, header, in_flight);
-            }
         }
         if batch.packets == 0 {
             batch.segment = bytes;
         }
-        let room = match batch.block.zip(batch.loans.as_mut()) {
-            Some((index, loans)) => {
-                loans.note(index, header.psn);
-                loans.block(index)
-            }
-            None => &mut batch.bytes,
-        };
-        let (packet, id) = (&mut room[batch.used..][..bytes], batch.packets as u16);
-        if batch.block.is_some() || summed_copy::takes(length) {
-            build_large((&mut batch.icrc, route, id), (header, length), fill, packet)?;
-        } else {
-            fill(&mut header.encode(length, packet).into())?;
-            batch.icrc.seal(&route.envelope, id, packet);
+        let (packet, id) = (&mut batch.bytes[batch.used..][..bytes], batch.packets as u16);
+        let mut payload = Payload::from(header.encode(length, packet));
+        if summed_copy::takes(length) {
+            let (front, rest) = packet.split_at_mut(bytes - ICRC_BYTES - length);
+            let sum_before = Some(batch.icrc.sum(&route.envelope, id, bytes, front));
+            payload = Payload { sum_before, ..Payload::from(&mut rest[..length]) };
+        }
+        fill(&mut payload)?;
+        match payload.sum_after {
+            Some(sum) => Icrc::seal_with(sum, packet),
+            None => batch.icrc.seal(&route.envelope, id, packet),
         }
         if let Some(tap) = route.tap.as_ref().filter(|tap| tap.is_busy()) {
             if !tap.lets_out(wire, route, packet) {
