@@ -286,6 +286,9 @@ impl Requester {
         sink: &mut impl Sink,
     ) -> Result<(), Fault> {
         let entry @ Entry { end, work: Work { length, .. }, .. } = self.entries[self.cursor];
+        if end - self.next > 2 {
+            self.send_middle(&entry, requests, sink);
+        }
         let asks = self.asks(&entry, self.taken, self.entries.len());
         let after = self.send(&entry, self.cursor, self.next, asks, requests, sink)?;
         if self.next < self.sent {
@@ -299,6 +302,32 @@ impl Requester {
             }
         }
         Ok(())
+    }
+
+    /// Sends the packets from the middle of a message that are new and ask for nothing, and so differ
+    /// only in their numbers and payloads. It leaves the one after them, and any fault, to its caller.
+    #[inline(never)]
+    fn send_middle(&mut self, entry: &Entry, requests: &mut impl Requests, sink: &mut impl Sink) {
+        let (Entry { work, first, end }, bits) = (*entry, self.settings.mtu_bits);
+        let is_new = self.transport == Transport::Rc && self.next == self.sent;
+        if !is_new || work.opcode.fetches() || self.next == first {
+            return;
+        }
+        // The packets at which `asks` would say yes.
+        let unasked_end = self.asked.max(self.answered) + self.limit().div_ceil(2);
+        let stop = end.min(unasked_end).min(self.answered + self.limit()) - 1;
+        let code = Code::of_request(Transport::Rc, work.opcode, false, false);
+        while self.next < stop {
+            let header = Header::new(code, self.settings.dest_qp, self.next as u32);
+            let offset = ((self.next - first) << bits) as u32;
+            let sent =
+                sink.send(&header, 1 << bits, |into| requests.gather(self.cursor, offset, into));
+            if sent.is_err() {
+                break;
+            }
+            self.next += 1;
+        }
+        self.sent = self.next;
     }
 
     /// As `push` for a send or a write, but first sends it if it is one RC packet and its turn has
