@@ -5,7 +5,8 @@
 
 use super::opcode::Traits;
 use super::packet::{Answer, Header};
-use super::requester::{Entry, Recovery, Requester, Requests};
+use super::recovery::Recovery;
+use super::requester::{Entry, Requester, Requests};
 use super::tally::Count;
 use super::{Sink, distance};
 use crate::fault::{Cause, Fault};

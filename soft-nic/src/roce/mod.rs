@@ -5,6 +5,7 @@
 //! | --- | --- |
 //! | `opcode`, `packet`, `icrc` | The format of a packet |
 //! | `requester`, `completer` | Cuts requests into packets, and reads the answers |
+//! | `recovery` | Sends them again when no answer comes |
 //! | `pace` | How much may be unanswered, and for how long |
 //! | `responder` | Carries requests out once and in order, and answers them |
 //! | `cm` | The connection manager |
@@ -24,6 +25,7 @@ pub(crate) mod icrc;
 pub(crate) mod opcode;
 mod pace;
 pub(crate) mod packet;
+mod recovery;
 pub(crate) mod requester;
 pub(crate) mod responder;
 pub(crate) mod tally;

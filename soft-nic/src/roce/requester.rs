@@ -1,4 +1,4 @@
-//! The sending half of a connection: cuts requests into packets, and sends them again if need be.
+//! The sending half of a connection: cuts requests into packets.
 //!
 //! Packets are numbered with 64 bits here, of which the wire has the low 24. A read takes a number
 //! for each packet of its answer.
@@ -6,21 +6,21 @@
 use super::opcode::Code;
 use super::pace::{RoundTrip, Thrift, Window};
 use super::packet::Header;
+use super::recovery::Recovery;
 use super::tally::Count;
 use super::{Payload, Sink, packets};
-use crate::fault::{Cause, Fault};
+use crate::fault::Fault;
 use ferroce_driver::timers::ack_timeout;
-use ferroce_driver::{Opcode, Psn, QpAttributes, QpNumber, SendFlags, Status, Transport};
+use ferroce_driver::{Opcode, Psn, QpAttributes, QpNumber, SendFlags, Transport};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 /// A long read is asked for in parts of so many packets, so that its answer keeps to the window.
-const READ_PACKETS: u64 = 30;
+pub(super) const READ_PACKETS: u64 = 30;
 /// The most packets in one turn. Only UC, which has no window, comes near it.
 const TURN: u32 = 1024;
 /// A peer in software may lose its processor for this long, so no timeout is shorter.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(32);
-const LONGEST_BETWEEN_PROBES: Duration = Duration::from_millis(250);
 
 /// A request whose local side has been checked.
 #[derive(Clone, Copy, Debug)]
@@ -62,8 +62,8 @@ pub(super) struct Settings {
     dest_qp: QpNumber,
     pub(super) mtu_bits: u32,
     max_fetches: usize,
-    timeout: Option<Duration>,
-    retry_count: u8,
+    pub(super) timeout: Option<Duration>,
+    pub(super) retry_count: u8,
     pub(super) rnr_retry: u8,
 }
 
@@ -92,18 +92,6 @@ pub(crate) struct Requester {
     pub(super) recovery: Recovery,
     /// When a packet last went out, or an answer made progress.
     pub(super) last_news: Instant,
-}
-
-/// What has been tried since the last progress.
-#[derive(Default)]
-pub(super) struct Recovery {
-    pub(super) timeout_at: Option<Instant>,
-    pub(super) timeouts: u8,
-    pub(super) probes: u32,
-    pub(super) rewound_at: Option<Instant>,
-    /// The peer had no receive. Nothing is sent until then, and after it only one packet.
-    pub(super) held_until: Option<Instant>,
-    pub(super) rnr_naks: u32,
 }
 
 impl Requester {
@@ -219,38 +207,10 @@ impl Requester {
 
     /// When to ask for the answers that it has spared itself.
     #[inline]
-    fn owed_at(&self) -> Option<Instant> {
+    pub(super) fn owed_at(&self) -> Option<Instant> {
         let wait = || if self.thrift.is_polled { self.round_trip.mean() } else { Duration::ZERO };
         (self.thrift.is_owing && self.asked.max(self.answered) < self.next)
             .then(|| self.last_news + wait())
-    }
-
-    /// What holds its first request up, if it is more than a lost packet or two.
-    #[inline]
-    pub(crate) fn obstacle(&self) -> Option<Cause> {
-        match self.recovery {
-            Recovery { probes: 3.., .. } | Recovery { timeouts: 1.., .. } => Some(Cause::NoAnswer),
-            Recovery { rnr_naks: 1.., .. } => Some(Cause::NoReceive),
-            _ => None,
-        }
-    }
-
-    /// When `transmit` next has something to do, unless an answer comes first.
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        match self.answered < self.next {
-            true => [Some(self.probe_at()), self.recovery.timeout_at, self.owed_at()]
-                .into_iter()
-                .flatten()
-                .min(),
-            false if self.entries.is_empty() => None,
-            false => Some(self.recovery.held_until.unwrap_or(self.last_news)),
-        }
-    }
-
-    #[inline]
-    fn probe_at(&self) -> Instant {
-        let longest = self.settings.timeout.map_or(Duration::MAX, |timeout| timeout / 8);
-        self.last_news + self.round_trip.patience(longest.min(LONGEST_BETWEEN_PROBES))
     }
 
     #[inline]
@@ -399,7 +359,7 @@ impl Requester {
     }
 
     #[inline]
-    fn note_asking(&mut self, now: Instant) {
+    pub(super) fn note_asking(&mut self, now: Instant) {
         (self.asked, self.thrift.is_owing) = (self.next, false);
         if self.recovery.timeout_at.is_none() {
             self.start_timeout(now);
@@ -413,7 +373,7 @@ impl Requester {
 
     /// Sends the packet `sequence` of an entry, and returns the number of the one after it.
     #[inline(always)]
-    fn send(
+    pub(super) fn send(
         &self,
         Entry { work, first, end }: &Entry,
         index: usize,
@@ -456,60 +416,5 @@ impl Requester {
             }
         }
         Ok(after)
-    }
-
-    /// Sends the newest packet again. The answer to that tells what is missing.
-    #[cold]
-    fn ask_again(&mut self, now: Instant, requests: &mut impl Requests, sink: &mut impl Sink) {
-        let newest = self.next - 1;
-        let index = self.entries.partition_point(|entry| entry.end <= newest);
-        let Entry { work, first, .. } = &self.entries[index];
-        // Once rxe has been asked for the end of a read, it never again gives what is before that.
-        let from = match work.opcode {
-            Opcode::READ => (newest - (newest - first) % READ_PACKETS).max(self.answered),
-            _ => newest,
-        };
-        sink.count(Count::Probes);
-        // If its memory is gone, that shows when its turn comes again.
-        _ = self.send(&self.entries[index], index, from, true, requests, sink);
-        self.last_news = now;
-        self.note_asking(now);
-    }
-
-    /// Recovers from a lost tail, answer or NAK. It spends no retry.
-    #[cold]
-    fn probe(&mut self, now: Instant, requests: &mut impl Requests, sink: &mut impl Sink) {
-        self.recovery.rewound_at = None;
-        if self.asked > self.answered {
-            self.round_trip.probed();
-            self.recovery.probes += 1;
-        }
-        if self.recovery.probes <= 1 {
-            return self.ask_again(now, requests, sink);
-        }
-        // Other responders send one NAK for a gap, and then say nothing until it is filled.
-        sink.count(Count::Probes);
-        self.window.collapse();
-        self.rewind();
-    }
-
-    #[cold]
-    fn time_out(&mut self, sink: &mut impl Sink) -> Result<(), Fault> {
-        sink.count(Count::Timeouts);
-        if self.recovery.timeouts >= self.settings.retry_count {
-            return Err(Fault::new(Status::RETRY_EXCEEDED, Cause::NoAnswer));
-        }
-        self.recovery.timeouts += 1;
-        (self.recovery.timeout_at, self.recovery.rewound_at) = (None, None);
-        self.window.collapse();
-        self.rewind();
-        Ok(())
-    }
-
-    /// Goes back to the first packet that is not answered.
-    pub(super) fn rewind(&mut self) {
-        (self.next, self.asked, self.cursor) = (self.answered, self.answered, 0);
-        self.fetches.clear();
-        self.round_trip.spoil();
     }
 }

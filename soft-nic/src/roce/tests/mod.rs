@@ -4,6 +4,9 @@ mod model;
 mod simulation;
 
 use super::fuzz;
+use super::opcode::Code;
+use super::packet::{Header, PKEY, is_lone};
+use ferroce_driver::QpNumber;
 use proptest::prelude::*;
 
 /// The seeds of a simulation: `FERROCE_TEST_SEED` alone, or so many from a random one on, or
@@ -24,5 +27,20 @@ proptest! {
     fn no_bytes_upset_the_parsers(bytes in prop::collection::vec(prop_oneof![0..32u8, any::<u8>()], 0..1500)) {
         fuzz::packets(&bytes);
         fuzz::manager(&bytes);
+    }
+
+    #[test]
+    fn a_batch_is_never_taken_for_a_lone_packet(
+        lengths in [0..100usize, 0..100usize],
+        pkey in prop_oneof![Just(PKEY), Just(PKEY & 0x7fff)],
+    ) {
+        let packets = lengths.map(|length| {
+            let header = Header { pkey, ..Header::new(Code::SEND_ONLY, QpNumber(2), 0) };
+            let mut packet = vec![0; header.packet_bytes(length)];
+            header.encode(length, &mut packet);
+            packet
+        });
+        prop_assert!(is_lone(&packets[0]));
+        prop_assert!(!is_lone(&packets.concat()));
     }
 }
