@@ -248,8 +248,10 @@ impl Cq {
         if self.has_packets.load(Relaxed) || (has_datagrams && self.nic.wire.is_open()) {
             watch::drive(&self.nic, by);
             // Answers drive their own queue pairs, so only timers are left, which are slow.
-            let polls = self.record.story.polls.load(Relaxed);
-            if by == Driver::Program && !polls.is_multiple_of(POLLS_PER_RESUME) {
+            // But a poll may send for a long time, and the agent must not think that none comes.
+            let is_due = self.record.story.polls.load(Relaxed).is_multiple_of(POLLS_PER_RESUME)
+                || self.record.covered.load(Relaxed) != 0;
+            if by == Driver::Program && !is_due {
                 return None;
             }
         }

@@ -2,6 +2,7 @@
 
 mod latency;
 mod options;
+mod pinning;
 mod plan;
 mod report;
 mod rig;
@@ -12,13 +13,12 @@ mod watchdog;
 
 pub(crate) use options::Options;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use ferroce::{Capabilities, Device};
 use ferroce_diagnostics::channel::{self, Channel};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
 use options::{Job, Measurements};
+use pinning::Pinning;
 use plan::{Connection, Plan, Side, Verb};
 use report::Table;
 use session::{Order, PROTOCOL};
@@ -83,17 +83,12 @@ fn accept(options: &Options) -> Result<TcpStream> {
     Ok(stream)
 }
 
-/// Only this thread is pinned, not the soft NIC's agent, which the device has started by now.
-fn pin(options: &Options, side: Side) -> Result<()> {
-    let Some(cpu) = options.cpus.map(|cpus| cpus[side as usize]) else { return Ok(()) };
-    let mut set = CpuSet::new();
-    (set.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))).map_err(|_| {
-        anyhow!("cannot run on CPU {cpu}; `taskset -cp $$` lists those that --cpus can name")
-    })
+fn pin(options: &Options, side: Side) -> Result<Option<Pinning>> {
+    options.cpus.map(|cpus| Pinning::new(cpus[side as usize])).transpose()
 }
 
 fn serve(options: &Options, device: &Device, mut control: Channel) -> Result<()> {
-    (pin(options, Side::Server).and_then(|()| session::serve(device, &mut control)))
+    (pin(options, Side::Server).and_then(|pinning| session::serve(device, &mut control, pinning)))
         .inspect_err(|error| control.abort(error))
 }
 

@@ -4,6 +4,7 @@
 //! timed: progress is drawn, and the other side is told what comes next, between them.
 
 use super::latency;
+use super::pinning::Pinning;
 use super::plan::{Length, Plan, Side, Verb};
 use super::report::{Latency, Report};
 use super::rig::{Findings, Rig};
@@ -139,13 +140,21 @@ pub(super) fn measure(
 }
 
 /// Does as the client says, until it has finished.
-pub(super) fn serve(device: &Device, control: &mut Channel) -> Result<()> {
+pub(super) fn serve(
+    device: &Device,
+    control: &mut Channel,
+    pinning: Option<Pinning>,
+) -> Result<()> {
     let (mut current, mut samples) = (None, Samples::new());
     loop {
         match (control.receive()?, current.as_mut().context("the client has sent no plan")) {
             (Order::Finish, _) => return Ok(()),
             (Order::Prepare(plan), _) => {
                 drop(current.take());
+                if let Some(pinning) = &pinning {
+                    pinning
+                        .lend_to_agent(!plan.posts(Side::Server) && plan.test.verb != Verb::Send)?;
+                }
                 current = Some(Rig::new(device, plan, Side::Server, control)?);
             }
             (Order::Round(count), rig) => {

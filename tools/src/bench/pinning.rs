@@ -1,0 +1,33 @@
+//! Keeps the thread that does a side's work on the CPU that `--cpus` names.
+
+use anyhow::{Result, anyhow};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::{Pid, gettid};
+
+pub(super) struct Pinning {
+    chosen: CpuSet,
+    before: CpuSet,
+}
+
+impl Pinning {
+    /// Pins this thread, and not the soft NIC's agent, which the device has started by now.
+    pub(super) fn new(cpu: usize) -> Result<Self> {
+        let (mut chosen, before) = (CpuSet::new(), sched_getaffinity(gettid())?);
+        chosen.set(cpu).and_then(|()| sched_setaffinity(gettid(), &chosen)).map_err(|_| {
+            anyhow!("cannot run on CPU {cpu}; `taskset -cp $$` lists those that --cpus can name")
+        })?;
+        Ok(Self { chosen, before })
+    }
+
+    /// While this thread sleeps, the agent does the work, and gets its CPU. It would otherwise wake
+    /// on the other side's.
+    pub(super) fn lend_to_agent(&self, sleeps: bool) -> Result<()> {
+        for thread in std::fs::read_dir("/proc/self/task")? {
+            let thread = Pid::from_raw(thread?.file_name().to_string_lossy().parse()?);
+            if thread != gettid() {
+                sched_setaffinity(thread, if sleeps { &self.chosen } else { &self.before })?;
+            }
+        }
+        Ok(())
+    }
+}
