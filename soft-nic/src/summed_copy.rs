@@ -1,7 +1,9 @@
 //! Copies a packet's payload and takes its CRC in one pass.
 //!
 //! The carry-less multiplications take longer than the loads and stores, so the copy is free. It
-//! folds the bytes down to 16 that have the same CRC, and leaves those to `crc32fast`.
+//! folds the bytes down to 16 that have the same CRC, and divides those by the polynomial.
+
+use crate::roce::icrc::Lead;
 
 /// It takes lengths that are a multiple of this, as those of full packets are.
 const BLOCK: usize = 256;
@@ -16,29 +18,27 @@ pub(crate) fn takes(length: usize) -> bool {
     length > 0 && length.is_multiple_of(BLOCK) && is_able()
 }
 
-/// Fills `into`, and returns the CRC-32 that `sum` becomes with those bytes. It reads each once, so
+/// Fills `into`, and returns the CRC-32 of `lead` and those bytes. It reads each once, so
 /// the sum fits the copy even if the source changes meanwhile.
 ///
 /// # Safety
 /// `takes` must have agreed to the length, and `from` be readable for it.
 #[inline]
-pub(crate) unsafe fn copy(sum: u32, from: *const u8, into: &mut [u8]) -> u32 {
+pub(crate) unsafe fn copy(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
     // SAFETY: passed on from the caller.
     #[cfg(target_arch = "x86_64")]
     return unsafe {
-        let copy = if wide::is_able() { wide::copy } else { narrow::copy };
-        crate::roce::icrc::Icrc::extend(!0, &copy(sum, from, into))
+        if wide::is_able() { wide::copy(lead, from, into) } else { narrow::copy(lead, from, into) }
     };
     #[cfg(not(target_arch = "x86_64"))]
-    unreachable!("{sum} {from:?} {into:?}")
+    unreachable!("{lead:?} {from:?} {into:?}")
 }
 
 #[cfg(target_arch = "x86_64")]
 mod narrow {
     use crate::cache::prefetch;
-    use crate::roce::icrc::power_of_x;
+    use crate::roce::icrc::{Lead, POLYNOMIAL, power_of_x};
     use std::arch::x86_64::*;
-    use std::mem::transmute;
 
     /// Where multiplications can be wider, `crc32fast` gains more by that than the copy costs.
     #[inline]
@@ -62,8 +62,40 @@ mod narrow {
         _mm_xor_si128(_mm_xor_si128(low, later), high)
     }
 
+    /// What `lead` adds to the first 16 bytes.
+    #[inline]
     #[target_feature(enable = "pclmulqdq")]
-    pub(super) unsafe fn copy(sum: u32, from: *const u8, into: &mut [u8]) -> [u8; 16] {
+    pub(super) fn begin(Lead { words, state }: Lead) -> __m128i {
+        let [a, b, c, d] = words.map(u32::cast_signed);
+        fold(_mm_setr_epi32(a, b, c, d), factors::<16>(), _mm_cvtsi32_si128(state.cast_signed()))
+    }
+
+    /// The polynomial with its top term, and x^64 divided by it. Both have x^32 in the lowest bit.
+    const DIVISOR: i64 = (POLYNOMIAL as i64) << 1 | 1;
+    const RECIPROCAL: i64 = {
+        let (mut quotient, mut rest, mut bit) = (0, 1, 0);
+        while bit <= 32 {
+            quotient |= (rest & 1) << bit;
+            (rest, bit) = ((rest ^ ((rest & 1) * DIVISOR)) >> 1, bit + 1);
+        }
+        quotient
+    };
+
+    /// The CRC-32 of 16 bytes: they are folded to 12 and to 8, and Barrett's method divides those.
+    #[inline]
+    #[target_feature(enable = "pclmulqdq")]
+    pub(super) fn finish(bytes: __m128i) -> u32 {
+        let times = |first, factor| _mm_clmulepi64_si128::<0>(first, _mm_cvtsi64_si128(factor));
+        let first_four = |bytes| _mm_and_si128(bytes, _mm_cvtsi32_si128(-1));
+        let [by_96, by_64] = const { [power_of_x(96) as i64 * 2, power_of_x(64) as i64 * 2] };
+        let twelve = _mm_xor_si128(times(bytes, by_96), _mm_srli_si128::<8>(bytes));
+        let eight = _mm_xor_si128(times(first_four(twelve), by_64), _mm_srli_si128::<4>(twelve));
+        let quotient = first_four(times(first_four(eight), RECIPROCAL));
+        !(_mm_cvtsi128_si64(_mm_xor_si128(eight, times(quotient, DIVISOR))) >> 32) as u32
+    }
+
+    #[target_feature(enable = "pclmulqdq")]
+    pub(super) unsafe fn copy(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
         let (to, length) = (into.as_mut_ptr(), into.len());
         let take = |line: usize| {
             // The next packet is most likely what follows.
@@ -76,7 +108,7 @@ mod narrow {
             })
         };
         let mut parts = take(0);
-        parts[0] = _mm_xor_si128(parts[0], _mm_cvtsi32_si128(!sum as i32));
+        parts[0] = _mm_xor_si128(parts[0], begin(lead));
         for line in (64..length).step_by(64) {
             for (part, later) in parts.iter_mut().zip(take(line)) {
                 *part = fold(*part, factors::<64>(), later);
@@ -84,17 +116,15 @@ mod narrow {
         }
         let [a, b, c, d] = parts;
         let last = fold(fold(a, factors::<32>(), c), factors::<16>(), fold(b, factors::<32>(), d));
-        // SAFETY: a vector is plain bytes.
-        unsafe { transmute(last) }
+        finish(last)
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod wide {
-    use super::BLOCK;
+    use super::{BLOCK, Lead, narrow};
     use crate::cache::prefetch;
     use std::arch::x86_64::*;
-    use std::mem::transmute;
 
     #[inline]
     pub(super) fn is_able() -> bool {
@@ -104,7 +134,7 @@ mod wide {
     #[inline]
     #[target_feature(enable = "avx512f")]
     fn factors<const BYTES: usize>() -> __m512i {
-        _mm512_broadcast_i32x4(super::narrow::factors::<BYTES>())
+        _mm512_broadcast_i32x4(narrow::factors::<BYTES>())
     }
 
     #[inline]
@@ -116,7 +146,7 @@ mod wide {
     }
 
     #[target_feature(enable = "avx512f,vpclmulqdq")]
-    pub(super) unsafe fn copy(sum: u32, from: *const u8, into: &mut [u8]) -> [u8; 16] {
+    pub(super) unsafe fn copy(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
         let (to, length) = (into.as_mut_ptr(), into.len());
         let take = |offset: usize| {
             // The next packet is most likely what follows.
@@ -129,7 +159,7 @@ mod wide {
             }
         };
         let mut lines = [take(0), take(64), take(128), take(192)];
-        lines[0] = _mm512_xor_si512(lines[0], _mm512_maskz_set1_epi32(1, !sum as i32));
+        lines[0] = _mm512_xor_si512(lines[0], _mm512_zextsi128_si512(narrow::begin(lead)));
         for block in (BLOCK..length).step_by(BLOCK) {
             for (index, line) in lines.iter_mut().enumerate() {
                 *line = fold(*line, factors::<BLOCK>(), take(block + 64 * index));
@@ -140,14 +170,16 @@ mod wide {
             fold(fold(a, factors::<128>(), c), factors::<64>(), fold(b, factors::<128>(), d));
         let half = fold(line, factors::<32>(), _mm512_shuffle_i64x2::<0b1110>(line, line));
         let last = fold(half, factors::<16>(), _mm512_shuffle_i64x2::<1>(half, half));
-        // SAFETY: a vector is plain bytes.
-        unsafe { transmute(_mm512_castsi512_si128(last)) }
+        narrow::finish(_mm512_castsi512_si128(last))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::roce::icrc::{Envelope, Icrc};
+    use crate::roce::{opcode::Code, packet::Header};
+    use ferroce_driver::QpNumber;
 
     #[test]
     fn it_agrees_with_a_copy_and_a_crc() {
@@ -162,9 +194,35 @@ mod tests {
             let (mut into, mut expected) =
                 (vec![0; length], crc32fast::Hasher::new_with_initial(sum));
             expected.update(from);
+            #[allow(unused_mut, reason = "only x86 has a second way")]
+            let mut ways = vec![copy as unsafe fn(_, _, &mut [u8]) -> u32];
+            #[cfg(target_arch = "x86_64")]
+            ways.push(narrow::copy);
+            for copy in ways {
+                into.fill(0);
+                // SAFETY: it takes that length, which both have.
+                let got = unsafe { copy(sum.into(), from.as_ptr(), &mut into) };
+                assert_eq!((got, &*into), (expected.clone().finalize(), from));
+            }
+        }
+    }
+
+    #[test]
+    fn a_base_header_in_the_lead_gives_the_same_icrc() {
+        if !takes(BLOCK) {
+            return eprintln!("this processor copies first and sums afterwards");
+        }
+        let (mut random, mut icrc) = (fastrand::Rng::with_seed(2), Icrc::default());
+        for (id, address) in (0..64).zip(["10.0.0.1", "fd00::1"].iter().cycle()) {
+            let (from, to) = (address.parse().unwrap(), address.parse().unwrap());
+            let envelope = Envelope { from, from_port: random.u16(..), to };
+            let header = Header::new(Code::SEND_ONLY, QpNumber(random.u32(..)), random.u32(..));
+            let (payload, mut packet) = ([random.u8(..); BLOCK], [0; BLOCK + 16]);
+            let lead = icrc.lead(&envelope, id, packet.len(), header.base(BLOCK));
             // SAFETY: it takes that length, which both have.
-            assert_eq!(unsafe { copy(sum, from.as_ptr(), &mut into) }, expected.finalize());
-            assert_eq!(into, from);
+            let sum = unsafe { copy(lead, payload.as_ptr(), header.encode(BLOCK, &mut packet)) };
+            icrc.seal(&envelope, id, &mut packet);
+            assert_eq!(packet.last_chunk(), Some(&sum.to_le_bytes()));
         }
     }
 }

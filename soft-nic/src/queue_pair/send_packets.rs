@@ -34,45 +34,57 @@ pub(super) struct Packets {
 struct Waiting<'a> {
     queue: &'a mut SendQueue,
     qp: &'a Qp,
+    /// The request whose memory `spans` has.
+    found: Option<usize>,
+    spans: Spans,
 }
 
-impl Waiting<'_> {
-    /// A key may have been withdrawn since the last packet, so each finds its memory anew.
+impl<'a> Waiting<'a> {
+    /// A key may have been withdrawn since the last turn, so each finds its memory anew.
     #[inline(always)]
-    fn find(&self, index: usize, spans: &mut Spans) -> Result<(), Fault> {
-        let request = self.queue.backlog.get(index).expect("the requester has it");
-        // SAFETY: the backlog keeps the request's list in place.
-        unsafe { find_local(self.qp, request, spans) }
+    fn new(queue: &'a mut SendQueue, qp: &'a Qp) -> Self {
+        Self { queue, qp, found: None, spans: Spans::default() }
+    }
+
+    #[inline(always)]
+    fn find(&mut self, index: usize) -> Result<&Spans, Fault> {
+        if self.found != Some(index) {
+            let request = self.queue.backlog.get(index).expect("the requester has it");
+            (self.found, self.spans) = (None, Spans::default());
+            // SAFETY: the backlog keeps the request's list in place.
+            unsafe { find_local(self.qp, request, &mut self.spans) }?;
+            self.found = Some(index);
+        }
+        Ok(&self.spans)
     }
 }
 
 impl Requests for Waiting<'_> {
     #[inline(always)]
     fn gather(&mut self, index: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
-        let mut spans = Spans::default();
-        self.find(index, &mut spans)?;
+        let spans = self.find(index)?;
         spans.probe(offset as usize, into.bytes.len())?;
         // SAFETY: the spans stay registered while the send queue's lock is held.
         unsafe { spans.fill(offset as usize, into) };
         if into.sum_after.is_none() {
-            look_ahead(&spans, offset, into.bytes.len(), false);
+            look_ahead(spans, offset, into.bytes.len(), false);
         }
         Ok(())
     }
 
     #[inline]
     fn scatter(&mut self, offset: u32, from: &[u8]) -> Result<(), Fault> {
-        let mut spans = Spans::default();
-        self.find(0, &mut spans)?;
+        let spans = self.find(0)?;
         spans.probe(offset as usize, from.len())?;
         // SAFETY: as in `gather`, and those of a read or an atomic were checked for writing.
         unsafe { spans.scatter(offset as usize, from.as_ptr(), from.len()) };
-        look_ahead(&spans, offset, from.len(), true);
+        look_ahead(spans, offset, from.len(), true);
         Ok(())
     }
 
     #[inline]
     fn end(&mut self, length: u32) {
+        self.found = None;
         self.queue.end_front(self.qp, Ok(length));
     }
 }
@@ -250,7 +262,7 @@ impl SendQueue {
                 Next::Nothing
             };
             let hurry = state != QpState::ReadyToSend || matches!(next, Next::Local(_));
-            let sent = requester.transmit(now, hurry, &mut Waiting { queue: self, qp }, &mut sink);
+            let sent = requester.transmit(now, hurry, &mut Waiting::new(self, qp), &mut sink);
             let step = match (sent, next, requester.len()) {
                 (Err(fault), ..) => Step::Fail(fault),
                 (_, _, 1..) if by == Driver::Program => return Some(Duration::ZERO),
@@ -291,7 +303,7 @@ impl SendQueue {
         let (mut sink, response) =
             (Lazy { qp, route, batch: None }, (&packet.header, packet.payload));
         if let Err(fault) =
-            requester.handle(Instant::now(), response, &mut Waiting { queue: self, qp }, &mut sink)
+            requester.handle(Instant::now(), response, &mut Waiting::new(self, qp), &mut sink)
         {
             self.fail_front(qp, fault);
         }

@@ -17,6 +17,24 @@ pub(crate) struct Envelope {
     pub(crate) to: IpAddr,
 }
 
+/// What has come before a payload, for a CRC that starts from zero and inverts nothing.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 sums as it copies"))]
+pub(crate) struct Lead {
+    /// 16 bytes to be summed first, as little-endian words.
+    pub(crate) words: [u32; 4],
+    /// To be added to the CRC after them.
+    pub(crate) state: u32,
+}
+
+impl From<u32> for Lead {
+    /// Goes on from a CRC-32.
+    #[inline]
+    fn from(sum: u32) -> Self {
+        Self { words: [0; 4], state: !sum }
+    }
+}
+
 /// It remembers the sum of the last headers, which the next packet usually shares.
 pub(crate) struct Icrc {
     envelope: Envelope,
@@ -86,23 +104,37 @@ impl Icrc {
         length: usize,
         front: &mut [u8],
     ) -> u32 {
+        let mut hasher = Hasher::new_with_initial(self.sum_below(envelope, id, length));
+        let variant = std::mem::replace(&mut front[VARIANT_BYTE], 0xff);
+        hasher.update(front);
+        front[VARIANT_BYTE] = variant;
+        hasher.finalize()
+    }
+
+    /// The same for a base header, whose bytes it leaves to be summed with the payload. A table
+    /// would be slower, as the payloads drive it out of the cache.
+    #[inline(always)]
+    pub(crate) fn lead(
+        &mut self,
+        envelope: &Envelope,
+        id: u16,
+        length: usize,
+        base: [u32; 3],
+    ) -> Lead {
+        let [first, second, third] = base.map(u32::swap_bytes);
+        Lead {
+            words: [0, first ^ !self.sum_below(envelope, id, length), second | 0xff, third],
+            state: 0,
+        }
+    }
+
+    #[inline(always)]
+    fn sum_below(&mut self, envelope: &Envelope, id: u16, length: usize) -> u32 {
         if self.length != length || self.envelope != *envelope {
             self.start(envelope, length);
         }
         let [high, low] = if envelope.from.is_ipv4() { id.to_be_bytes() } else { [0; 2] };
-        let of_id = ID_BYTES[0][usize::from(high)] ^ ID_BYTES[1][usize::from(low)];
-        let variant = std::mem::replace(&mut front[VARIANT_BYTE], 0xff);
-        let sum = Self::extend(self.sum ^ of_id, front);
-        front[VARIANT_BYTE] = variant;
-        sum
-    }
-
-    /// Carries a sum on over `bytes`.
-    #[inline]
-    pub(crate) fn extend(sum: u32, bytes: &[u8]) -> u32 {
-        let mut hasher = Hasher::new_with_initial(sum);
-        hasher.update(bytes);
-        hasher.finalize()
+        self.sum ^ ID_BYTES[0][usize::from(high)] ^ ID_BYTES[1][usize::from(low)]
     }
 
     fn start(&mut self, envelope: &Envelope, length: usize) {
@@ -135,7 +167,7 @@ impl Icrc {
 }
 
 // Polynomials modulo the CRC's, with x^0 in the top bit. Feeding a zero bit multiplies by x.
-const POLYNOMIAL: u32 = 0xedb8_8320;
+pub(crate) const POLYNOMIAL: u32 = 0xedb8_8320;
 const ONE: u32 = 1 << 31;
 /// The inverse of x.
 const ONE_BIT_BACK: u32 = (ONE ^ POLYNOMIAL) << 1 | 1;

@@ -32,6 +32,7 @@ pub(crate) mod tally;
 #[cfg(test)]
 mod tests;
 
+use icrc::Lead;
 use packet::Header;
 use tally::Count;
 
@@ -42,7 +43,7 @@ pub(crate) const PORT: u16 = 4791;
 pub(crate) struct Payload<'a> {
     pub(crate) bytes: &'a mut [u8],
     /// The ICRC up to here, if whoever fills the place may carry that on.
-    pub(crate) sum_before: Option<u32>,
+    pub(crate) sum_before: Option<Lead>,
     /// Where that has led.
     pub(crate) sum_after: Option<u32>,
 }

@@ -193,15 +193,23 @@ impl Header {
         BTH_BYTES + extended + payload.next_multiple_of(4) + ICRC_BYTES
     }
 
+    /// The words of the base header.
+    #[inline(always)]
+    pub(crate) fn base(&self, payload: usize) -> [u32; 3] {
+        let padding = (payload.wrapping_neg() % 4) as u8;
+        let flags = u8::from(self.solicited) << 7 | u8::from(self.migrated) << 6 | padding << 4;
+        [
+            u32::from_be_bytes([self.code.0, flags, 0, 0]) | u32::from(self.pkey),
+            self.dest_qp.0 & LOW_24,
+            u32::from(self.ack_request) << 31 | self.psn & LOW_24,
+        ]
+    }
+
     /// Fills in `packet`, which is `packet_bytes` long, but for the ICRC. Returns the payload's place.
     #[inline(always)]
     pub(crate) fn encode<'a>(&self, payload: usize, mut packet: &'a mut [u8]) -> &'a mut [u8] {
-        let (rest, traits, padding) = (&mut packet, self.code.traits(), payload.wrapping_neg() % 4);
-        let flags = u8::from(self.solicited) << 7 | u8::from(self.migrated) << 6;
-        put(rest, [self.code.0, flags | (padding as u8) << 4]);
-        put(rest, self.pkey.to_be_bytes());
-        put(rest, (self.dest_qp.0 & LOW_24).to_be_bytes());
-        put(rest, (u32::from(self.ack_request) << 31 | self.psn & LOW_24).to_be_bytes());
+        let (rest, traits) = (&mut packet, self.code.traits());
+        self.base(payload).into_iter().for_each(|word| put(rest, word.to_be_bytes()));
         if traits.contains(Traits::DETH) {
             put(rest, self.qkey.to_be_bytes());
             put(rest, self.source_qp.0.to_be_bytes());

@@ -5,7 +5,7 @@ use super::port::Route;
 use crate::limits::slot_of;
 use crate::os::DATAGRAM_BYTES;
 use crate::roce::icrc::Icrc;
-use crate::roce::packet::{Header, ICRC_BYTES, MOST_OVERHEAD};
+use crate::roce::packet::{BTH_BYTES, Header, ICRC_BYTES, MOST_OVERHEAD};
 use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::summed_copy;
@@ -128,7 +128,10 @@ impl Sink for Outlet<'_> {
         let mut payload = Payload::from(header.encode(length, packet));
         if summed_copy::takes(length) {
             let (front, rest) = packet.split_at_mut(bytes - ICRC_BYTES - length);
-            let sum_before = Some(batch.icrc.sum(&route.envelope, id, bytes, front));
+            let sum_before = Some(match front.len() {
+                BTH_BYTES => batch.icrc.lead(&route.envelope, id, bytes, header.base(length)),
+                _ => batch.icrc.sum(&route.envelope, id, bytes, front).into(),
+            });
             payload = Payload { sum_before, ..Payload::from(&mut rest[..length]) };
         }
         fill(&mut payload)?;
