@@ -117,7 +117,8 @@ pub(crate) fn udp_latency() -> f64 {
 
 /// Bytes a second in UDP packets of 4 KiB, 15 to a call on both sides. The receiver spins, and the
 /// sender learns through memory how far it has come, so nothing is lost or acknowledged.
-pub(crate) fn udp_bulk() -> f64 {
+/// With `SUMS`, both ends take each packet's CRC, as RoCE must.
+pub(crate) fn udp_bulk<const SUMS: bool>() -> f64 {
     const BATCH: usize = 15 << 12;
     const PLACES: usize = MESSAGE / BATCH;
     const BATCHES: usize = 20_000;
@@ -128,12 +129,21 @@ pub(crate) fn udp_bulk() -> f64 {
     setsockopt(&receiver, sockopt::UdpGroSegment, &true).expect("the kernel has GRO");
     let (address, taken) =
         (receiver.local_addr().expect("it is bound"), CachePadded::new(AtomicUsize::new(0)));
+    let sum = |batch: &[u8]| {
+        if SUMS {
+            batch.chunks(4096).for_each(|packet| _ = black_box(crc32fast::hash(packet)));
+        }
+    };
     let send = |batch| {
         while batch - taken.load(Acquire) == WINDOW {}
-        sender.send_to(&from[batch % PLACES * BATCH..][..BATCH], address).expect("there is room");
+        let bytes = &from[batch % PLACES * BATCH..][..BATCH];
+        sum(bytes);
+        sender.send_to(bytes, address).expect("there is room");
     };
     let receive = |batch| {
-        while receiver.recv(&mut to[batch % PLACES * BATCH..][..BATCH]).ok() != Some(BATCH) {}
+        let place = &mut to[batch % PLACES * BATCH..][..BATCH];
+        while receiver.recv(place).ok() != Some(BATCH) {}
+        sum(place);
         taken.store(batch + 1, Release);
     };
     BATCH as f64 / pinned(|| time(BATCHES, send), || (0..with_warm_up(BATCHES)).for_each(receive))

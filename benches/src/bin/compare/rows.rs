@@ -59,7 +59,8 @@ fn verbs() -> Vec<Row> {
     let ping_pong = ("raw UDP", Floor(floors::udp_latency), AtMost(1.25));
     let over_tcp =
         ("UCX `ucp_put_bw` over TCP", UcxTcp("-t ucp_put_bw -s 8 -n 80000"), AtLeast(10.0));
-    let with_gso = ("raw UDP with GSO", Floor(floors::udp_bulk), AtLeast(0.8));
+    let with_gso = ("raw UDP with GSO", Floor(floors::udp_bulk::<false>), AtLeast(0.8));
+    let with_crc = ("the same with a CRC", Floor(floors::udp_bulk::<true>), Target::None);
     let lossless = Ferroce("write-bw -s 1M --link udp");
     vec![
         row(
@@ -126,7 +127,7 @@ fn verbs() -> Vec<Row> {
         ),
         row("udp: 8 B send latency", Latency, Ferroce("send-lat -s 8 --link udp"), &[ping_pong]),
         row("udp: 8 B write rate", Rate, Ferroce("write-bw -s 8 --link udp"), &[over_tcp]),
-        row("udp: 1 MiB write", Bandwidth, lossless, &[with_gso]),
+        row("udp: 1 MiB write", Bandwidth, lossless, &[with_gso, with_crc]),
         row(
             "udp: 1 MiB write, 1% loss",
             Bandwidth,
