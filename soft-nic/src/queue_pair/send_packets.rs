@@ -338,14 +338,13 @@ mod tests {
     use std::sync::Arc;
     use std::time::Duration;
 
-    #[test]
-    fn a_timeout_in_the_middle_of_a_reset_does_not_keep_the_lock() {
-        let (nic, addr) =
-            (Running::get().unwrap(), IpAddr::from([127, fastrand::u8(1..), fastrand::u8(..), 1]));
+    /// A queue pair with a send that nobody answers.
+    fn unanswered(nic: &Running, timeout: u8) -> Arc<Qp> {
+        let addr = IpAddr::from([127, fastrand::u8(1..), fastrand::u8(..), 1]);
         let settings = Settings { addr: Some(addr), packets: true, ..Settings::default() };
         let (opening, events) =
-            (Opening::new(&nic, &settings).unwrap().into(), Arc::new(EventQueue::new().unwrap()));
-        let cq = Cq::new(&nic, 8, events.clone(), None).unwrap();
+            (Opening::new(nic, &settings).unwrap().into(), Arc::new(EventQueue::new().unwrap()));
+        let cq = Cq::new(nic, 8, events.clone(), None).unwrap();
         let (mut capacity, mut path, transport) =
             (Capacity::default(), Path::new(1), Transport::Rc);
         (capacity.send_depth, path.global) = (1, Some(GlobalRoute::new(addr.into(), 0)));
@@ -359,7 +358,7 @@ mod tests {
             transport,
             capacity,
         };
-        let qp = Qp::new(&nic, parts).unwrap();
+        let qp = Qp::new(nic, parts).unwrap();
         let init = QpAttributes::to(QpState::Init).port(1).pkey_index(0).access(Access::empty());
         let receive = QpAttributes::to(QpState::ReadyToReceive)
             .path(path)
@@ -367,14 +366,34 @@ mod tests {
             .dest_qpn(QpNumber(2));
         let receive = receive.rq_psn(Psn(0)).max_dest_rd_atomic(1).min_rnr_timer(1);
         let send = QpAttributes::to(QpState::ReadyToSend).sq_psn(Psn(0)).max_rd_atomic(1);
-        for step in [init, receive, send.timeout(10).retry_count(0).rnr_retry(0)] {
+        for step in [init, receive, send.timeout(timeout).retry_count(0).rnr_retry(0)] {
             qp.modify(&step).unwrap();
         }
         let mut request = SendRequest::new(0, Opcode::SEND, &[]);
         request.flags = SendFlags::SIGNALED;
         // SAFETY: the request points to nothing.
         assert!(unsafe { qp.post_send(&request) }.is_ok());
+        qp
+    }
 
+    #[test]
+    fn one_poll_tells_the_agent_that_it_need_not_keep_time() {
+        let (nic, tick) = (Running::get().unwrap(), Duration::from_secs(1000));
+        let qp = unanswered(&nic, 0);
+        qp.send_cq.cover(tick);
+        // The real agent may come between the two.
+        let rests = (0..32).any(|_| {
+            assert_eq!(qp.send_cq.poll(&mut []).unwrap(), 0);
+            qp.send_cq.cover(tick) == Some(tick)
+        });
+        assert!(rests);
+        qp.destroy();
+    }
+
+    #[test]
+    fn a_timeout_in_the_middle_of_a_reset_does_not_keep_the_lock() {
+        let nic = Running::get().unwrap();
+        let qp = unanswered(&nic, 10);
         qp.change_state(|_| true, QpState::Reset);
         std::thread::sleep(Duration::from_millis(50));
         assert_eq!(qp.sender.lock().resume(&qp, Driver::Program), None);

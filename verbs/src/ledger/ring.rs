@@ -111,9 +111,9 @@ impl Ring {
     pub(crate) unsafe fn release_silent(&self, until: u64) {
         let unclaimed = (self.claimed.load(Relaxed) & !CLOSED).wrapping_add(STEP);
         let mut oldest = self.oldest();
-        // SAFETY: the slot is claimed. A silent one has no memory to drop.
         while oldest != until
             && oldest != unclaimed
+            // SAFETY: the slot is claimed. A silent one has no memory to drop.
             && unsafe { self.peek(oldest) }.facts.is_silent()
         {
             oldest = oldest.wrapping_add(STEP);
