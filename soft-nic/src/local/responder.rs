@@ -73,8 +73,7 @@ struct Ready {
 impl Ready {
     #[inline(always)]
     fn next(receiver: &Receiver, region: &Writable) -> Self {
-        let posted = receiver.own_ring().and_then(|ring| ring.first(receiver.ended()));
-        let ready = posted.and_then(|(wr_id, sge)| {
+        let ready = receiver.peek().and_then(|(wr_id, sge)| {
             let length = sge.length.min(INLINE_BYTES as u32);
             Some(Self { wr_id, address: region.find(&sge)?, length })
         });

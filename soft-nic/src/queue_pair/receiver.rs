@@ -77,6 +77,12 @@ impl Receiver {
         Some(&own.ring)
     }
 
+    /// The `wr_id` and the first entry of the next of those.
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Option<(u64, Sge)> {
+        self.own_ring()?.first(self.ended)
+    }
+
     /// Ends `count` receives, whose completions went straight to the program.
     #[inline(always)]
     pub(crate) fn end_polled(&mut self, count: u32, bytes: u64) {
@@ -100,7 +106,7 @@ impl Receiver {
         data: Run,
         solicited: bool,
     ) -> bool {
-        let Some((wr_id, sge)) = self.own_ring().and_then(|ring| ring.first(self.ended)) else {
+        let Some((wr_id, sge)) = self.peek() else {
             return false;
         };
         let place = self.qp.nic.keys.table.check_local(self.pd, &sge, true).ok();

@@ -93,6 +93,12 @@ pub(crate) fn dest_qp(packet: &[u8]) -> Option<QpNumber> {
     Some(QpNumber(u32::from_be_bytes(*packet.get(4..)?.first_chunk()?) & LOW_24))
 }
 
+/// This end is a full member, so the other need not be.
+#[inline(always)]
+pub(crate) fn is_our_partition(pkey: u16) -> bool {
+    pkey | 0x8000 == PKEY
+}
+
 /// Whether a datagram cannot be several packets, since nothing after its start looks like the base
 /// header of one that would be accepted.
 #[inline]
@@ -100,7 +106,7 @@ pub(crate) fn is_lone(datagram: &[u8]) -> bool {
     const SHORTEST: usize = BTH_BYTES + ICRC_BYTES;
     let starts = datagram.get(SHORTEST..(datagram.len() + 4).saturating_sub(SHORTEST));
     let is_start = |&[_, flags, high, low]: &[u8; 4]| {
-        flags & 15 == 0 && u16::from_be_bytes([high, low]) | 0x8000 == PKEY
+        flags & 15 == 0 && is_our_partition(u16::from_be_bytes([high, low]))
     };
     !starts.unwrap_or_default().as_chunks().0.iter().any(is_start)
 }

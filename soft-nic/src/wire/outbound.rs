@@ -1,7 +1,7 @@
 //! Gathers packets of one length for one process, and sends them with one system call.
 
-use super::Wire;
 use super::port::Route;
+use super::{Wire, tap};
 use crate::limits::slot_of;
 use crate::os::DATAGRAM_BYTES;
 use crate::roce::icrc::Icrc;
@@ -139,7 +139,7 @@ impl Sink for Outlet<'_> {
             Some(sum) => Icrc::seal_with(sum, packet),
             None => batch.icrc.seal(&route.envelope, id, packet),
         }
-        if let Some(tap) = route.tap.as_ref().filter(|tap| tap.is_busy()) {
+        if let Some(tap) = tap::if_busy(&route.tap) {
             if !tap.lets_out(wire, route, packet) {
                 return Ok(());
             }
@@ -171,7 +171,7 @@ impl<'a> Lone<'a> {
         icrc: &'a mut Icrc,
         length: usize,
     ) -> Option<Self> {
-        let is_tapped = route.tap.as_ref().is_some_and(|tap| tap.is_busy());
+        let is_tapped = tap::if_busy(&route.tap).is_some();
         (length <= LONGEST_LONE && !is_tapped).then_some(Self { wire, route, icrc })
     }
 }

@@ -30,6 +30,12 @@ pub(crate) struct Tap {
     pub(super) capture: Option<Capture>,
 }
 
+/// The tap, if there is one that wants to hear of each packet.
+#[inline(always)]
+pub(super) fn if_busy(tap: &Option<Arc<Tap>>) -> Option<&Tap> {
+    tap.as_deref().filter(|tap| !tap.is_calm.load(Relaxed) || tap.captures())
+}
+
 impl Tap {
     pub(crate) fn new(faults: &Faults, capture: Option<Capture>) -> Self {
         let (now, Faults { partition, seed, .. }) = (Instant::now(), faults.clone());
@@ -52,12 +58,6 @@ impl Tap {
         self.outgoing.lock().unwrap().is_cut = is_cut;
         self.incoming.lock().unwrap().is_cut = is_cut;
         self.is_calm.store(!is_cut && !self.has_faults, Relaxed);
-    }
-
-    /// Whether it wants to hear of each packet.
-    #[inline]
-    pub(super) fn is_busy(&self) -> bool {
-        !self.is_calm.load(Relaxed) || self.captures()
     }
 
     /// Says whether `packet` leaves now.

@@ -220,7 +220,7 @@ impl UdpSocket {
                 );
                 add(self.ip_option([libc::IP_TTL, libc::IPV6_HOPLIMIT]), marks.hop_limit.into(), 4);
             }
-            libc::sendmsg(self.fd(), &header, 0)
+            libc::syscall(libc::SYS_sendmsg, self.fd(), &header, 0)
         };
         Ok(Errno::result(sent).map(drop)?)
     }

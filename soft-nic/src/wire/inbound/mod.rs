@@ -5,7 +5,7 @@ mod detours;
 
 use super::outbound::Batch;
 use super::port::Port;
-use super::tap::Tap;
+use super::tap::{self, Tap};
 use super::{Source, endpoint, frame};
 use crate::completion::Driver;
 use crate::limits::{index_of, slot_of};
@@ -15,7 +15,7 @@ use crate::queue_pair::Qp;
 use crate::roce::cm;
 use crate::roce::icrc::{Envelope, Icrc};
 use crate::roce::opcode::{Code, Traits};
-use crate::roce::packet::{self, BTH_BYTES, Header, ICRC_BYTES, MULTICAST_QP, PKEY};
+use crate::roce::packet::{self, BTH_BYTES, Header, ICRC_BYTES, MULTICAST_QP};
 use crate::roce::tally::Count;
 use detours::forward;
 use ferroce_driver::{QpNumber, Transport};
@@ -157,7 +157,7 @@ impl Reception {
         self.current.as_ref().is_some_and(|qp| {
             packet::dest_qp(packet) == Some(qp.number)
                 && (Code(packet[0]), qp.transport) == (Code::SEND_ONLY, Transport::Rc)
-                && !qp.opening.tap.as_ref().is_some_and(|tap| tap.is_busy())
+                && tap::if_busy(&qp.opening.tap).is_none()
         })
     }
 
@@ -237,10 +237,7 @@ impl Reception {
         arrival: &Arrival,
         packets: &mut Peekable<impl Iterator<Item = (u16, &'a mut [u8])>>,
     ) {
-        let Some(qp) = self
-            .current
-            .as_ref()
-            .filter(|qp| !qp.opening.tap.as_ref().is_some_and(|tap| tap.is_busy()))
+        let Some(qp) = self.current.as_ref().filter(|qp| tap::if_busy(&qp.opening.tap).is_none())
         else {
             return;
         };
@@ -434,8 +431,7 @@ fn check<'a>(
     let id = id.ok_or(Count::BadIcrc)?;
     let code = code.unwrap_or(Code(packet[0]));
     let (header, payload) = Header::parse_as(code, packet).ok_or(Count::Malformed)?;
-    // This end is a full member, so the other need not be.
-    if header.pkey | 0x8000 != PKEY {
+    if !packet::is_our_partition(header.pkey) {
         return Err(Count::BadPkey);
     }
     Ok(Packet { header, payload, arrival, id })
