@@ -1,0 +1,89 @@
+//! Copies a packet's payload and takes its CRC in one pass.
+//!
+//! The carry-less multiplications take longer than the loads and stores, so the copy is free. It
+//! folds the bytes down to 16 that have the same CRC, and divides those by the polynomial.
+
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use crate::roce::icrc::Lead;
+
+/// It takes lengths that are a multiple of this, as those of full packets are.
+const BLOCK: usize = 256;
+
+/// Whether `copy` can take that many bytes on this processor.
+#[inline]
+pub(crate) fn takes(length: usize) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    let is_able = || is_x86_feature_detected!("pclmulqdq");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_able = || false;
+    length > 0 && length.is_multiple_of(BLOCK) && is_able()
+}
+
+/// Fills `into`, and returns the CRC-32 of `lead` and those bytes. It reads each once, so
+/// the sum fits the copy even if the source changes meanwhile.
+///
+/// # Safety
+/// `takes` must have agreed to the length, and `from` be readable for it.
+#[inline]
+pub(crate) unsafe fn copy(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
+    // SAFETY: passed on from the caller.
+    #[cfg(target_arch = "x86_64")]
+    return unsafe { x86::ways().next().expect("it takes them")(lead, from, into) };
+    #[cfg(not(target_arch = "x86_64"))]
+    unreachable!("{lead:?} {from:?} {into:?}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::roce::icrc::{Envelope, Icrc};
+    use crate::roce::{opcode::Code, packet::Header};
+    use ferroce_driver::QpNumber;
+
+    #[test]
+    fn it_agrees_with_a_copy_and_a_crc() {
+        assert!([0, 1, BLOCK - 4, BLOCK + 64].into_iter().all(|length| !takes(length)));
+        if !takes(BLOCK) {
+            return eprintln!("this processor copies first and sums afterwards");
+        }
+        let (mut random, mut bytes) = (fastrand::Rng::with_seed(1), vec![0; 4200]);
+        for length in (BLOCK..=4096).step_by(BLOCK) {
+            random.fill(&mut bytes);
+            let (sum, from) = (random.u32(..), &bytes[random.usize(..64)..][..length]);
+            let (mut into, mut expected) =
+                (vec![0; length], crc32fast::Hasher::new_with_initial(sum));
+            expected.update(from);
+            #[allow(unused_mut, reason = "only x86 has more ways")]
+            let mut ways = vec![copy as unsafe fn(_, _, &mut [u8]) -> u32];
+            #[cfg(target_arch = "x86_64")]
+            ways.extend(x86::ways());
+            for copy in ways {
+                into.fill(0);
+                // SAFETY: it takes that length, which both have.
+                let got = unsafe { copy(sum.into(), from.as_ptr(), &mut into) };
+                assert_eq!((got, &*into), (expected.clone().finalize(), from));
+            }
+        }
+    }
+
+    #[test]
+    fn a_base_header_in_the_lead_gives_the_same_icrc() {
+        if !takes(BLOCK) {
+            return eprintln!("this processor copies first and sums afterwards");
+        }
+        let (mut random, mut icrc) = (fastrand::Rng::with_seed(2), Icrc::default());
+        for (id, address) in (0..64).zip(["10.0.0.1", "fd00::1"].iter().cycle()) {
+            let (from, to) = (address.parse().unwrap(), address.parse().unwrap());
+            let envelope = Envelope { from, from_port: random.u16(..), to };
+            let header = Header::new(Code::SEND_ONLY, QpNumber(random.u32(..)), random.u32(..));
+            let (payload, mut packet) = ([random.u8(..); BLOCK], [0; BLOCK + 16]);
+            let lead = icrc.lead(&envelope, id, packet.len(), header.base(BLOCK));
+            // SAFETY: it takes that length, which both have.
+            let sum = unsafe { copy(lead, payload.as_ptr(), header.encode(BLOCK, &mut packet)) };
+            icrc.seal(&envelope, id, &mut packet);
+            assert_eq!(packet.last_chunk(), Some(&sum.to_le_bytes()));
+        }
+    }
+}
