@@ -25,7 +25,8 @@ pub(crate) use process::{
 pub(crate) use routing::{NextHop, Routing};
 pub(crate) use socket::{Descriptors, Socket, SocketSet, user};
 pub(crate) use udp::{
-    DATAGRAM_BYTES, Datagram, Datagrams, GLANCE_BYTES, HOP_LIMIT, Marks, SEGMENTS, UdpSocket,
+    DATAGRAM_BYTES, DATAGRAMS_PER_CALL, Datagram, Datagrams, GLANCE_BYTES, HOP_LIMIT, Marks,
+    SEGMENTS, UdpSocket,
 };
 pub(crate) use wake::{Bell, await_any, futex_wait, futex_wake};
 

@@ -1,36 +1,60 @@
-//! Gathers packets of one length for one process, and sends them with one system call.
+//! Gathers packets for one host into datagrams, and sends those with one system call.
 
 use super::port::Route;
 use super::{Wire, tap};
 use crate::limits::slot_of;
-use crate::os::DATAGRAM_BYTES;
+use crate::os::{DATAGRAM_BYTES, DATAGRAMS_PER_CALL};
 use crate::roce::icrc::Icrc;
 use crate::roce::packet::{BTH_BYTES, Header, ICRC_BYTES, MOST_OVERHEAD};
 use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::summed_copy;
+use arrayvec::ArrayVec;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The longest payload that [`Lone`] takes.
 const LONGEST_LONE: usize = 256;
 
-pub(crate) struct Batch {
-    bytes: Box<[u8]>,
-    used: usize,
+/// Enough to spread the cost of a call, and little enough to stay in the cache.
+const BATCH_BYTES: usize = 9 * DATAGRAM_BYTES;
+
+/// Packets of one length for one process: the kernel does not part them between sockets.
+#[derive(Clone, Copy, Default)]
+struct Datagram {
+    start: usize,
+    end: usize,
     packets: usize,
     /// The length of the first packet. A shorter one is the last.
     segment: usize,
-    /// Where they go, and to which process there: the kernel does not part them between sockets.
-    route: Option<Arc<Route>>,
     slot: u16,
+}
+
+impl Datagram {
+    #[inline(always)]
+    fn has_room(&self, bytes: usize, slot: u16, most_packets: usize) -> bool {
+        let used = self.end - self.start;
+        self.slot == slot
+            && bytes <= self.segment
+            && used == self.packets * self.segment
+            && used + bytes <= DATAGRAM_BYTES
+            && self.packets < most_packets
+    }
+}
+
+pub(crate) struct Batch {
+    bytes: Box<[u8]>,
+    closed: ArrayVec<Datagram, DATAGRAMS_PER_CALL>,
+    open: Datagram,
+    route: Option<Arc<Route>>,
     icrc: Icrc,
 }
 
 impl Default for Batch {
     fn default() -> Self {
-        let (bytes, icrc) = (vec![0; DATAGRAM_BYTES].into(), Icrc::default());
-        Self { bytes, used: 0, packets: 0, segment: 0, route: None, slot: 0, icrc }
+        let (closed, open, route, icrc) = Default::default();
+        Self { bytes: vec![0; BATCH_BYTES].into(), closed, open, route, icrc }
     }
 }
 
@@ -41,15 +65,40 @@ impl Batch {
         Outlet { batch: self, wire, route }
     }
 
+    /// Ends the open datagram, and begins one for `route`.
+    #[inline]
+    fn begin(&mut self, wire: &Wire, route: &Arc<Route>, slot: u16) {
+        let is_full =
+            self.closed.remaining_capacity() == 1 || self.open.end + DATAGRAM_BYTES > BATCH_BYTES;
+        // Rings gain nothing by waiting.
+        if is_full || !self.is_for(route) || route.port.bypass.get().is_some() {
+            self.flush(wire);
+            self.route = Some(route.clone());
+        } else if self.open.packets > 0 {
+            self.closed.push(self.open);
+        }
+        let end = self.open.end;
+        self.open = Datagram { start: end, end, slot, ..Datagram::default() };
+    }
+
+    #[inline(always)]
+    fn is_for(&self, route: &Arc<Route>) -> bool {
+        self.route.as_ref().is_some_and(|old| Arc::ptr_eq(old, route))
+    }
+
     #[inline]
     pub(crate) fn flush(&mut self, wire: &Wire) {
-        if let Some(route) = self.route.take() {
-            let (used, packets) =
-                (std::mem::take(&mut self.used), std::mem::take(&mut self.packets));
-            send(wire, &route, &self.bytes[..used], self.segment, packets);
-            if let Some(tap) = &route.tap {
-                tap.send_due(wire);
-            }
+        let Some(route) = self.route.take() else { return };
+        let last = std::mem::take(&mut self.open);
+        if self.closed.is_empty() {
+            send(wire, &route, &self.bytes[..last.end], last.segment, last.packets);
+        } else {
+            self.closed.extend(Some(last).filter(|last| last.packets > 0));
+            send_many(wire, &route, &self.bytes, &self.closed);
+            self.closed.clear();
+        }
+        if let Some(tap) = &route.tap {
+            tap.send_due(wire);
         }
     }
 }
@@ -70,13 +119,34 @@ fn send(wire: &Wire, route: &Route, bytes: &[u8], segment: usize, packets: usize
     }
     match route.port.udp.send(&route.name, route.marks, bytes, segment) {
         Ok(()) => wire.add(Count::Sent, packets),
-        Err(error) => {
-            tracing::debug!(%error, to = %route.envelope.to, "cannot send");
-            wire.add(Count::NotSent, packets);
-            if packets > 1 && error.raw_os_error() == Some(libc::EIO) {
-                route.port.segments.store(1, Relaxed);
+        Err(error) => note_failure(wire, route, &error, packets),
+    }
+}
+
+/// One that cannot be sent does not keep the others back.
+#[inline(never)]
+fn send_many(wire: &Wire, route: &Route, bytes: &[u8], mut datagrams: &[Datagram]) {
+    while let [first, rest @ ..] = datagrams {
+        let parts = datagrams.iter().map(|each| (&bytes[each.start..each.end], each.segment));
+        match route.port.udp.send_many(&route.name, route.marks, parts) {
+            Ok(count) => {
+                wire.add(Count::Sent, datagrams[..count].iter().map(|each| each.packets).sum());
+                datagrams = &datagrams[count..];
+            }
+            Err(error) => {
+                note_failure(wire, route, &error, first.packets);
+                datagrams = rest;
             }
         }
+    }
+}
+
+#[cold]
+fn note_failure(wire: &Wire, route: &Route, error: &io::Error, packets: usize) {
+    tracing::debug!(%error, to = %route.envelope.to, "cannot send");
+    wire.add(Count::NotSent, packets);
+    if packets > 1 && error.raw_os_error() == Some(libc::EIO) {
+        route.port.segments.store(1, Relaxed);
     }
 }
 
@@ -111,20 +181,14 @@ impl Sink for Outlet<'_> {
     ) -> Result<(), E> {
         let (Self { batch, wire, route }, slot) = (self, slot_of(header.dest_qp));
         let bytes = header.packet_bytes(length);
-        let may_join = batch.route.as_ref().is_some_and(|old| Arc::ptr_eq(old, route))
-            && batch.slot == slot
-            && bytes <= batch.segment
-            && batch.used == batch.packets * batch.segment
-            && batch.used + bytes <= DATAGRAM_BYTES
-            && batch.packets < route.port.segments.load(Relaxed);
-        if !may_join {
-            batch.flush(wire);
-            (batch.route, batch.slot) = (Some(route.clone()), slot);
+        let most_packets = route.port.segments.load(Relaxed);
+        if !(batch.is_for(route) && batch.open.has_room(bytes, slot, most_packets)) {
+            batch.begin(wire, route, slot);
         }
-        if batch.packets == 0 {
-            batch.segment = bytes;
+        if batch.open.packets == 0 {
+            batch.open.segment = bytes;
         }
-        let (packet, id) = (&mut batch.bytes[batch.used..][..bytes], batch.packets as u16);
+        let (packet, id) = (&mut batch.bytes[batch.open.end..][..bytes], batch.open.packets as u16);
         let mut payload = Payload::from(header.encode(length, packet));
         if summed_copy::takes(length) {
             let (front, rest) = packet.split_at_mut(bytes - ICRC_BYTES - length);
@@ -145,7 +209,7 @@ impl Sink for Outlet<'_> {
             }
             record(route, id, packet);
         }
-        (batch.used, batch.packets) = (batch.used + bytes, batch.packets + 1);
+        (batch.open.end, batch.open.packets) = (batch.open.end + bytes, batch.open.packets + 1);
         Ok(())
     }
 

@@ -1,22 +1,24 @@
 //! UDP sockets as RoCE v2 needs them. No call blocks.
 //!
 //! A socket that is bound to one address, is not connected and forbids fragments numbers the IPv4
-//! packets of each call from 0. The ICRC depends on that.
+//! packets of each datagram from 0. The ICRC depends on that.
 
 mod receive;
+mod send;
 
 pub(crate) use receive::{Datagram, Datagrams, GLANCE_BYTES};
+pub(crate) use send::DATAGRAMS_PER_CALL;
 
 use super::Interface;
 use super::socket::Socket;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP, c_int};
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, SockType, SockaddrLike, SockaddrStorage, sockopt};
+use nix::sys::socket::{self, AddressFamily, SockType, SockaddrStorage, sockopt};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
 /// The most that a datagram holds, also one of many segments.
 pub(crate) const DATAGRAM_BYTES: usize = 65_536 - 64;
@@ -172,57 +174,6 @@ impl UdpSocket {
     pub(crate) fn steer(&self, program: &mut [libc::sock_filter]) -> io::Result<()> {
         let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
         self.set(SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)
-    }
-
-    /// Sends `bytes` as packets of `segment` bytes, of which the last may be shorter.
-    #[inline]
-    pub(crate) fn send(
-        &self,
-        to: &SockaddrStorage,
-        marks: Marks,
-        bytes: &[u8],
-        segment: usize,
-    ) -> io::Result<()> {
-        let (start, length) = (bytes.as_ptr(), bytes.len());
-        if length <= segment && marks == Marks::default() {
-            // SAFETY: both buffers have those lengths.
-            let sent = unsafe {
-                libc::syscall(libc::SYS_sendto, self.fd(), start, length, 0, to.as_ptr(), to.len())
-            };
-            return Ok(Errno::result(sent).map(drop)?);
-        }
-        let mut control = Control::default();
-        let mut data = libc::iovec { iov_base: start.cast_mut().cast(), iov_len: length };
-        // SAFETY: the header points to buffers of the lengths that it gives, and the control
-        // buffer has room for the three messages.
-        let sent = unsafe {
-            let mut header: libc::msghdr = mem::zeroed();
-            (header.msg_name, header.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
-            (header.msg_iov, header.msg_iovlen) = (&raw mut data, 1);
-            header.msg_control = control.as_mut_ptr().cast();
-            let mut add = |(level, kind), value: c_int, bytes| {
-                let message =
-                    header.msg_control.byte_add(header.msg_controllen as _).cast::<libc::cmsghdr>();
-                ((*message).cmsg_level, (*message).cmsg_type) = (level, kind);
-                (*message).cmsg_len = libc::CMSG_LEN(bytes) as _;
-                // Both of our targets are little-endian.
-                libc::CMSG_DATA(message).cast::<c_int>().write(value);
-                header.msg_controllen += libc::CMSG_SPACE(4) as usize;
-            };
-            if length > segment {
-                add((SOL_UDP, libc::UDP_SEGMENT), segment as c_int, 2);
-            }
-            if marks != Marks::default() {
-                add(
-                    self.ip_option([libc::IP_TOS, libc::IPV6_TCLASS]),
-                    marks.traffic_class.into(),
-                    4,
-                );
-                add(self.ip_option([libc::IP_TTL, libc::IPV6_HOPLIMIT]), marks.hop_limit.into(), 4);
-            }
-            libc::syscall(libc::SYS_sendmsg, self.fd(), &header, 0)
-        };
-        Ok(Errno::result(sent).map(drop)?)
     }
 }
 
