@@ -7,6 +7,7 @@ use crate::completion::{Entries, Outcome};
 use crate::fault::{Cause, Fault};
 use crate::os;
 use crate::piece::{Piece, Refusal};
+use crate::roce::Payload;
 use crate::roce::tally::Count;
 use crate::shared::story::{Culprit, Work};
 use crate::spans::{Local, Run, Spans};
@@ -54,8 +55,8 @@ pub(crate) unsafe fn carry_out(
 ) -> Result<(), Refusal> {
     let opcode = piece.opcode;
     let uses_receive = opcode.is_send() || opcode == Opcode::WRITE_WITH_IMMEDIATE;
-    if !opcode.is_send() && !receiver.qp.access().contains(needed_access(opcode)) {
-        return Err(Refusal::Invalid(Cause::QpForbids));
+    if !opcode.is_send() {
+        check_rights(receiver, opcode)?;
     }
     if uses_receive && !receiver.claim() {
         return Err(Refusal::NoReceive);
@@ -81,6 +82,36 @@ pub(crate) unsafe fn carry_out(
     Ok(())
 }
 
+/// As `carry_out` for a piece of a read, whose result a packet takes.
+///
+/// # Safety
+/// The payload must lie within the request.
+#[inline]
+pub(crate) unsafe fn read(
+    receiver: &Receiver,
+    piece: &Piece,
+    into: &mut Payload<'_>,
+) -> Result<(), Refusal> {
+    check_rights(receiver, Opcode::READ)?;
+    let (length, mut spans) = (into.bytes.len(), Spans::default());
+    if length > 0 {
+        let memory = locate(receiver, piece, length)?;
+        spans.push(memory as u64, length);
+        // SAFETY: the key allows it, and stays while the completion queue's lock is held.
+        unsafe { spans.fill(0, into) };
+        if into.sum_after.is_none() {
+            look_ahead(piece, memory, length);
+        }
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn check_rights(receiver: &Receiver, opcode: Opcode) -> Result<(), Refusal> {
+    let is_allowed = receiver.qp.access().contains(needed_access(opcode));
+    if is_allowed { Ok(()) } else { Err(Refusal::Invalid(Cause::QpForbids)) }
+}
+
 /// Puts a piece of a send into the held receive.
 ///
 /// # Safety
@@ -103,7 +134,7 @@ pub(crate) unsafe fn fill(receiver: &Receiver, piece: &Piece, data: Run) -> Resu
 
 #[inline]
 unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(), Refusal> {
-    let (qp, &Piece { opcode, address, key, length, .. }) = (&receiver.qp, piece);
+    let &Piece { opcode, address, length, .. } = piece;
     if opcode.is_atomic() && (length, data.length) != (8, 8) {
         return Err(Refusal::Invalid(Cause::Malformed));
     }
@@ -113,15 +144,7 @@ unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(),
     if data.length == 0 {
         return Ok(());
     }
-    let place =
-        qp.nic.keys.table.check(key, qp.scope, needed_access(opcode), address, length.into());
-    let start = place.map_err(Refusal::Access)?.address as *mut u8;
-    let memory = start.wrapping_add(piece.offset as usize);
-    if (piece.suspect && !is_mapped((start, length as usize), opcode != Opcode::READ))
-        || os::has_hole(memory, data.length)
-    {
-        return Err(Refusal::Access(Cause::Unmapped));
-    }
+    let memory = locate(receiver, piece, data.length)?;
     // SAFETY: the key allows it, and stays while the completion queue's lock is held. The caller
     // vouches for the data.
     unsafe {
@@ -135,9 +158,30 @@ unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(),
             return Err(Refusal::Invalid(Cause::Unaligned));
         }
     }
-    let rest = (length as usize).saturating_sub(piece.offset as usize + data.length);
-    prefetch_next_packet((memory.wrapping_add(data.length), rest), data.length, opcode.is_write());
+    look_ahead(piece, memory, data.length);
     Ok(())
+}
+
+/// Checks the key for the whole request, and finds the `bytes` of this piece.
+#[inline(always)]
+fn locate(receiver: &Receiver, piece: &Piece, bytes: usize) -> Result<*mut u8, Refusal> {
+    let (qp, &Piece { opcode, address, key, length, .. }) = (&receiver.qp, piece);
+    let place =
+        qp.nic.keys.table.check(key, qp.scope, needed_access(opcode), address, length.into());
+    let start = place.map_err(Refusal::Access)?.address as *mut u8;
+    let memory = start.wrapping_add(piece.offset as usize);
+    if (piece.suspect && !is_mapped((start, length as usize), opcode != Opcode::READ))
+        || os::has_hole(memory, bytes)
+    {
+        return Err(Refusal::Access(Cause::Unmapped));
+    }
+    Ok(memory)
+}
+
+#[inline(always)]
+fn look_ahead(piece: &Piece, memory: *const u8, bytes: usize) {
+    let rest = (piece.length as usize).saturating_sub(piece.offset as usize + bytes);
+    prefetch_next_packet((memory.wrapping_add(bytes), rest), bytes, piece.opcode.is_write());
 }
 
 /// Asks the kernel, whose copy has failed. Unlike a probe, it also finds pages that are read-only.

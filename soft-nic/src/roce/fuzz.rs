@@ -56,8 +56,8 @@ impl Target for Host {
         Self::touch(piece, from.len())
     }
 
-    fn fetch(&mut self, piece: &Piece, into: &mut [u8]) -> Result<(), Refusal> {
-        Self::touch(piece, into.len())
+    fn fetch(&mut self, piece: &Piece, into: &mut Payload<'_>) -> Result<(), Refusal> {
+        Self::touch(piece, into.bytes.len())
     }
 
     fn refuse(&mut self, refusal: Refusal, _: Option<Opcode>) -> bool {

@@ -6,7 +6,7 @@
 use super::opcode::{Code, Traits};
 use super::packet::{Header, Syndrome};
 use super::tally::Count;
-use super::{Sink, distance, packets};
+use super::{Payload, Sink, distance, packets};
 use crate::fault::Cause;
 use crate::limits::{FETCHES, MESSAGE_BYTES};
 use crate::piece::{Piece, Refusal};
@@ -21,7 +21,7 @@ pub(crate) trait Target {
     /// Carries out a piece of a send or a write.
     fn store(&mut self, piece: &Piece, from: &[u8]) -> Result<(), Refusal>;
     /// Carries out a piece of a read, or an atomic.
-    fn fetch(&mut self, piece: &Piece, into: &mut [u8]) -> Result<(), Refusal>;
+    fn fetch(&mut self, piece: &Piece, into: &mut Payload<'_>) -> Result<(), Refusal>;
     /// Reports a refusal, and says whether that has ended the connection.
     fn refuse(&mut self, refusal: Refusal, opcode: Option<Opcode>) -> bool;
 }
@@ -172,7 +172,7 @@ impl Responder {
             }
             let mut original = [0; 8];
             if piece.opcode.is_atomic() {
-                target.fetch(&piece, &mut original)?;
+                target.fetch(&piece, &mut original.as_mut_slice().into())?;
                 self.save(header.psn, u64::from_ne_bytes(original));
             }
             let (psn, original) = (header.psn, u64::from_ne_bytes(original));
@@ -313,7 +313,7 @@ impl Responder {
             } else {
                 let code = Code::of_read_response(piece.offset == 0, is_done);
                 let header = self.answer(code, psn, Syndrome::ACK);
-                match sink.send(&header, bytes as usize, |into| target.fetch(&piece, into.bytes)) {
+                match sink.send(&header, bytes as usize, |into| target.fetch(&piece, into)) {
                     Ok(()) => {}
                     // This may be a stray copy of a read that ended before its key did.
                     Err(refusal) if is_replay => {

@@ -9,11 +9,11 @@ use crate::piece::{Piece, Refusal};
 use crate::queue_pair::Qp;
 use crate::queue_pair::execute::{self, Datagram};
 use crate::queue_pair::receiver::Receiver;
-use crate::roce::Sink;
 use crate::roce::opcode::Code;
 use crate::roce::packet::Header;
 use crate::roce::responder::{Responder, Target};
 use crate::roce::tally::Count;
+use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{CompletionFlags, Event, GRH_BYTES, Opcode, QpState, SendFlags, SendRequest};
 use std::convert::Infallible;
@@ -68,10 +68,15 @@ impl Target for Memory<'_> {
     }
 
     #[inline]
-    fn fetch(&mut self, piece: &Piece, into: &mut [u8]) -> Result<(), Refusal> {
-        let data = Run { start: into.as_mut_ptr(), length: into.len() };
+    fn fetch(&mut self, piece: &Piece, into: &mut Payload<'_>) -> Result<(), Refusal> {
         // SAFETY: the responder keeps the data within the request.
-        unsafe { execute::carry_out(self.receiver, self.entries, piece, data) }
+        unsafe {
+            if piece.opcode == Opcode::READ {
+                return execute::read(self.receiver, piece, into);
+            }
+            let data = Run { start: into.bytes.as_mut_ptr(), length: into.bytes.len() };
+            execute::carry_out(self.receiver, self.entries, piece, data)
+        }
     }
 
     fn refuse(&mut self, refusal: Refusal, opcode: Option<Opcode>) -> bool {

@@ -115,7 +115,8 @@ impl Target for Responding {
         Ok(())
     }
 
-    fn fetch(&mut self, piece: &Piece, into: &mut [u8]) -> Result<(), Refusal> {
+    fn fetch(&mut self, piece: &Piece, into: &mut Payload<'_>) -> Result<(), Refusal> {
+        let into = &mut *into.bytes;
         let place = self.place(piece, into.len())?;
         if piece.opcode == Opcode::READ {
             into.copy_from_slice(place);
