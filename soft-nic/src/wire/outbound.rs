@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// The longest payload that [`Lone`] takes.
 const LONGEST_LONE: usize = 256;
 
-/// Enough to spread the cost of a call, and little enough to stay in the cache.
+/// Room for half of the largest window, which is what one acknowledgement lets go.
 const BATCH_BYTES: usize = 9 * DATAGRAM_BYTES;
 
 /// Packets of one length for one process: the kernel does not part them between sockets.
@@ -259,5 +259,86 @@ impl Sink for Lone<'_> {
     #[inline]
     fn count(&mut self, what: Count) {
         self.wire.add(what, 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limits::QP_INDEX_BITS;
+    use crate::nic::Running;
+    use crate::roce::{PORT, opcode::Code};
+    use crate::wire::port::Port;
+    use ferroce_driver::{GlobalRoute, QpNumber};
+    use std::net::{IpAddr, UdpSocket};
+    use std::time::Duration;
+
+    /// Routes from one port to plain sockets, which get each packet by itself.
+    fn routes<const N: usize>() -> [(Arc<Route>, UdpSocket); N] {
+        let address =
+            || IpAddr::from([127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)]);
+        let port = Arc::new(Port::open("test", address(), 0).unwrap());
+        [(); N].map(|()| {
+            let to = address();
+            let socket = UdpSocket::bind((to, PORT)).unwrap();
+            socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            (Route::new(port.clone(), &GlobalRoute::new(to.into(), 0), None), socket)
+        })
+    }
+
+    /// Its number is in its header, and in each of its `length` bytes.
+    fn put(mut outlet: Outlet<'_>, slot: u32, (number, length): (u8, usize)) {
+        let header = Header::new(Code::SEND_ONLY, QpNumber(slot << QP_INDEX_BITS), number.into());
+        let fill = |into: &mut Payload<'_>| {
+            into.bytes.fill(number);
+            Ok::<_, ()>(())
+        };
+        outlet.send(&header, length, fill).unwrap();
+    }
+
+    /// Checks that this packet comes next, and gives the IPv4 ID that it was sealed for.
+    fn expect((route, socket): &(Arc<Route>, UdpSocket), (number, length): (u8, usize)) -> u16 {
+        let mut room = [0; 2048];
+        let packet = socket.recv(&mut room).map(|bytes| &mut room[..bytes]).unwrap();
+        assert_eq!(packet[BTH_BYTES - 1..packet.len() - ICRC_BYTES], vec![number; length + 1]);
+        Icrc::default().check(&route.envelope, 0, packet).unwrap()
+    }
+
+    #[test]
+    fn packets_of_any_lengths_and_for_anyone_leave_in_order() {
+        let (nic, routes, mut batch) = (Running::get().unwrap(), routes::<2>(), Batch::default());
+        for seed in 0..200 {
+            println!("seed {seed}");
+            let (mut random, mut to) = (fastrand::Rng::with_seed(seed), 0);
+            let packets = Vec::from_iter((0..random.u8(..60)).map(|number| {
+                to ^= usize::from(random.u8(..40) == 0);
+                (to, u32::from(random.u8(..8) == 0), (number, [0, 8, 8, 256][random.usize(..4)]))
+            }));
+            for &(to, slot, packet) in &packets {
+                put(batch.to(&nic.wire, &routes[to].0), slot, packet);
+            }
+            batch.flush(&nic.wire);
+            let mut last = None;
+            for (to, slot, packet) in packets {
+                // Only a packet for the same process can share the datagram of the one before.
+                let id = expect(&routes[to], packet);
+                assert!(id == 0 || last == Some((to, slot, id - 1)));
+                last = Some((to, slot, id));
+            }
+        }
+    }
+
+    #[test]
+    fn a_datagram_that_the_kernel_refuses_keeps_no_other_back() {
+        let (nic, [peer], mut batch) = (Running::get().unwrap(), routes(), Batch::default());
+        let not_sent = || nic.wire.counts()[Count::NotSent as usize].1;
+        let (before, too_many) = (not_sent(), 2000);
+        peer.0.port.segments.store(too_many, Relaxed);
+        put(batch.to(&nic.wire, &peer.0), 0, (1, 0));
+        (0..too_many).for_each(|_| put(batch.to(&nic.wire, &peer.0), 0, (2, 4)));
+        (3..5).for_each(|number| put(batch.to(&nic.wire, &peer.0), 0, (number, 8)));
+        batch.flush(&nic.wire);
+        assert_eq!([(1, 0), (3, 8), (4, 8)].map(|packet| expect(&peer, packet)), [0, 0, 1]);
+        assert!(not_sent() >= before + too_many as u64);
     }
 }

@@ -22,7 +22,7 @@ pub(crate) struct Port {
     pub(super) group: Mutex<Group>,
     pub(super) bypass: OnceLock<Bypass>,
     buffer_bytes: usize,
-    /// The most packets in one call. It is 1 if the interface cannot cut them apart.
+    /// The most packets in one datagram. It is 1 if the interface cannot cut them apart.
     pub(super) segments: AtomicUsize,
 }
 
