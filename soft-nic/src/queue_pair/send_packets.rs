@@ -16,6 +16,7 @@ use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Run, Spans};
 use crate::wire::inbound::Packet;
+use crate::wire::lending::{LEAST_RUN_BYTES, Lender};
 use crate::wire::outbound::{Batch, Lone};
 use crate::wire::port::Route;
 use ferroce_driver::{Opcode, QpAttributes, QpState, SendRequest, Transport};
@@ -26,6 +27,7 @@ use std::time::{Duration, Instant};
 pub(super) struct Packets {
     pub(super) requester: Requester,
     route: Arc<Route>,
+    lender: Lender,
     /// For lone packets.
     icrc: Icrc,
 }
@@ -136,6 +138,7 @@ fn look_ahead(spans: &Spans, offset: u32, bytes: usize, for_write: bool) {
 struct Lazy<'a> {
     qp: &'a Qp,
     route: &'a Arc<Route>,
+    lender: &'a mut Lender,
     batch: Option<Box<Batch>>,
 }
 
@@ -147,8 +150,18 @@ impl Sink for Lazy<'_> {
         length: usize,
         fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
+        if self.lender.takes(&self.qp.nic.wire, self.route, header, length) {
+            return self.lender.put(self.route, header, fill);
+        }
         let batch = self.batch.get_or_insert_with(|| self.qp.nic.wire.lend_batch());
         batch.to(&self.qp.nic.wire, self.route).send(header, length, fill)
+    }
+
+    #[inline]
+    fn expect_run(&mut self, psn: u32, count: usize, mtu: usize) {
+        if count * mtu >= LEAST_RUN_BYTES && self.lender.begin(self.route, psn, mtu) {
+            self.batch.iter_mut().for_each(|batch| batch.flush(&self.qp.nic.wire));
+        }
     }
 
     fn count(&mut self, what: Count) {
@@ -163,6 +176,7 @@ impl Drop for Lazy<'_> {
         if let Some(batch) = self.batch.take() {
             self.qp.nic.wire.return_batch(batch);
         }
+        self.lender.end_turn(&self.qp.nic.wire, self.route);
     }
 }
 
@@ -183,7 +197,12 @@ impl SendQueue {
         requester.configure(attributes);
         requester.restart(attributes.sq_psn.unwrap_or_default());
         self.patience.refill();
-        self.packets = Some(Box::new(Packets { requester, route, icrc: Icrc::default() }));
+        self.packets = Some(Box::new(Packets {
+            requester,
+            route,
+            lender: Lender::default(),
+            icrc: Icrc::default(),
+        }));
     }
 
     /// Lets a lone small send or write leave first, so that its bookkeeping is done while it travels.
@@ -243,8 +262,8 @@ impl SendQueue {
         packets: &mut Packets,
         by: Driver,
     ) -> Option<Duration> {
-        let (Packets { requester, route, .. }, now) = (packets, Instant::now());
-        let mut sink = Lazy { qp, route, batch: None };
+        let (Packets { requester, route, lender, .. }, now) = (packets, Instant::now());
+        let mut sink = Lazy { qp, route, lender, batch: None };
         requester.set_polled(is_polled(qp, by));
         loop {
             let state = qp.state();
@@ -292,7 +311,7 @@ impl SendQueue {
         packets: &mut Packets,
         packet: &Packet<'_>,
     ) -> Result<(), Count> {
-        let Packets { requester, route, .. } = packets;
+        let Packets { requester, route, lender, .. } = packets;
         route.check_source(packet)?;
         if !matches!(qp.state(), QpState::ReadyToSend | QpState::SendQueueDrained) {
             return Err(Count::NotReady);
@@ -301,7 +320,7 @@ impl SendQueue {
             qp.record.sends.rnr_waits.add(1);
         }
         let (mut sink, response) =
-            (Lazy { qp, route, batch: None }, (&packet.header, packet.payload));
+            (Lazy { qp, route, lender, batch: None }, (&packet.header, packet.payload));
         if let Err(fault) =
             requester.handle(Instant::now(), response, &mut Waiting::new(self, qp), &mut sink)
         {

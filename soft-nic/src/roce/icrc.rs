@@ -111,7 +111,15 @@ impl Icrc {
         hasher.finalize()
     }
 
-    /// The same for a base header, whose bytes it leaves to be summed with the payload. A table
+    /// Carries such a sum on over `bytes`.
+    #[inline]
+    pub(crate) fn extend(sum: u32, bytes: &[u8]) -> u32 {
+        let mut hasher = Hasher::new_with_initial(sum);
+        hasher.update(bytes);
+        hasher.finalize()
+    }
+
+    /// As `sum` for a base header, whose bytes it leaves to be summed with the payload. A table
     /// would be slower, as the payloads drive it out of the cache.
     #[inline(always)]
     pub(crate) fn lead(

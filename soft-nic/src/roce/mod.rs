@@ -38,6 +38,8 @@ use tally::Count;
 
 /// The UDP port that every packet goes to.
 pub(crate) const PORT: u16 = 4791;
+/// The most packets that a requester has unanswered.
+pub(crate) const LARGEST_WINDOW: u32 = 256;
 
 /// The place of a packet's payload.
 pub(crate) struct Payload<'a> {
@@ -66,6 +68,10 @@ pub(crate) trait Sink {
     ) -> Result<(), E>;
 
     fn count(&mut self, what: Count);
+
+    /// Hears that `count` packets of `mtu` bytes follow, from `psn` on. None has been sent before.
+    #[inline]
+    fn expect_run(&mut self, _psn: u32, _count: usize, _mtu: usize) {}
 
     #[inline]
     fn send_bare(&mut self, header: &Header) {

@@ -3,6 +3,7 @@
 //! Ethernet loses packets, and so does a socket whose reader is slow. So there is a window, as in
 //! TCP. After a loss everything behind it is sent again, so a window is also what a loss costs.
 
+use super::LARGEST_WINDOW;
 use std::time::{Duration, Instant};
 
 /// With fewer packets than this a sender mostly waits, so scattered losses do not take it below.
@@ -25,7 +26,7 @@ pub(super) struct Window {
 
 impl Window {
     pub(super) fn new(most: u32) -> Self {
-        let most = most.max(LEAST_WINDOW);
+        let most = most.clamp(LEAST_WINDOW, LARGEST_WINDOW);
         Self { packets: most.min(2 * USEFUL_WINDOW), most, threshold: most, credit: 0, run: 0 }
     }
 

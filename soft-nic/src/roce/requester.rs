@@ -277,6 +277,7 @@ impl Requester {
         let unasked_end = self.asked.max(self.answered) + self.limit().div_ceil(2);
         let stop = end.min(unasked_end).min(self.answered + self.limit()) - 1;
         let code = Code::of_request(Transport::Rc, work.opcode, false, false);
+        sink.expect_run(self.next as u32, stop.saturating_sub(self.next) as usize, 1 << bits);
         while self.next < stop {
             let header = Header::new(code, self.settings.dest_qp, self.next as u32);
             let offset = ((self.next - first) << bits) as u32;

@@ -1,7 +1,7 @@
 //! One loop for each width of vector that x86 can multiply without carries.
 
 use super::BLOCK;
-use crate::cache::prefetch;
+use crate::cache::{prefetch, prefetch_for_write};
 use crate::roce::icrc::{Lead, POLYNOMIAL, power_of_x};
 use std::arch::x86_64::*;
 
@@ -29,6 +29,7 @@ macro_rules! copy_and_fold {
             // The next packet is most likely what follows.
             if offset.is_multiple_of(64) {
                 prefetch($from.wrapping_add(length + offset));
+                prefetch_for_write(to.wrapping_add(2048 + offset));
             }
             // SAFETY: the offsets below stay within the length.
             unsafe {

@@ -5,6 +5,7 @@
 //! | `port`, `group`, `steering` | The UDP port, and sharing it between processes |
 //! | `bypass`, `frame` | AF_XDP rings in its place, and the headers that they need |
 //! | `outbound`, `inbound` | Sends packets in batches; takes each that comes to its owner |
+//! | `lending` | Sends long runs of them with no copy |
 //! | `endpoint` | What a queue pair does with one |
 //! | `manager`, `scout` | The connection manager's exchanges, and peers that are gone |
 //! | `tap`, `capture` | Faults, and the pcap file |
@@ -18,6 +19,7 @@ pub(crate) mod endpoint;
 mod frame;
 mod group;
 pub(crate) mod inbound;
+pub(crate) mod lending;
 pub(crate) mod manager;
 pub(crate) mod outbound;
 pub(crate) mod port;

@@ -99,7 +99,7 @@ impl Port {
     /// The packets that fit a socket like this one, which is all that is known of the peer's.
     pub(crate) fn window(&self, mtu: Mtu) -> u32 {
         // A lone packet is charged the power of two above it, and the kernel's own records.
-        (self.buffer_bytes / (2 * mtu.bytes() as usize + 512)).min(256) as u32
+        (self.buffer_bytes / (2 * mtu.bytes() as usize + 512)) as u32
     }
 }
 

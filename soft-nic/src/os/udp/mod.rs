@@ -3,6 +3,7 @@
 //! A socket that is bound to one address, is not connected and forbids fragments numbers the IPv4
 //! packets of each datagram from 0. The ICRC depends on that.
 
+mod lend;
 mod receive;
 mod send;
 
@@ -18,6 +19,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, RwLock};
 use std::{io, ptr};
 
 /// The most that a datagram holds, also one of many segments.
@@ -47,6 +49,9 @@ pub(crate) struct UdpSocket {
     is_ipv4: bool,
     /// The number of its interface.
     scope: u32,
+    pipe: Mutex<Option<lend::Pipe>>,
+    /// Every send holds it. One that takes two calls holds it alone, or the others would join it.
+    cork: RwLock<()>,
     reports_marks: AtomicBool,
     /// Its first datagram has been read by `glance`, and is still there.
     has_leftover: AtomicBool,
@@ -65,6 +70,8 @@ impl UdpSocket {
             socket,
             is_ipv4,
             scope,
+            pipe: Mutex::default(),
+            cork: RwLock::default(),
             reports_marks: false.into(),
             has_leftover: false.into(),
         };

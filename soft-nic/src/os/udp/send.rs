@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use libc::{SOL_UDP, c_int};
 use nix::errno::Errno;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
-use std::{io, mem};
+use std::{io, mem, ptr};
 
 pub(crate) const DATAGRAMS_PER_CALL: usize = 16;
 
@@ -23,6 +23,7 @@ impl UdpSocket {
         if length > segment || marks != Marks::default() {
             return self.send_many(to, marks, [(bytes, segment)].into_iter()).map(drop);
         }
+        let _shared = self.cork.read();
         // SAFETY: both buffers have those lengths.
         let sent = unsafe {
             libc::syscall(libc::SYS_sendto, self.fd(), start, length, 0, to.as_ptr(), to.len())
@@ -46,20 +47,30 @@ impl UdpSocket {
             })
             .collect();
         let mut headers = ArrayVec::<_, DATAGRAMS_PER_CALL>::new();
-        for (data, (control, control_bytes)) in &mut parts {
-            // SAFETY: it is plain numbers and pointers.
-            let mut header: libc::msghdr = unsafe { mem::zeroed() };
-            (header.msg_name, header.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
-            (header.msg_iov, header.msg_iovlen) = (data, 1);
-            header.msg_control = control.as_mut_ptr().cast();
-            header.msg_controllen = *control_bytes as _;
-            headers.push(libc::mmsghdr { msg_hdr: header, msg_len: 0 });
+        for (data, control) in &mut parts {
+            headers.push(libc::mmsghdr { msg_hdr: header(to, data, control), msg_len: 0 });
         }
-        let count = headers.len();
+        let (count, _shared) = (headers.len(), self.cork.read());
         // SAFETY: each header points to buffers of the lengths that it gives.
         let sent =
             unsafe { libc::syscall(libc::SYS_sendmmsg, self.fd(), headers.as_mut_ptr(), count, 0) };
         Ok(Errno::result(sent)? as usize)
+    }
+
+    /// Says where the next `length` bytes go, and how they are cut.
+    pub(super) fn begin_datagram(
+        &self,
+        to: &SockaddrStorage,
+        marks: Marks,
+        length: usize,
+        segment: usize,
+    ) -> io::Result<()> {
+        let mut nothing = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+        let mut control = self.control(marks, length, segment);
+        let header = header(to, &mut nothing, &mut control);
+        // SAFETY: the header points to buffers of the lengths that it gives.
+        let sent = unsafe { libc::syscall(libc::SYS_sendmsg, self.fd(), &header, libc::MSG_MORE) };
+        Ok(Errno::result(sent).map(drop)?)
     }
 
     /// The control messages for a datagram of `length` bytes, and how long they are.
@@ -84,4 +95,19 @@ impl UdpSocket {
         }
         (control, used)
     }
+}
+
+#[inline]
+fn header(
+    to: &SockaddrStorage,
+    data: &mut libc::iovec,
+    (control, control_bytes): &mut (Control, usize),
+) -> libc::msghdr {
+    // SAFETY: it is plain numbers and pointers.
+    let mut header: libc::msghdr = unsafe { mem::zeroed() };
+    (header.msg_name, header.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
+    (header.msg_iov, header.msg_iovlen) = (data, 1);
+    (header.msg_control, header.msg_controllen) =
+        (control.as_mut_ptr().cast(), *control_bytes as _);
+    header
 }
