@@ -26,10 +26,10 @@ macro_rules! copy_and_fold {
         const { assert!(BLOCK.is_multiple_of(4 * BYTES)) };
         let (to, length) = ($into.as_mut_ptr(), $into.len());
         let take = |offset: usize| {
-            // The next packet is most likely what follows.
+            // The next packet most likely comes from what follows, and goes to what follows.
             if offset.is_multiple_of(64) {
                 prefetch($from.wrapping_add(length + offset));
-                prefetch_for_write(to.wrapping_add(2048 + offset));
+                prefetch_for_write(to.wrapping_add(length + offset));
             }
             // SAFETY: the offsets below stay within the length.
             unsafe {

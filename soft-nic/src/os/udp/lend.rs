@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::IntoRawFd;
 
 /// It holds a few datagrams. More would be a little quicker, but a user's pipes share one budget.
-const PIPE_BYTES: i32 = 256 << 10;
+const PIPE_BYTES: i32 = 512 << 10;
 const AT_ONCE: SpliceFFlags = SpliceFFlags::SPLICE_F_NONBLOCK;
 
 pub(super) struct Pipe {
