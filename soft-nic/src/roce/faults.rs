@@ -58,6 +58,14 @@ impl<T: Clone> Injector<T> {
         }
     }
 
+    /// The time to give it. Reading `clock` costs more than a packet's fate, which may not need it.
+    #[inline]
+    pub(crate) fn time(&self, clock: fn() -> Instant) -> Instant {
+        let Faults { duplicate, reorder, delay, ref partition, .. } = self.faults;
+        let is_timeless = duplicate + reorder == 0.0 && delay.is_zero() && partition.is_empty();
+        if is_timeless { self.start } else { clock() }
+    }
+
     pub(crate) fn is_partitioned(&self, now: Instant) -> bool {
         self.is_cut || self.faults.partition.contains(&now.saturating_duration_since(self.start))
     }

@@ -63,12 +63,15 @@ impl Tap {
     /// Says whether `packet` leaves now.
     pub(super) fn lets_out(&self, wire: &Wire, route: &Arc<Route>, packet: &mut [u8]) -> bool {
         packet[VARIANT_BYTE] |= if self.marks_packets { HAS_MET_FAULTS } else { 0 };
-        self.outgoing.lock().unwrap().admit(Instant::now(), route, packet, |what| wire.add(what, 1))
+        let mut injector = self.outgoing.lock().unwrap();
+        let now = injector.time(Instant::now);
+        injector.admit(now, route, packet, |what| wire.add(what, 1))
     }
 
     /// Says whether `packet`, which has a base header, comes in now.
     pub(super) fn lets_in(&self, wire: &Wire, to: &Inbound, packet: &mut [u8]) -> bool {
-        let (mut injector, now) = (self.incoming.lock().unwrap(), Instant::now());
+        let mut injector = self.incoming.lock().unwrap();
+        let now = injector.time(Instant::now);
         if packet[VARIANT_BYTE] & HAS_MET_FAULTS != 0 && !injector.is_partitioned(now) {
             return true;
         }
