@@ -6,8 +6,11 @@
 use super::LARGEST_WINDOW;
 use std::time::{Duration, Instant};
 
+/// A datagram takes so many of the largest packets, and costs nearly as much with fewer.
+const STEP: u32 = 15;
 /// With fewer packets than this a sender mostly waits, so scattered losses do not take it below.
-const USEFUL_WINDOW: u32 = 32;
+const USEFUL_WINDOW: u32 = 3 * STEP;
+const FIRST_WINDOW: u32 = 4 * STEP;
 const LEAST_WINDOW: u32 = 2;
 
 const FIRST_PROBE: Duration = Duration::from_millis(2);
@@ -20,19 +23,25 @@ pub(super) struct Window {
     threshold: u32,
     /// Answered packets toward that one.
     credit: u32,
-    /// Answered packets since the last loss.
+    /// Answered packets since the last loss, and a mean of those between the losses before.
     run: u32,
+    usual_run: u32,
 }
 
 impl Window {
     pub(super) fn new(most: u32) -> Self {
         let most = most.clamp(LEAST_WINDOW, LARGEST_WINDOW);
-        Self { packets: most.min(2 * USEFUL_WINDOW), most, threshold: most, credit: 0, run: 0 }
+        let packets = most.min(FIRST_WINDOW);
+        Self { packets, most, threshold: most, credit: 0, run: 0, usual_run: 0 }
     }
 
     #[inline]
     pub(super) fn packets(&self) -> u32 {
-        self.packets
+        if (STEP..self.most).contains(&self.packets) {
+            self.packets / STEP * STEP
+        } else {
+            self.packets
+        }
     }
 
     #[inline]
@@ -50,7 +59,9 @@ impl Window {
 
     /// The peer has found a gap.
     pub(super) fn lost(&mut self) {
-        let got_through = std::mem::take(&mut self.run).min(self.packets).min(USEFUL_WINDOW);
+        let run = std::mem::take(&mut self.run).min(4 * USEFUL_WINDOW);
+        self.usual_run = self.usual_run.midpoint(run);
+        let got_through = self.usual_run.max(run).min(self.packets).min(USEFUL_WINDOW);
         self.packets = (self.packets / 2).max(got_through).max(LEAST_WINDOW);
         self.threshold = self.packets.max(USEFUL_WINDOW).min(self.most);
     }
@@ -60,7 +71,7 @@ impl Window {
         if self.packets > LEAST_WINDOW {
             self.threshold = (self.packets / 2).max(USEFUL_WINDOW).min(self.most);
         }
-        (self.packets, self.run) = (LEAST_WINDOW, 0);
+        (self.packets, self.run, self.usual_run) = (LEAST_WINDOW, 0, 0);
     }
 }
 
