@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 const STEP: u32 = 15;
 /// With fewer packets than this a sender mostly waits, so scattered losses do not take it below.
 const USEFUL_WINDOW: u32 = 3 * STEP;
-const FIRST_WINDOW: u32 = 4 * STEP;
 const LEAST_WINDOW: u32 = 2;
 
 const FIRST_PROBE: Duration = Duration::from_millis(2);
@@ -31,7 +30,7 @@ pub(super) struct Window {
 impl Window {
     pub(super) fn new(most: u32) -> Self {
         let most = most.clamp(LEAST_WINDOW, LARGEST_WINDOW);
-        let packets = most.min(FIRST_WINDOW);
+        let packets = most.min(2 * USEFUL_WINDOW);
         Self { packets, most, threshold: most, credit: 0, run: 0, usual_run: 0 }
     }
 
