@@ -5,7 +5,15 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 /// Has `process_vm_readv` and `process_vm_writev` fail with `EPERM`, for good: in the calling
 /// thread, and in the threads and processes that it starts.
 pub fn forbid_process_vm() {
-    let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
+    forbid([libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
+}
+
+/// The same for the calls that move pages through a pipe.
+pub fn forbid_splicing() {
+    forbid([libc::SYS_vmsplice, libc::SYS_splice]);
+}
+
+fn forbid(calls: [i64; 2]) {
     let filter = SeccompFilter::new(
         calls.map(|call| (call, Vec::new())).into(),
         SeccompAction::Allow,
@@ -16,7 +24,7 @@ pub fn forbid_process_vm() {
     seccompiler::apply_filter(&program).expect("the kernel has seccomp");
 }
 
-/// Whether this process is under such a filter, or the system forbids the calls.
+/// Whether this process is under the first filter, or the system forbids those calls.
 pub fn is_in_force() -> bool {
     let (mut into, from) =
         ([0], [nix::sys::uio::RemoteIoVec { base: "a".as_ptr() as usize, len: 1 }]);

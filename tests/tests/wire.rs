@@ -8,7 +8,7 @@ use ferroce::{
     Transport,
 };
 use ferroce_tests::pair::success;
-use ferroce_tests::{PATIENCE, private_loopback};
+use ferroce_tests::{PATIENCE, private_loopback, sandbox};
 use std::net::{IpAddr, UdpSocket};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -85,6 +85,37 @@ fn a_connection_gets_through_every_fault_whichever_end_asks_for_them() {
             assert!(counters[name] > 0, "{counters:?}");
         }
     }
+}
+
+/// Long enough for a sender to try lending its pages, and to use each of them several times.
+fn stream_large_messages([mut a, mut b]: [Host; 2]) {
+    const BYTES: usize = (1 << 20) + 123;
+    let target = b.pd.expose(Access::REMOTE).allocate(BYTES).unwrap();
+    for _ in 0..12 {
+        let [written, sent] = [(); 2].map(|()| {
+            let mut bytes = a.pd.buffer(BYTES).unwrap();
+            fastrand::fill(&mut bytes);
+            bytes.freeze()
+        });
+        b.qp.receive(0, b.pd.buffer(BYTES).unwrap()).unwrap();
+        a.qp.post(Request::write(written.clone(), target.remote())).unwrap();
+        a.qp.post(Request::send(sent.clone())).unwrap();
+        a.qp.post(Request::read(a.pd.buffer(BYTES).unwrap(), target.remote())).unwrap();
+        let [_, _, read] = [(); 3].map(|()| success(&mut a.cq));
+        assert!(read.data() == &written[..] && success(&mut b.cq).data() == &sent[..]);
+    }
+}
+
+#[test]
+fn a_stream_of_large_messages_arrives_whole_even_if_splicing_is_forbidden() {
+    let hosts = || connected([(); 2].map(|()| soft().link(Link::Udp)), |qp| qp.timeout(20));
+    stream_large_messages(hosts());
+    let hosts = hosts();
+    let confined = thread::spawn(|| {
+        sandbox::forbid_splicing();
+        stream_large_messages(hosts);
+    });
+    confined.join().unwrap();
 }
 
 /// Which of 200 datagrams arrive. The last is repeated until it does.

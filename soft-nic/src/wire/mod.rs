@@ -26,6 +26,8 @@ pub(crate) mod port;
 mod scout;
 mod steering;
 pub(crate) mod tap;
+#[cfg(test)]
+mod tests;
 pub(crate) mod watch;
 
 use crate::completion::Driver;

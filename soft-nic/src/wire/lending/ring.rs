@@ -29,7 +29,7 @@ static RINGS: AtomicUsize = AtomicUsize::new(0);
 pub(super) struct Ring {
     pages: MmapMut,
     mtu: usize,
-    icrc: Box<Icrc>,
+    icrc: Icrc,
 }
 
 impl Ring {
@@ -40,7 +40,7 @@ impl Ring {
         let pages =
             MmapMut::map_anon(BYTES).inspect_err(|_| _ = RINGS.fetch_sub(1, Relaxed)).ok()?;
         _ = pages.advise(Advice::HugePage);
-        Some(Self { pages, mtu, icrc: Box::default() })
+        Some(Self { pages, mtu, icrc: Icrc::default() })
     }
 
     #[inline(always)]
