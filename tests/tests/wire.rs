@@ -104,6 +104,7 @@ fn stream_large_messages([mut a, mut b]: [Host; 2]) {
         let [_, _, read] = [(); 3].map(|()| success(&mut a.cq));
         assert!(read.data() == &written[..] && success(&mut b.cq).data() == &sent[..]);
     }
+    assert_eq!(a.pd.device().counters()["packets_not_sent"], 0);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 /// A datagram takes so many of the largest packets, and costs nearly as much with fewer.
 const STEP: u32 = 15;
 /// With fewer packets than this a sender mostly waits, so scattered losses do not take it below.
-const USEFUL_WINDOW: u32 = 3 * STEP;
+const USEFUL_WINDOW: u32 = 2 * STEP;
 const LEAST_WINDOW: u32 = 2;
 
 const FIRST_PROBE: Duration = Duration::from_millis(2);

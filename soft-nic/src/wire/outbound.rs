@@ -104,7 +104,7 @@ impl Batch {
 }
 
 #[inline]
-fn send(wire: &Wire, route: &Route, bytes: &[u8], segment: usize, packets: usize) {
+pub(super) fn send(wire: &Wire, route: &Route, bytes: &[u8], segment: usize, packets: usize) {
     if packets == 0 {
         return;
     }

@@ -9,11 +9,15 @@ use crate::roce::icrc::Icrc;
 use crate::roce::packet::{BTH_BYTES, Header, ICRC_BYTES};
 use crate::roce::{PORT, Payload, Sink, opcode::Code, tally::Count};
 use ferroce_driver::{GlobalRoute, QpNumber};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use std::ffi::c_int;
+use std::io::{self, ErrorKind::Interrupted};
 use std::net::{IpAddr, UdpSocket};
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 use std::time::Duration;
+use std::{iter, thread};
 
 /// Routes from one port to plain sockets, which get each packet by itself.
 fn routes<const N: usize>() -> [(Arc<Route>, UdpSocket); N] {
@@ -43,7 +47,10 @@ fn put(mut outlet: Outlet<'_>, slot: u32, (number, length): (u8, usize)) {
 /// Checks that this packet comes next, and gives the IPv4 ID that it was sealed for.
 fn expect((route, socket): &(Arc<Route>, UdpSocket), (number, length): (u8, usize)) -> u16 {
     let mut room = [0; 8192];
-    let packet = socket.recv(&mut room).map(|bytes| &mut room[..bytes]).unwrap();
+    let is_over =
+        |got: &io::Result<_>| !got.as_ref().is_err_and(|error| error.kind() == Interrupted);
+    let bytes = iter::repeat_with(|| socket.recv(&mut room)).find(is_over).unwrap().unwrap();
+    let packet = &mut room[..bytes];
     assert_eq!(packet[BTH_BYTES - 1..packet.len() - ICRC_BYTES], vec![number; length + 1]);
     Icrc::default().check(&route.envelope, 0, packet).unwrap()
 }
@@ -170,4 +177,25 @@ fn another_threads_packets_stay_out_of_a_lent_datagram() {
             (0..count).for_each(|id| assert_eq!(expect(&small, (9, 8)), id));
         }
     });
+}
+
+#[test]
+fn signals_cut_no_lent_packet_short() {
+    extern "C" fn ignore(_: c_int) {}
+    let handler = SigAction::new(SigHandler::Handler(ignore), SaFlags::empty(), SigSet::empty());
+    // SAFETY: the handler does nothing.
+    unsafe { sigaction(Signal::SIGURG, &handler) }.unwrap();
+    let lending = thread::spawn(|| {
+        let [peer] = routes();
+        for first in 0..300 {
+            assert!(lend(&mut lender(&peer, 1024), &peer.0, first..first + 62, 1024));
+            (0..62).for_each(|id| assert_eq!(expect(&peer, ((first + id) as u8, 1024)), id as u16));
+        }
+    });
+    while !lending.is_finished() {
+        // SAFETY: the thread has not been joined.
+        unsafe { libc::pthread_kill(lending.as_pthread_t(), libc::SIGURG) };
+        thread::sleep(Duration::from_micros(20));
+    }
+    lending.join().unwrap();
 }

@@ -7,12 +7,13 @@ mod ring;
 mod trial;
 
 use super::port::Route;
-use super::{Wire, tap};
+use super::{Wire, outbound, tap};
 use crate::os::{DATAGRAM_BYTES, SEGMENTS};
 use crate::roce::Payload;
 use crate::roce::packet::Header;
 use crate::roce::tally::Count;
 use ring::Ring;
+use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 use trial::Trial;
@@ -87,21 +88,22 @@ impl Lender {
         Ok(())
     }
 
-    /// Sends the packets that wait.
+    /// Sends the packets that wait. What cannot be lent is copied.
     #[inline(never)]
     pub(crate) fn end_run(&mut self, wire: &Wire, route: &Route) {
         let (Some((first, count)), Some(ring)) = (self.run.take(), &self.ring) else { return };
-        let (segment, mut packets) = (ring.packet_bytes(), ring.packets(first, count));
-        let sizes = (segment, packets_per_datagram(ring));
-        match route.port.udp.lend(&route.name, route.marks, &mut packets, sizes) {
-            Ok(()) => wire.add(Count::Sent, count as usize),
-            Err((sent, error)) => {
-                // The requester makes up for them, as for any that are lost.
-                tracing::debug!(%error, "cannot lend pages to the kernel");
-                wire.add(Count::Sent, sent);
-                wire.add(Count::NotSent, count as usize - sent);
-                (self.has_failed, self.ring) = (true, None);
-            }
+        let sizes @ (segment, most) = (ring.packet_bytes(), packets_per_datagram(ring));
+        let lent =
+            route.port.udp.lend(&route.name, route.marks, &mut ring.packets(first, count), sizes);
+        let Err((sent, error)) = lent else { return wire.add(Count::Sent, count as usize) };
+        tracing::debug!(%error, "cannot lend pages to the kernel");
+        wire.add(Count::Sent, sent);
+        let [front, back] = ring.packets(first, count);
+        for datagram in [&*front, &*back].concat()[sent * segment..].chunks(most * segment) {
+            outbound::send(wire, route, datagram, segment, datagram.len() / segment);
+        }
+        if error.kind() != ErrorKind::WouldBlock {
+            (self.has_failed, self.ring) = (true, None);
         }
     }
 

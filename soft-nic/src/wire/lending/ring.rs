@@ -79,7 +79,7 @@ impl Ring {
         });
         Icrc::seal_with(sum, packet);
         packet[..8].copy_from_slice(front[..2].as_flattened());
-        // Pairs with the kernel's copy, which reads a packet from its start.
+        // Pairs with a late copy of the kernel's. If that reads out of order, the ICRC must tell.
         fence(Release);
         packet[8..BTH_BYTES].copy_from_slice(&front[2]);
         Ok(())
