@@ -163,7 +163,8 @@ fn a_target_with_no_descriptors_fails_requests_and_recovers(run: &Run) {
     with_free_descriptors(if run.is_a { 50 } else { free }, try_it);
     let mut end = run.connected();
     run.a(|| _ = end.finish(end.work(Opcode::READ, 0..0)));
-    assert_eq!(Inventory::take().memory_files(), 2, "its own, and its peer's");
+    // Its own, and its peer's. If both have dialed, the agent holds the second hello's for a moment.
+    Inventory::await_until(|now| now.memory_files() == 2);
     run.swap(());
 }
 
