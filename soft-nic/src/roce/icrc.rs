@@ -104,11 +104,10 @@ impl Icrc {
         length: usize,
         front: &mut [u8],
     ) -> u32 {
-        let mut hasher = Hasher::new_with_initial(self.sum_below(envelope, id, length));
         let variant = std::mem::replace(&mut front[VARIANT_BYTE], 0xff);
-        hasher.update(front);
+        let sum = Self::extend(self.sum_below(envelope, id, length), front);
         front[VARIANT_BYTE] = variant;
-        hasher.finalize()
+        sum
     }
 
     /// Carries such a sum on over `bytes`.

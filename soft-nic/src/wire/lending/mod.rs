@@ -8,7 +8,7 @@ mod trial;
 
 use super::port::Route;
 use super::{Wire, outbound, tap};
-use crate::os::{DATAGRAM_BYTES, SEGMENTS};
+use crate::os::SEGMENTS;
 use crate::roce::Payload;
 use crate::roce::packet::Header;
 use crate::roce::tally::Count;
@@ -31,11 +31,6 @@ pub(crate) struct Lender {
     turn: Option<(Instant, u32)>,
     /// The packets that wait in the ring: the first one's number, and how many they are.
     run: Option<(u32, u32)>,
-}
-
-/// The IPv4 ID of a packet is its place among so many.
-fn packets_per_datagram(ring: &Ring) -> usize {
-    (DATAGRAM_BYTES / ring.packet_bytes()).min(SEGMENTS)
 }
 
 impl Lender {
@@ -82,7 +77,7 @@ impl Lender {
         fill: impl FnOnce(&mut Payload<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let ((_, count), ring) = self.run.as_mut().zip(self.ring.as_mut()).expect("it takes it");
-        let id = *count % packets_per_datagram(ring) as u32;
+        let id = *count % ring.packets_per_datagram as u32;
         ring.put(&route.envelope, id as u16, header, fill)?;
         *count += 1;
         Ok(())
@@ -90,9 +85,9 @@ impl Lender {
 
     /// Sends the packets that wait. What cannot be lent is copied.
     #[inline(never)]
-    pub(crate) fn end_run(&mut self, wire: &Wire, route: &Route) {
+    fn end_run(&mut self, wire: &Wire, route: &Route) {
         let (Some((first, count)), Some(ring)) = (self.run.take(), &self.ring) else { return };
-        let sizes @ (segment, most) = (ring.packet_bytes(), packets_per_datagram(ring));
+        let sizes @ (segment, most) = (ring.packet_bytes(), ring.packets_per_datagram);
         let lent =
             route.port.udp.lend(&route.name, route.marks, &mut ring.packets(first, count), sizes);
         let Err((sent, error)) = lent else { return wire.add(Count::Sent, count as usize) };

@@ -8,6 +8,7 @@
 //! - All places are alike, so a payload is never taken for a header.
 //! - A packet's number is written last. Until then it passes for the one that has been answered.
 
+use crate::os::{DATAGRAM_BYTES, SEGMENTS};
 use crate::roce::icrc::{Envelope, Icrc};
 use crate::roce::packet::{BTH_BYTES, Header, ICRC_BYTES};
 use crate::roce::{LARGEST_WINDOW, Payload};
@@ -29,6 +30,8 @@ static RINGS: AtomicUsize = AtomicUsize::new(0);
 pub(super) struct Ring {
     pages: MmapMut,
     mtu: usize,
+    /// The IPv4 ID of a packet is its place among so many.
+    pub(super) packets_per_datagram: usize,
     icrc: Icrc,
 }
 
@@ -40,7 +43,8 @@ impl Ring {
         let pages =
             MmapMut::map_anon(BYTES).inspect_err(|_| _ = RINGS.fetch_sub(1, Relaxed)).ok()?;
         _ = pages.advise(Advice::HugePage);
-        Some(Self { pages, mtu, icrc: Icrc::default() })
+        let packets_per_datagram = (DATAGRAM_BYTES / (BTH_BYTES + mtu + ICRC_BYTES)).min(SEGMENTS);
+        Some(Self { pages, mtu, packets_per_datagram, icrc: Icrc::default() })
     }
 
     #[inline(always)]
