@@ -2,6 +2,7 @@
 //! completion's `vendor_err`.
 
 use ferroce_driver::Status;
+use std::io;
 
 macro_rules! causes {
     ($($name:ident: $text:literal,)*) => {
@@ -36,7 +37,7 @@ causes! {
     OtherQueuePair: "the type 2 window was bound by another queue pair",
     OutOfRange: "the bytes reach outside the region or window",
     NoRight: "the region or window was not given the access that this needs",
-    Unmapped: "the memory was unmapped while it was registered",
+    Unmapped: "the memory was unmapped, protected or truncated while it was registered",
     QpForbids: "the responder's access attribute forbids this, or its max_dest_rd_atomic is 0",
     Unaligned: "an atomic's address must be a multiple of 8",
     AtomicLength: "an atomic's local buffer must be exactly 8 bytes",
@@ -47,7 +48,7 @@ causes! {
     WrongTransport: "UD can only send, and UC can neither read nor do atomics",
     UnknownOpcode: "there is no such opcode",
     NoProcess: "no process of this user in this network namespace has that QP number",
-    Incompatible: "the peer's process could not be attached, as when it runs another version of Ferroce, or a side is out of descriptors (ulimit -n)",
+    Incompatible: "the peer's process could not be attached, as when it runs another version of Ferroce",
     NoQueuePair: "the peer's queue pair is reset or destroyed",
     PeerNotReady: "the peer's queue pair is still in INIT, so it has not connected",
     PeerFailed: "the peer's queue pair is in the error state",
@@ -64,6 +65,36 @@ causes! {
     WrongLength: "a write's packets do not add up to its length",
     OpcodeOrder: "a packet does not follow from the one before it",
     TooManyFetches: "more reads and atomics are in flight than max_dest_rd_atomic allows",
+    NoDescriptors: "this process has no descriptor left for its peer; raise the limit on open files (ulimit -n)",
+    NoAddressSpace: "this process cannot map more shared memory; raise the limit on address space (ulimit -v)",
+    PeerHasNoDescriptors: "the peer's process has no descriptor left; raise its limit on open files (ulimit -n)",
+    PeerHasNoAddressSpace: "the peer's process cannot map more shared memory; raise its limit on address space (ulimit -v)",
+    AddressLost: "this host has lost the device's address; give it back, or open the device anew",
+}
+
+impl Cause {
+    /// The limit of this process's that a failed system call has met.
+    pub(crate) fn of_limit(error: &io::Error) -> Option<Self> {
+        match error.raw_os_error()? {
+            libc::EMFILE | libc::ENFILE => Some(Self::NoDescriptors),
+            libc::ENOMEM => Some(Self::NoAddressSpace),
+            _ => None,
+        }
+    }
+
+    /// The same limit, as the process at the other end is told of it.
+    pub(crate) fn for_peer(self) -> Self {
+        match self {
+            Self::NoDescriptors => Self::PeerHasNoDescriptors,
+            Self::NoAddressSpace => Self::PeerHasNoAddressSpace,
+            other => other,
+        }
+    }
+
+    /// Whether it is a limit of either process's.
+    pub(crate) fn is_limit(self) -> bool {
+        matches!(self.for_peer(), Self::PeerHasNoDescriptors | Self::PeerHasNoAddressSpace)
+    }
 }
 
 /// A status with its cause.

@@ -34,15 +34,20 @@ mod summed_copy;
 mod wire;
 mod wishes;
 
+/// The names of the soft NIC's threads.
+pub const THREAD_NAMES: [&str; 2] = [nic::AGENT, os::UNMAP_THREAD];
+
 pub use completion::EventQueue;
 pub use limits::{NAME, describe};
+pub use nic::limit_to_raise;
 pub use objects::{
     AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, PortHold,
     ProtectionDomain, QueuePair, Region, SharedReceiveQueue, Window,
 };
 pub use opening::{Settings, check_reach, describe_with, is_here};
 pub use os::xdp::Rings;
-pub use os::{Generation, PerProcess, expect_unmapping};
+pub use os::{Generation, Next, PerProcess, spawn, without_fork};
+pub use os::{before_unmapping, expect_unmapping, is_registered, unmapping_by};
 pub use roce::faults::Faults;
 #[cfg(fuzzing)]
 pub use roce::fuzz;

@@ -1,8 +1,9 @@
 //! What one opening of the device has asked for.
 
+use crate::fault::Cause;
 use crate::limits::describe;
-use crate::nic::Nic;
-use crate::os::Interface;
+use crate::nic::{Nic, out_of_resources};
+use crate::os::{Interface, Routing};
 use crate::roce::faults::Faults;
 use crate::roce::packet::MOST_OVERHEAD;
 use crate::wire::bypass;
@@ -80,9 +81,16 @@ pub fn describe_with(settings: &Settings) -> Result<DeviceInfo> {
     Ok(info)
 }
 
-/// Whether `address` is this host's own.
-pub fn is_here(address: IpAddr) -> bool {
-    address.is_loopback() || (!address.is_multicast() && Interface::with(address).is_some())
+/// Whether `address` is this host's own. It fails only at a limit of the process's.
+pub fn is_here(operation: &'static str, address: IpAddr) -> Result<bool> {
+    if address.is_loopback() || address.is_multicast() || address.is_unspecified() {
+        return Ok(address.is_loopback());
+    }
+    match Routing::open() {
+        Ok(mut routing) => Ok(routing.is_local(address)),
+        Err(error) if Cause::of_limit(&error).is_none() => Ok(false),
+        Err(error) => Err(out_of_resources(operation, "looking up a route", error)),
+    }
 }
 
 impl Opening {
@@ -158,7 +166,7 @@ impl Opening {
 
 /// The soft NIC stays on loopback unless it is given an address.
 pub fn check_reach(operation: &'static str, from: IpAddr, to: IpAddr) -> Result<()> {
-    if !from.is_loopback() || to.is_multicast() || is_here(to) {
+    if !from.is_loopback() || to.is_multicast() || is_here(operation, to)? {
         return Ok(());
     }
     let cause =

@@ -20,11 +20,9 @@ pub(crate) struct Piece {
     /// The immediate in network byte order, or the key to invalidate.
     pub(crate) extra: u32,
     pub(crate) solicited: bool,
-    /// The kernel found part of the memory unmapped, so look before touching it.
-    pub(crate) suspect: bool,
 }
 
-/// Why a piece was not carried out. No memory was changed by it.
+/// Why a piece was not carried out. Only a copy that met an unmapped page has changed any memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
     NoReceive,

@@ -1,57 +1,120 @@
 //! Checked runs of this process's memory, and the copies into and out of them.
+//!
+//! Every access to the program's own memory goes through [`guarded`], and fails if the program has
+//! unmapped, protected or truncated the bytes. Such a failure may leave a part copied.
 
 use crate::fault::Fault;
 use crate::limits::SGES;
+use crate::os::copy::{self, Atomic, Storer, Unconditional};
+use crate::os::{self, Access, RegionId};
 use crate::roce::Payload;
-use crate::{os, summed_copy};
+use crate::summed_copy;
 use arrayvec::ArrayVec;
-use std::ptr;
-use std::sync::atomic::Ordering::Release;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-/// The local side of one message. Making one is safe; using it needs the memory to be there.
+/// One run of bytes. It stays in registers, where [`Spans`] needs memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    pub(crate) start: *mut u8,
+    pub(crate) length: usize,
+    /// The region, if the bytes are the program's own memory.
+    pub(crate) region: Option<RegionId>,
+}
+
+impl Run {
+    /// Bytes that cannot go away: the library's own, or a request's inline data.
+    #[inline(always)]
+    pub(crate) fn stable(start: *const u8, length: usize) -> Self {
+        Self { start: start.cast_mut(), length, region: None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slice(self, offset: usize, length: usize) -> Self {
+        Self { start: self.start.wrapping_add(offset), length, ..self }
+    }
+
+    /// # Safety
+    /// The run must be registered, if it has a region.
+    #[inline(always)]
+    unsafe fn is_intact(self, access: &Access) -> bool {
+        // SAFETY: passed on from the caller.
+        self.region.is_none_or(|id| unsafe { access.is_intact(id, self.start, self.length) })
+    }
+
+    /// Carries out an atomic on its 8 bytes, and returns their old value.
+    ///
+    /// # Safety
+    /// The run must be aligned, and checked for writing.
+    #[inline(always)]
+    pub(crate) unsafe fn atomic(self, operation: Atomic, by: impl Storer) -> Result<u64, Fault> {
+        // SAFETY: passed on from the caller.
+        unsafe { guarded([self; 2], move || by.atomic(self.start.cast(), operation)) }
+    }
+}
+
+/// Runs `work`, which touches only `runs`. Both have the same length.
+///
+/// # Safety
+/// The runs must be registered, and `work` must take no lock and own nothing.
+#[inline(always)]
+unsafe fn guarded<T: Copy>(
+    runs: [Run; 2],
+    work: impl FnOnce() -> Option<T> + Copy,
+) -> Result<T, Fault> {
+    #[inline(never)]
+    unsafe fn on_program_memory<T: Copy>(
+        [one, other]: [Run; 2],
+        work: impl FnOnce() -> Option<T> + Copy,
+    ) -> Option<T> {
+        let access = Access::begin();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            (one.is_intact(&access) && other.is_intact(&access)).then_some(())?;
+            os::catch_faults([one.start, other.start], one.length, work)
+        }
+    }
+    match runs.map(|run| run.region) {
+        [None, None] => work(),
+        // SAFETY: passed on from the caller.
+        _ => unsafe { on_program_memory(runs, work) },
+    }
+    .ok_or(Fault::UNMAPPED)
+}
+
+/// The local side of one message. Making one is safe; using it needs the memory to be registered.
 #[derive(Default)]
 pub(crate) struct Spans {
-    runs: ArrayVec<(*mut u8, usize), SGES>,
+    runs: ArrayVec<Run, SGES>,
     length: usize,
 }
 
 impl Spans {
     #[inline]
-    pub(crate) fn push(&mut self, address: u64, length: usize) {
-        self.runs.push((address as *mut u8, length));
-        self.length += length;
+    pub(crate) fn push(&mut self, run: Run) {
+        self.runs.push(run);
+        self.length += run.length;
     }
 
-    /// Calls `each` with the runs that make up `length` bytes from `offset` on.
+    /// The runs that make up `length` bytes from `offset` on.
     #[inline]
-    pub(crate) fn visit(
-        &self,
-        mut offset: usize,
-        mut length: usize,
-        mut each: impl FnMut(*mut u8, usize),
-    ) {
-        for &(start, run) in &self.runs {
-            if length == 0 {
-                break;
-            }
-            let taken = run.saturating_sub(offset).min(length);
-            if taken > 0 {
-                each(start.wrapping_add(offset), taken);
-            }
-            offset = offset.saturating_sub(run);
-            length -= taken;
-        }
+    pub(crate) fn part(&self, mut offset: usize, mut length: usize) -> impl Iterator<Item = Run> {
+        let parts = self.runs.iter().map_while(move |run| {
+            let (skipped, is_wanted) = (offset.min(run.length), length > 0);
+            let taken = (run.length - skipped).min(length);
+            (offset, length) = (offset - skipped, length - taken);
+            is_wanted.then_some(run.slice(skipped, taken))
+        });
+        parts.filter(|run| run.length > 0)
     }
 
-    /// Fails if the program has unmapped some of the `length` bytes from `offset` on.
-    #[inline(always)]
-    pub(crate) fn probe(&self, offset: usize, length: usize) -> Result<(), Fault> {
-        let mut has_hole = false;
-        if os::is_wary() {
-            self.visit(offset, length, |start, run| has_hole |= os::has_hole(start, run));
-        }
-        if has_hole { Err(Fault::UNMAPPED) } else { Ok(()) }
+    /// For a copy by system call, which survives a fault and would not notice a replaced page. Gives
+    /// `None` if the `length` bytes from `offset` on have a hole.
+    ///
+    /// # Safety
+    /// The runs must be registered.
+    pub(crate) unsafe fn access(&self, offset: usize, length: usize) -> Option<Access> {
+        let access = Access::begin();
+        // SAFETY: passed on from the caller.
+        self.part(offset, length).all(|run| unsafe { run.is_intact(&access) }).then_some(access)
     }
 
     /// Gives a packet its payload, from `offset` on.
@@ -59,24 +122,27 @@ impl Spans {
     /// # Safety
     /// As for [`Local::gather`].
     #[inline]
-    pub(crate) unsafe fn fill(&self, offset: usize, into: &mut Payload<'_>) {
-        let (length, mut filled) = (into.bytes.len(), 0);
+    pub(crate) unsafe fn fill(&self, offset: usize, into: &mut Payload<'_>) -> Result<(), Fault> {
+        let to = Run::stable(into.bytes.as_mut_ptr(), into.bytes.len());
+        let whole = self.part(offset, to.length).next().filter(|run| run.length == to.length);
         // SAFETY: passed on from the caller. A sink offers its sum only for a length that suits.
-        self.visit(offset, length, |from, run| unsafe {
-            match into.sum_before.filter(|_| run == length) {
-                Some(sum) => into.sum_after = Some(summed_copy::copy(sum, from, into.bytes)),
-                None => copy(from, into.bytes[filled..].as_mut_ptr(), run),
-            }
-            filled += run;
-        });
+        unsafe {
+            let Some((from, sum)) = whole.zip(into.sum_before) else {
+                return self.gather(offset, to.start, to.length);
+            };
+            let bytes = std::ptr::slice_from_raw_parts_mut(to.start, to.length);
+            let copy = move || Some(summed_copy::copy(sum, from.start, &mut *bytes));
+            guarded([from, to], copy).map(|sum| into.sum_after = Some(sum))
+        }
     }
 }
 
-/// One run of bytes. It stays in registers, where [`Spans`] needs memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Run {
-    pub(crate) start: *mut u8,
-    pub(crate) length: usize,
+/// # Safety
+/// Both runs must be checked for their part in the copy, and have one length.
+#[inline(always)]
+unsafe fn copy_run(from: Run, to: Run, by: impl Storer) -> Result<(), Fault> {
+    // SAFETY: passed on from the caller.
+    unsafe { guarded([from, to], move || by.copy(from.start, to.start, to.length)) }
 }
 
 impl Local for Run {
@@ -88,20 +154,27 @@ impl Local for Run {
     #[inline(always)]
     fn with_spans<R>(&self, work: impl FnOnce(&Spans) -> R) -> R {
         let mut spans = Spans::default();
-        spans.push(self.start as u64, self.length);
+        spans.push(*self);
         work(&spans)
     }
 
     #[inline(always)]
-    unsafe fn gather(&self, offset: usize, to: *mut u8, length: usize) {
+    unsafe fn copy_to(&self, offset: usize, to: Run, by: impl Storer) -> Result<(), Fault> {
         // SAFETY: passed on from the caller.
-        unsafe { copy(self.start.add(offset), to, length) }
+        unsafe { copy_run(self.slice(offset, to.length), to, by) }
     }
 
     #[inline(always)]
-    unsafe fn scatter(&self, offset: usize, from: *const u8, length: usize) {
+    unsafe fn scatter(&self, offset: usize, from: Run) -> Result<(), Fault> {
         // SAFETY: passed on from the caller.
-        unsafe { copy(from, self.start.add(offset), length) }
+        unsafe { copy_run(from, self.slice(offset, from.length), Unconditional) }
+    }
+
+    #[inline(always)]
+    unsafe fn word(&self, offset: usize) -> Result<u64, Fault> {
+        let from = self.slice(offset, 8);
+        // SAFETY: passed on from the caller.
+        unsafe { guarded([from; 2], move || Some(copy::load_word(from.start))) }
     }
 }
 
@@ -116,72 +189,80 @@ impl Local for Spans {
         work(self)
     }
 
-    unsafe fn gather(&self, offset: usize, mut to: *mut u8, length: usize) {
-        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
-        self.visit(offset, length, |from, run| unsafe {
-            copy(from, to, run);
-            to = to.add(run);
-        });
+    unsafe fn copy_to(&self, offset: usize, to: Run, by: impl Storer) -> Result<(), Fault> {
+        let mut done = 0;
+        for from in self.part(offset, to.length) {
+            // SAFETY: the caller vouches for both sides, and the runs add up to at most `to`.
+            unsafe { copy_run(from, to.slice(done, from.length), by) }?;
+            done += from.length;
+        }
+        Ok(())
     }
 
-    unsafe fn scatter(&self, offset: usize, mut from: *const u8, length: usize) {
-        // SAFETY: the caller vouches for both sides, and the runs add up to at most `length`.
-        self.visit(offset, length, |to, run| unsafe {
-            copy(from, to, run);
-            from = from.add(run);
-        });
+    unsafe fn scatter(&self, offset: usize, from: Run) -> Result<(), Fault> {
+        let mut done = 0;
+        for to in self.part(offset, from.length) {
+            // SAFETY: the caller vouches for both sides, and the runs add up to at most `from`.
+            unsafe { copy_run(from.slice(done, to.length), to, Unconditional) }?;
+            done += to.length;
+        }
+        Ok(())
     }
 }
 
 /// The local side of a message, in either form.
+///
+/// The unsafe methods need it to hold the bytes that they name, and both sides of the copy to be
+/// checked for their part in it.
 pub(crate) trait Local {
     fn len(&self) -> usize;
 
     fn with_spans<R>(&self, work: impl FnOnce(&Spans) -> R) -> R;
 
-    /// Copies `length` bytes, from `offset` on, to `to`.
-    ///
-    /// # Safety
-    /// It must be readable and hold that range, and `to` be writable for `length` bytes.
-    unsafe fn gather(&self, offset: usize, to: *mut u8, length: usize);
+    /// Fills `to` with the bytes from `offset` on.
+    unsafe fn copy_to(&self, offset: usize, to: Run, by: impl Storer) -> Result<(), Fault>;
 
-    /// Fills `length` bytes, from `offset` on, from `from`.
-    ///
-    /// # Safety
-    /// It must be writable and hold that range, and `from` be readable for `length` bytes.
-    unsafe fn scatter(&self, offset: usize, from: *const u8, length: usize);
+    /// Puts `from` at `offset`.
+    unsafe fn scatter(&self, offset: usize, from: Run) -> Result<(), Fault>;
 
-    /// Copies everything to `to`, the last aligned word last: programs spin on it.
-    ///
-    /// # Safety
-    /// As for `gather`, over the whole length, which must not be zero.
+    /// Copies `length` bytes, from `offset` on, into memory of the library's.
     #[inline(always)]
-    unsafe fn write_to(&self, to: *mut u8) {
-        let tail = tail_length(to as u64, self.len());
-        let body = self.len() - tail;
-        let mut word = [0; 8];
-        // SAFETY: the caller vouches for both sides. A tail of 8 bytes is aligned. Release pairs
-        // with the acquire load of a program that waits for the tail.
+    unsafe fn gather(&self, offset: usize, to: *mut u8, length: usize) -> Result<(), Fault> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.copy_to(offset, Run::stable(to, length), Unconditional) }
+    }
+
+    /// The 8 bytes at `offset`.
+    #[inline(always)]
+    unsafe fn word(&self, offset: usize) -> Result<u64, Fault> {
+        let mut word = 0u64;
+        // SAFETY: passed on from the caller.
+        unsafe { self.gather(offset, (&raw mut word).cast(), 8) }.map(|()| word)
+    }
+
+    /// Copies everything to `to`, the last aligned word last: programs spin on that word. The length
+    /// must not be zero.
+    #[inline(always)]
+    unsafe fn write_to(&self, to: Run, by: impl Storer) -> Result<(), Fault> {
+        let length = tail_length(to.start as u64, self.len());
+        let body = self.len() - length;
+        let (tail, mut bytes) = (to.slice(body, length), [0; 8]);
+        // SAFETY: passed on from the caller. A tail of 8 bytes is aligned.
         unsafe {
             if body > 0 {
-                self.gather(0, to, body);
+                self.copy_to(0, to.slice(0, body), by)?;
             }
-            if tail == 8 {
-                self.gather(body, word.as_mut_ptr(), 8);
-                return AtomicU64::from_ptr(to.add(body).cast())
-                    .store(u64::from_ne_bytes(word), Release);
+            if length == 8 {
+                let word = self.word(body)?;
+                return guarded([tail; 2], move || by.store::<8>(tail.start, word));
             }
-            if tail == 4 && (to as usize + body).is_multiple_of(4) {
-                let mut half = [0; 4];
-                self.gather(body, half.as_mut_ptr(), 4);
-                return AtomicU32::from_ptr(to.add(body).cast())
-                    .store(u32::from_ne_bytes(half), Release);
-            }
-            for index in body..body + tail {
-                let mut byte = 0;
-                self.gather(index, &raw mut byte, 1);
-                AtomicU8::from_ptr(to.add(index)).store(byte, Release);
-            }
+            self.gather(body, bytes.as_mut_ptr(), length)?;
+            guarded([tail; 2], move || {
+                if length == 4 && tail.start.addr().is_multiple_of(4) {
+                    return by.store::<4>(tail.start, u64::from_le_bytes(bytes));
+                }
+                (0..length).try_for_each(|at| by.store::<1>(tail.start.add(at), bytes[at].into()))
+            })
         }
     }
 }
@@ -192,42 +273,6 @@ pub(crate) fn tail_length(address: u64, length: usize) -> usize {
     ((address as usize).wrapping_add(length - 1) % 8 + 1).min(length)
 }
 
-/// `ptr::copy`, without a call for the sizes of flags, counters and headers.
-///
-/// # Safety
-/// As for `ptr::copy`.
-#[inline(always)]
-pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    /// Copies from one to two words' worth.
-    #[inline(always)]
-    unsafe fn by_ends<Word>(from: *const u8, to: *mut u8, length: usize) {
-        let back = length - size_of::<Word>();
-        // SAFETY: both words lie within `length`, and are read before either is written.
-        unsafe {
-            let [first, last] = [
-                from.cast::<Word>().read_unaligned(),
-                from.add(back).cast::<Word>().read_unaligned(),
-            ];
-            to.cast::<Word>().write_unaligned(first);
-            to.add(back).cast::<Word>().write_unaligned(last);
-        }
-    }
-    // SAFETY: passed on from the caller.
-    unsafe {
-        if (8..=16).contains(&length) {
-            by_ends::<u64>(from, to, length);
-        } else if length >= 8 {
-            ptr::copy(from, to, length);
-        } else if length >= 4 {
-            by_ends::<u32>(from, to, length);
-        } else if length >= 2 {
-            by_ends::<u16>(from, to, length);
-        } else if length == 1 {
-            *to = *from;
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -236,14 +281,15 @@ mod tests {
     proptest! {
         #[test]
         fn a_write_copies_every_run_and_nothing_else(
-            mut runs in prop::collection::vec(prop::collection::vec(1..=255u8, 1..40), 1..5),
+            runs in prop::collection::vec(prop::collection::vec(1..=255u8, 1..40), 1..5),
             shift in 0..8usize,
         ) {
             let mut spans = Spans::default();
-            runs.iter_mut().for_each(|run| spans.push(run.as_mut_ptr() as u64, run.len()));
+            runs.iter().for_each(|run| spans.push(Run::stable(run.as_ptr(), run.len())));
             let mut target = [0u8; 200];
+            let to = Run::stable(target[shift..].as_mut_ptr(), spans.len());
             // SAFETY: the runs are alive, and at most 156 bytes long together.
-            unsafe { spans.write_to(target[shift..].as_mut_ptr()) };
+            unsafe { spans.write_to(to, Unconditional) }.unwrap();
             let mut expected = [vec![0; shift], runs.concat()].concat();
             expected.resize(target.len(), 0);
             prop_assert_eq!(&target[..], expected);

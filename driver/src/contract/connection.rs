@@ -120,6 +120,13 @@ pub fn no_listener(peer: SocketAddr) -> Error {
         .with_remedy("start the listener first, and check its address and port")
 }
 
+/// The listener at `peer` could not take the request.
+pub fn out_of_resources(peer: SocketAddr) -> Error {
+    let cause = format_args!("the listener at {peer} is out of descriptors or other resources");
+    Error::new(ErrorKind::ConnectionRefused, CONNECT, cause)
+        .with_remedy("raise its limit on open files (ulimit -n), and try again")
+}
+
 /// The program at `peer` has turned the request down.
 pub fn rejected(peer: SocketAddr, private_data: &[u8]) -> Error {
     let mut padded = private_data.to_vec();
@@ -133,6 +140,7 @@ pub fn rejected(peer: SocketAddr, private_data: &[u8]) -> Error {
 /// The connection manager at `peer` has sent a rejection, with InfiniBand's code for the `reason`.
 pub fn refused(peer: SocketAddr, reason: u16, private_data: &[u8]) -> Error {
     match reason {
+        3 => out_of_resources(peer),
         4 => abandoned(peer),
         8 => no_listener(peer),
         28 => rejected(peer, private_data),

@@ -70,7 +70,9 @@ impl From<Error> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        Self::new(error.raw_os_error().unwrap_or(libc::EIO), error)
+        let remedy = ferroce_soft_nic::limit_to_raise(&error).map(|remedy| format!("; {remedy}"));
+        let why = format_args!("{error}{}", remedy.unwrap_or_default());
+        Self::new(error.raw_os_error().unwrap_or(libc::EIO), why)
     }
 }
 

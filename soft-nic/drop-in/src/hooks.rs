@@ -4,86 +4,44 @@
 //! `FERROCE_SYSFS` names. Those hooks allocate nothing and take no lock, so they are as safe in a
 //! signal handler as libc's own; and their frames own nothing, so a cancellation may pass through.
 
-use libc::{c_char, c_int, c_void};
+use ferroce_soft_nic::{Next, on_load};
+use libc::{c_char, c_int};
 use std::ffi::CStr;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 const REDIRECTED: [&CStr; 2] = [c"/sys/class/infiniband", c"/dev/infiniband"];
-const OLDEST_GLIBC: &CStr =
-    if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
 
-/// No call here takes more than five integers or pointers, which both of our targets pass in
-/// registers, variadic or not.
-type Call = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize) -> isize;
-
-/// The function that a hook stands in front of.
-struct Next {
-    name: &'static str,
-    address: AtomicPtr<c_void>,
+/// `arguments[at]` is a path, or null.
+unsafe fn call_with_path(next: &Next, arguments: [usize; 6], at: usize) -> isize {
+    let path = ptr::with_exposed_provenance::<c_char>(arguments[at]);
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let starts =
+            |prefix: &&CStr| libc::strncmp(path, prefix.as_ptr(), prefix.count_bytes()) == 0;
+        match !path.is_null() && REDIRECTED.iter().any(starts) {
+            true => redirect(next, arguments, at, CStr::from_ptr(path)),
+            false => next.call(arguments),
+        }
+    }
 }
 
-impl Next {
-    const fn new(name_with_nul: &'static str) -> Self {
-        Self { name: name_with_nul, address: AtomicPtr::new(ptr::null_mut()) }
-    }
-
-    fn get(&self) -> Option<Call> {
-        let (mut address, name) = (self.address.load(Relaxed), self.name.as_ptr().cast());
-        // SAFETY: the name ends with a zero, and is that of a function.
-        unsafe {
-            if address.is_null() {
-                address = libc::dlsym(libc::RTLD_NEXT, name);
-                if address.is_null() {
-                    // `__xstat` and its like are left only for old programs.
-                    address = libc::dlvsym(libc::RTLD_NEXT, name, OLDEST_GLIBC.as_ptr());
-                }
-                self.address.store(address, Relaxed);
-            }
-            std::mem::transmute::<*mut c_void, Option<Call>>(address)
+/// Other calls are spared its buffer: they may be on a small stack.
+#[inline(never)]
+unsafe fn redirect(next: &Next, mut arguments: [usize; 6], at: usize, path: &CStr) -> isize {
+    let mut joined = [0; libc::PATH_MAX as usize];
+    // SAFETY: a variable is a C string, and the rest is passed on from the caller.
+    unsafe {
+        let root = libc::getenv(c"FERROCE_SYSFS".as_ptr());
+        let root = if root.is_null() { &[] } else { CStr::from_ptr(root).to_bytes() };
+        let path = path.to_bytes_with_nul();
+        if let Some(room) = joined.get_mut(..root.len() + path.len()) {
+            room[..root.len()].copy_from_slice(root);
+            room[root.len()..].copy_from_slice(path);
+            arguments[at] = joined.as_ptr().expose_provenance();
         }
-    }
-
-    unsafe fn call(&self, [a, b, c, d, e]: [usize; 5]) -> isize {
-        let Some(next) = self.get() else {
-            nix::errno::Errno::ENOSYS.set();
-            return -1;
-        };
-        // SAFETY: passed on from the caller.
-        unsafe { next(a, b, c, d, e) }
-    }
-
-    /// `arguments[at]` is a path, or null.
-    unsafe fn call_with_path(&self, arguments: [usize; 5], at: usize) -> isize {
-        let path = ptr::with_exposed_provenance::<c_char>(arguments[at]);
-        // SAFETY: passed on from the caller.
-        unsafe {
-            let starts =
-                |prefix: &&CStr| libc::strncmp(path, prefix.as_ptr(), prefix.count_bytes()) == 0;
-            match !path.is_null() && REDIRECTED.iter().any(starts) {
-                true => self.redirect(arguments, at, CStr::from_ptr(path)),
-                false => self.call(arguments),
-            }
-        }
-    }
-
-    /// Other calls are spared its buffer: they may be on a small stack.
-    #[inline(never)]
-    unsafe fn redirect(&self, mut arguments: [usize; 5], at: usize, path: &CStr) -> isize {
-        let mut joined = [0; libc::PATH_MAX as usize];
-        // SAFETY: a variable is a C string, and the rest is passed on from the caller.
-        unsafe {
-            let root = libc::getenv(c"FERROCE_SYSFS".as_ptr());
-            let root = if root.is_null() { &[] } else { CStr::from_ptr(root).to_bytes() };
-            let path = path.to_bytes_with_nul();
-            if let Some(room) = joined.get_mut(..root.len() + path.len()) {
-                room[..root.len()].copy_from_slice(root);
-                room[root.len()..].copy_from_slice(path);
-                arguments[at] = joined.as_ptr().expose_provenance();
-            }
-            self.call(arguments)
-        }
+        next.call(arguments)
     }
 }
 
@@ -95,13 +53,13 @@ macro_rules! hooks {
             #[unsafe(no_mangle)]
             unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize) -> isize {
                 // SAFETY: the arguments are the caller's own.
-                unsafe { NEXT.call_with_path([a, b, c, d, e], $at) }
+                unsafe { super::call_with_path(&NEXT, [a, b, c, d, e, 0], $at) }
             }
         })*)*
 
-        /// `dlsym` is not safe in a signal handler, so it is done with when the library is loaded.
-        extern "C" fn find_all() {
-            $($($name::NEXT.get();)*)*
+        // `dlsym` is not safe in a signal handler, so it is done with when the library is loaded.
+        on_load! {
+            $($($name::NEXT.resolve();)*)*
             // SAFETY: it only clears what a missing name has left.
             unsafe { libc::dlerror() };
         }
@@ -115,10 +73,6 @@ hooks! {
     1: faccessat fstatat fstatat64 statx openat openat64 __xstat __xstat64 __lxstat __lxstat64;
 }
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = find_all;
-
 /// Whether the process has opened the device.
 pub(crate) static HAS_OPENED: AtomicBool = AtomicBool::new(false);
 
@@ -130,7 +84,7 @@ unsafe extern "C-unwind" fn getifaddrs(list: *mut *mut libc::ifaddrs) -> c_int {
     const LOOPBACK: u32 = libc::IFF_LOOPBACK as u32;
     // SAFETY: after a success, the list is the caller's to change.
     unsafe {
-        let result = NEXT.call([list.expose_provenance(), 0, 0, 0, 0]) as c_int;
+        let result = NEXT.call([list.expose_provenance(), 0, 0, 0, 0, 0]) as c_int;
         if result != 0 || !HAS_OPENED.load(Relaxed) {
             return result;
         }

@@ -8,7 +8,9 @@
 //! | `verbs`, `cm` | The two libraries' calls |
 //! | `refused` | The calls for what the soft NIC lacks, and those that only providers make |
 //! | `hooks` | The few paths and interfaces that programs look at behind the libraries' backs |
-//! | `boundary`, `object` | C's conventions for errors, and its pointers to our objects |
+//! | `allocator` | The pages that glibc's `free` unmaps |
+//! | `last_thread` | The end of a process whose `main` calls `pthread_exit` |
+//! | `boundary`, `object`, `on_demand` | C's conventions for errors, and its pointers to our objects |
 //! | `cancellation` | Sleeping, in threads that may be cancelled |
 //! | `report` | The lines on standard error |
 //! | `process` | State that a forked child starts afresh |
@@ -18,11 +20,14 @@
 //!
 //! Every child of the program loads this library, so nothing starts before the first call.
 
+mod allocator;
 mod boundary;
 mod cancellation;
 mod cm;
 mod hooks;
+mod last_thread;
 mod object;
+mod on_demand;
 mod process;
 mod refused;
 mod report;

@@ -3,8 +3,9 @@
 use crate::process::{PerProcess, lock};
 use ferroce_driver::contract::Device as _;
 use ferroce_driver::{Status, WorkCompletion};
+use ferroce_soft_nic::without_fork;
 use std::fmt::{self, Write};
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, field};
@@ -71,7 +72,9 @@ fn failed(&WorkCompletion { wr_id, qp_num, status, vendor_err, .. }: &WorkComple
 
 /// Turns the soft NIC's warnings into lines. The library has a `tracing` of its own.
 pub(crate) fn pass_warnings_on() {
-    _ = tracing::subscriber::set_global_default(Warnings);
+    // The call takes a lock of `tracing`'s, which a forked child must not inherit held.
+    static ONCE: Once = Once::new();
+    without_fork(|| ONCE.call_once(|| _ = tracing::subscriber::set_global_default(Warnings)));
 }
 
 struct Warnings;

@@ -13,8 +13,10 @@ pub use event_queue::EventQueue;
 use crate::local::datagram;
 use crate::local::responder::Served;
 use crate::nic::Nic;
+use crate::nic::key_users::Listed;
 use crate::os;
 use crate::queue_pair::Qp;
+use crate::shared::key_table::KeyTable;
 use crate::shared::layout::CqRecord;
 use crate::shared::segment::View;
 use crate::shared::sleep::Urgency;
@@ -59,6 +61,8 @@ pub(crate) struct Cq {
     /// Whether one of its queue pairs has been connected by packets.
     pub(crate) has_packets: AtomicBool,
     inner: SpinLock<Inner>,
+    /// Whether one of its responders has checked a key since one was last revoked.
+    uses_keys: Listed,
     /// The queue pairs whose sends complete here and had to wait. This lock is a leaf.
     stalled: SpinLock<VecDeque<Arc<Qp>>>,
     has_stalled: AtomicBool,
@@ -104,18 +108,20 @@ impl Cq {
                 datagram_qps: AtomicU32::new(0),
                 has_packets: AtomicBool::new(false),
                 inner: SpinLock::default(),
+                uses_keys: Listed::default(),
                 stalled: SpinLock::default(),
                 has_stalled: AtomicBool::new(false),
                 overrun_reported: AtomicBool::new(false),
             };
             cq.resize(OPERATION, entries)?;
-            nic.control.story.cqs.enter(index);
+            nic.control.story.cqs.insert(index);
             Ok(Arc::new(cq))
         })
     }
 
     pub(crate) fn destroy(&self) {
-        self.nic.control.story.cqs.strike(self.index as usize);
+        self.nic.control.story.cqs.remove(self.index as usize);
+        self.pass_responders();
         self.nic.cqs.remove(self.index as usize);
         self.stalled.lock().clear();
         self.events.remove(|event| *event == Event::CqOverrun(self.id));
@@ -185,6 +191,22 @@ impl Cq {
             // The caller may hold locks that the report needs.
             self.nic.this.call_agent(self.index, Urgency::Now);
         }
+    }
+
+    /// The keys, for a responder under this queue's lock. What a key allows holds until
+    /// `pass_responders`.
+    #[inline(always)]
+    pub(crate) fn keys_for_responding(&self) -> &KeyTable {
+        self.uses_keys.insert(&self.nic.key_users.responders, self.index as usize);
+        &self.nic.keys.table
+    }
+
+    /// Returns once its responders are done with the keys that they have checked.
+    pub(crate) fn pass_responders(&self) {
+        self.with(|inner| {
+            inner.inboxes.forget();
+            self.uses_keys.remove(&self.nic.key_users.responders, self.index as usize);
+        });
     }
 
     /// Makes room for one more sender in the list of stalled ones, so that posting never has to.

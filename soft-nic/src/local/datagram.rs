@@ -11,6 +11,7 @@
 
 use super::message::{self, Flags};
 use crate::completion::Entries;
+use crate::fault::{Cause, Fault};
 use crate::limits::{SLOTS, index_of};
 use crate::nic::Nic;
 use crate::nic::peer::Peer;
@@ -25,9 +26,11 @@ use crate::shared::layout::CqRecord;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::{Cursor, Producer, Slot};
 use crate::shared::sleep::Urgency;
-use crate::spans::{Local, Spans};
+use crate::spans::{Local, Run, Spans};
 use crate::spin_lock::SpinLock;
-use ferroce_driver::{CompletionFlags, GRH_BYTES, Opcode, QpNumber, SendFlags, SendRequest};
+use ferroce_driver::{
+    CompletionFlags, GRH_BYTES, Opcode, QpNumber, SendFlags, SendRequest, Status,
+};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::fence;
@@ -74,7 +77,9 @@ pub(crate) unsafe fn send(
     let (nic, target) = (&qp.nic, request.destination().1);
     let mut outgoing = peer.post.outgoing.lock();
     if outgoing.is_none() {
-        let (block, mailbox) = Mailbox::allocate(&nic.heap, OUTBOX_SLOTS).ok()?;
+        let Ok((block, mailbox)) = Mailbox::allocate(&nic.heap, OUTBOX_SLOTS) else {
+            return Some(Step::Fail(Fault::new(Status::LOCAL_OPERATION, Cause::NoAddressSpace)));
+        };
         nic.peers.publish_outbox(nic, peer, block.offset());
         let producer = Producer::default();
         *outgoing = Some(Outbox { mailbox, _block: block, producer, full_since: None });
@@ -93,9 +98,12 @@ pub(crate) unsafe fn send(
     let immediate = request.opcode == Opcode::SEND_WITH_IMMEDIATE;
     let network = route.header.for_datagram(payload.len(), immediate);
     // SAFETY: that part of the data area is free, and holds the header and the payload.
-    unsafe {
+    let gathered = unsafe {
         data.cast::<[u8; GRH_BYTES]>().write(network);
-        payload.gather(0, data.add(GRH_BYTES), payload.len());
+        payload.gather(0, data.add(GRH_BYTES), payload.len())
+    };
+    if let Err(fault) = gathered {
+        return Some(Step::Fail(fault));
     }
     let slot = producer.next().slot(&mailbox.slots);
     slot.set_pair(1, position, qkey);
@@ -130,6 +138,10 @@ fn sort_from(nic: &Nic, peer: &Peer) {
     if incoming.is_none() {
         let offset = peer.control().peers[usize::from(nic.this.identity.slot)].outbox.load(Acquire);
         *incoming = Mailbox::at(&peer.segment, offset, OUTBOX_SLOTS).zip(Some(Cursor::default()));
+        if incoming.is_none() && offset != 0 {
+            let cause = peer.segment.why_unusable(offset).text();
+            tracing::warn!(cause, "cannot take a peer's datagrams");
+        }
     }
     let Some((mailbox, cursor)) = &mut *incoming else { return };
     let mut qp: Option<Arc<Qp>> = None;
@@ -166,7 +178,7 @@ fn deliver(
     outcome.service_level = (header >> KIND_SHIFT) as u8 & 15;
     outcome.flags |= CompletionFlags::GRH.bits() as u8;
     let mut spans = Spans::default();
-    spans.push(data as u64, length as usize);
+    spans.push(Run::stable(data, length as usize));
     let datagram = Datagram { qkey: slot.pair(1).1, data: &spans, outcome };
     // SAFETY: the outbox holds that much.
     _ = unsafe { execute::deliver_datagram(receiver, entries, &datagram) };

@@ -3,17 +3,18 @@
 
 use super::link::{Link, NOTHING};
 use super::message::INLINE_BYTES;
+use crate::fault::Fault;
+use crate::nic::kernel_copies::KERNEL_COPY_BYTES;
+use crate::os::copy::{Restartable, Unconditional};
 use crate::os::{CopyError, Direction};
 use crate::queue_pair::Qp;
 use crate::queue_pair::execute::{atomic, needed_access};
 use crate::shared::key_table::Place;
-use crate::spans::{Local, Spans, tail_length};
+use crate::spans::{Local, Run, Spans, tail_length};
 use ferroce_driver::{Access, Opcode, RemoteKey, SendRequest};
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
-
-/// The kernel cuts a copy short just below 2 GiB.
-const KERNEL_COPY_BYTES: usize = 1 << 30;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::fence;
 
 /// Why a request was not done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,23 +24,43 @@ pub(super) enum Obstacle {
     NoReceive,
     /// The target has gone, failed or been reset.
     Closed,
+    /// An atomic has been carried out and its result could not be stored, so it must not be repeated.
+    Failed(Fault),
 }
 
 /// A peer's region or window that has been checked for writing.
 pub(crate) struct Target {
     iova: u64,
-    length: u64,
-    start: *mut u8,
+    bytes: Run,
 }
 
 impl Target {
     #[inline(always)]
-    pub(super) fn find(&self, address: u64, length: usize) -> Option<*mut u8> {
-        let within = address.wrapping_sub(self.iova);
-        (self.length.checked_sub(within)? >= length as u64)
-            .then_some(self.start.wrapping_add(within as usize))
+    pub(super) fn find(&self, address: u64, length: usize) -> Option<Run> {
+        let within = address.wrapping_sub(self.iova) as usize;
+        (self.bytes.length.checked_sub(within)? >= length).then(|| self.bytes.slice(within, length))
     }
 }
+
+/// Evaluates `$stores`, which stores into the target's memory with the `Storer` named `$by`. Stores
+/// into another process are restartable, so that the process can cancel them. The result is `None`
+/// in a thread that has no restartable sequences.
+macro_rules! store_in_target {
+    ($link:expr, $by:ident => $stores:expr) => {
+        match $link.peer.is_this {
+            true => Some({
+                let $by = Unconditional;
+                $stores
+            }),
+            false => match Restartable::new($link.door.visit.permit()) {
+                Some($by) => Some($stores),
+                None => None,
+            },
+        }
+        .map(|result| result.map_err(|_| $link.start_over()))
+    };
+}
+pub(super) use store_in_target;
 
 impl Link {
     /// # Safety
@@ -61,7 +82,7 @@ impl Link {
                 Opcode::SEND_WITH_INVALIDATE | Opcode::ATOMIC_WRITE => Err(Obstacle::Relay),
                 _ => {
                     // The processor would let its loads pass the stores of earlier requests.
-                    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+                    fence(SeqCst);
                     self.fetch(qp, request, spans)
                 }
             }
@@ -140,17 +161,36 @@ impl Link {
         };
         // SAFETY: the key allows the write, and the mark keeps its memory from being reused.
         unsafe {
-            match self.peer.locate(place, length) {
-                Some(to) => {
-                    from.write_to(to);
-                    qp.next_store.store(to, Relaxed);
-                }
-                None => from.with_spans(|from| {
-                    self.kernel_copy(qp, Direction::ToPeer, from, 0..length, place)
-                })?,
+            if let Some(to) = self.peer.locate(place, length)
+                && let Some(written) = self.write_mapped(from, to)
+            {
+                qp.next_store.store(to.start, Relaxed);
+                return written;
             }
+            from.with_spans(|from| self.kernel_copy(qp, Direction::ToPeer, from, 0..length, place))
         }
-        Ok(())
+    }
+
+    /// # Safety
+    /// The key of `to` must allow the write, and have been checked under the present mark.
+    #[inline(always)]
+    pub(super) unsafe fn write_mapped(
+        &mut self,
+        from: &impl Local,
+        to: Run,
+    ) -> Option<Result<(), Obstacle>> {
+        // SAFETY: passed on from the caller.
+        store_in_target!(self, by => unsafe { from.write_to(to, by) })
+    }
+
+    /// For an access that met an unmapped page, or that the target has cancelled. Relaying finds out
+    /// which. Whatever the target has revoked is checked anew, under a new mark.
+    #[cold]
+    pub(super) fn start_over(&mut self) -> Obstacle {
+        self.close_pack();
+        self.door.visit.permit().store(self.peer.identity.guard, Relaxed);
+        self.door.leave(true);
+        Obstacle::Relay
     }
 
     /// All that `key` reaches, if it is mapped. A write with that key must be the last thing done,
@@ -159,12 +199,8 @@ impl Link {
     pub(super) fn whole_target(&mut self, key: RemoteKey) -> Option<Target> {
         let (iova, length, place) =
             self.peer.keys.whole(key.0, self.scope, Access::REMOTE_WRITE)?;
-        if place.offset == 0 && crate::os::is_wary() {
-            // Probing all of it would cost more than it saves.
-            return None;
-        }
         self.check_landed(place, length as usize).ok()?;
-        Some(Target { iova, length, start: self.peer.locate(place, length as usize)? })
+        Some(Target { iova, bytes: self.peer.locate(place, length as usize)? })
     }
 
     #[inline(always)]
@@ -181,20 +217,27 @@ impl Link {
         // SAFETY: the key allows the access, and the mark keeps its memory from being reused.
         unsafe {
             match (opcode, self.peer.locate(place, length)) {
-                (Opcode::READ, Some(from)) => into.scatter(0, from, length),
-                (Opcode::READ, None) => {
-                    into.with_spans(|into| {
-                        self.kernel_copy(qp, Direction::FromPeer, into, 0..length, place)
-                    })?;
+                (Opcode::READ, Some(from)) => {
+                    let copied = into.scatter(0, from);
+                    // The target may have reused the memory while this process was stopped. The fence
+                    // keeps the permit from being read before the bytes.
+                    fence(Acquire);
+                    let is_permitted = self.door.visit.permit().load(Relaxed) != 0;
+                    copied.ok().filter(|()| is_permitted).ok_or_else(|| self.start_over())
                 }
-                (_, Some(word)) if (word as u64 | request.remote().0).is_multiple_of(8) => {
-                    let old = atomic(opcode, word.cast(), request.operands());
-                    into.scatter(0, (&raw const old).cast(), 8);
+                (Opcode::READ, None) => into.with_spans(|into| {
+                    self.kernel_copy(qp, Direction::FromPeer, into, 0..length, place)
+                }),
+                (_, Some(word)) if (word.start as u64 | request.remote().0).is_multiple_of(8) => {
+                    let operation = atomic(opcode, request.operands());
+                    let old = store_in_target!(self, by => word.atomic(operation, by));
+                    let old = old.ok_or(Obstacle::Relay)??;
+                    into.scatter(0, Run::stable((&raw const old).cast(), 8))
+                        .map_err(Obstacle::Failed)
                 }
-                _ => return Err(Obstacle::Relay),
+                _ => Err(Obstacle::Relay),
             }
         }
-        Ok(())
     }
 
     /// Copies between `part` of the local side and memory of the target's own, by system call.
@@ -211,7 +254,6 @@ impl Link {
         place: Place,
     ) -> Result<(), Obstacle> {
         let process = self.peer.copy_target().ok_or(Obstacle::Relay)?;
-        let iovecs = &self.door.visit.iovecs;
         for offset in part.clone().step_by(KERNEL_COPY_BYTES) {
             let length = (part.end - offset).min(KERNEL_COPY_BYTES);
             let address = place.address.wrapping_add((offset - part.start) as u64);
@@ -220,28 +262,23 @@ impl Link {
                 if direction == Direction::ToPeer { tail_length(address, length) } else { 0 };
             let body = (length - tail) as u64;
             let words = [1, address, body, address.wrapping_add(body), tail as u64];
-            // The first word, the guard page's address, is the target's to zero.
+            let (iovecs, gate) = (&self.door.visit.iovecs, &self.peer.control().copy_gate);
+            // The first word is the permit.
             for (word, value) in iovecs.as_flattened()[1..].iter().zip(words) {
                 word.store(value, Relaxed);
             }
+            let pass =
+                gate.enter(qp.nic.this.identity.slot, place.region).ok_or(Obstacle::Relay)?;
             // SAFETY: passed on from the caller.
-            match unsafe { process.copy(direction, local, offset, length, iovecs) } {
+            let copied = unsafe { process.copy(direction, local, offset, length, iovecs) };
+            drop(pass);
+            match copied {
                 Ok(()) => qp.record.sends.kernel_copies.add(1),
                 Err(CopyError::Forbidden) => {
                     self.peer.forbid_copies();
                     return Err(Obstacle::Relay);
                 }
-                Err(CopyError::NoGuard) => {
-                    // If the target cancelled the copy, what it revoked must be checked anew
-                    // before another starts.
-                    iovecs[0][0].store(self.peer.identity.guard, Relaxed);
-                    self.door.leave(false);
-                    return Err(Obstacle::Relay);
-                }
-                Err(CopyError::Unmapped) => {
-                    self.relay.suspect = true;
-                    return Err(Obstacle::Relay);
-                }
+                Err(CopyError::Incomplete) => return Err(self.start_over()),
             }
         }
         Ok(())

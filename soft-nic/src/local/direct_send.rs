@@ -1,10 +1,11 @@
 //! Direct requests that use a receive. The requester checks that on its target's board, and then puts
 //! the payload in a slot, in the inbox, or in place.
 
-use super::direct::Obstacle;
+use super::direct::{Obstacle, store_in_target};
 use super::link::Link;
 use super::message::{self, CHUNK_BYTES, Chunk, Flags, INLINE_BYTES};
 use crate::limits::SGES;
+use crate::os::copy::{Restartable, Unconditional};
 use crate::queue_pair::Qp;
 use crate::shared::key_table::{LOCAL_READ, Place};
 use crate::shared::stretch::Alike;
@@ -101,7 +102,8 @@ impl Link {
         let offset = packed as usize * length;
         // SAFETY: the slot is free. It has room: that was checked above, or before the last send
         // left it open.
-        unsafe { from.gather(0, message::inline_payload(slot).add(offset), length) };
+        unsafe { from.gather(0, message::inline_payload(slot).add(offset), length) }
+            .or(Err(Obstacle::Relay))?;
         let header = message::describe(slot, request, length, Flags::INLINE);
         // SAFETY: the caller keeps the chain in place.
         let joins = |next: &SendRequest| unsafe {
@@ -163,7 +165,8 @@ impl Link {
             self.reserve(0).ok_or(Obstacle::Relay)?;
             let slot = self.producer.next().slot(&self.inbox.slots);
             // SAFETY: the slot is free, and has room for that much.
-            unsafe { from.gather(0, message::inline_payload(slot), length) };
+            unsafe { from.gather(0, message::inline_payload(slot), length) }
+                .or(Err(Obstacle::Relay))?;
             self.publish(request, length, Flags::INLINE, None);
             self.unlanded = unlanded;
             return Ok(());
@@ -193,7 +196,7 @@ impl Link {
         let Some(position) = self.reserve(length) else { return Ok(false) };
         let to = self.inbox.data(position, length).ok_or(Obstacle::Relay)?;
         // SAFETY: that part of the data area is free.
-        unsafe { from.gather(0, to, from.len()) };
+        unsafe { from.gather(0, to, from.len()) }.or(Err(Obstacle::Relay))?;
         let slot = self.producer.next().slot(&self.inbox.slots);
         message::describe_chunk(slot, request, Chunk { position, length, offset: 0 });
         self.publish(request, from.len(), Flags::empty(), Some((position, length)));
@@ -222,8 +225,10 @@ impl Link {
             // SAFETY: the target posted these bytes to be received into, and the mark keeps them
             // from being handed back.
             unsafe {
-                match self.peer.locate(place, run) {
-                    Some(to) => from.gather(done, to, run),
+                let mapped = self.peer.locate(place, run);
+                match mapped.and_then(|to| store_in_target!(self, by => from.copy_to(done, to, by)))
+                {
+                    Some(copied) => copied?,
                     None => self.copy_with_help(qp, from, done..done + run, place)?,
                 }
             }

@@ -60,7 +60,9 @@ impl Link {
             // The target starts later.
             let middle = end - (end - start).saturating_sub(LEAST_BYTES / 8) / 2 / 64 * 64;
             let offered = self.producer.next();
-            if end - start < LEAST_BYTES || !self.offer(from, middle..end) {
+            // SAFETY: passed on from the caller.
+            let is_intact = || unsafe { from.access(middle, end - middle) }.is_some();
+            if end - start < LEAST_BYTES || !is_intact() || !self.offer(from, middle..end) {
                 copy(self, start..end)?;
                 continue;
             }
@@ -68,16 +70,17 @@ impl Link {
             if !is_fetched(&offered.slot(&self.inbox.slots).words[STATE])? {
                 copy(self, middle..end)?;
             }
+            // The target's system call cannot tell that a page of ours has been replaced.
+            is_intact().then_some(()).ok_or(Obstacle::Relay)?;
         }
         Ok(())
     }
 
     /// Offers `half`, if that is one run and the target has been keeping up with its messages.
     fn offer(&mut self, from: &Spans, half: Range<usize>) -> bool {
-        let (next, mut address) = (self.producer.next(), None);
-        from.visit(half.start, half.len(), |start, run| {
-            address = (run == half.len()).then_some(start as u64)
-        });
+        let (next, mut runs) = (self.producer.next(), from.part(half.start, half.len()));
+        let address =
+            runs.next().filter(|run| run.length == half.len()).map(|run| run.start as u64);
         let unserved = next.slot.wrapping_sub(self.inbox.head.replies.progress.get().slot);
         let may_help = unserved <= 2 && self.door.face.watched.load(Relaxed) != 0;
         let Some(address) = address.filter(|_| may_help && self.reserve_slot()) else {

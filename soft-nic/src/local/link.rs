@@ -2,7 +2,7 @@
 
 use super::relay::Relay;
 use crate::fault::Cause;
-use crate::limits::slot_of;
+use crate::limits::{index_of, slot_of};
 use crate::nic::peer::Peer;
 use crate::nic::peers::Reach;
 use crate::queue_pair::Qp;
@@ -70,6 +70,7 @@ impl Door {
             return true;
         }
         self.visit.mark.swap(mark.0, SeqCst);
+        peer.control().visited_qps.insert(index_of(self.target));
         let open = self.is_open(peer);
         if open {
             self.mark = mark;
@@ -139,16 +140,18 @@ impl Link {
             return Err(Wait::Peer(Cause::PeerElsewhere));
         }
 
-        let malformed = Wait::Peer(Cause::Malformed);
+        let unusable = |offset| Wait::Peer(peer.segment.why_unusable(offset));
         let (offset, slots) = (face.inbox.load(Relaxed), face.inbox_slots.load(Relaxed));
-        let inbox = Mailbox::at(&peer.segment, offset, slots).ok_or(malformed)?;
+        let inbox = Mailbox::at(&peer.segment, offset, slots).ok_or_else(|| unusable(offset))?;
         let shape = Shape {
             depth: face.receive_depth.load(Relaxed),
             sges: face.receive_sges.load(Relaxed),
         };
         let board = match face.board.load(Relaxed) {
             0 => None,
-            offset => Some(ReceiveRing::at(&peer.segment, offset, shape).ok_or(malformed)?),
+            offset => Some(
+                ReceiveRing::at(&peer.segment, offset, shape).ok_or_else(|| unusable(offset))?,
+            ),
         };
         let cq = face.receive_cq.load(Relaxed);
         let (head, start) = (&*inbox.head, inbox.head.replies.progress.get());
@@ -161,7 +164,7 @@ impl Link {
             return Err(Wait::Peer(Cause::WrongPsn));
         }
         let first_request = head.sender.greeted.swap(1, Relaxed) == 0;
-        door.visit.iovecs[0][0].store(peer.identity.guard, Relaxed);
+        door.visit.permit().store(peer.identity.guard, Relaxed);
         let link = Self {
             scope: Scope { pd: face.pd.load(Relaxed), qp: face.serial.load(Relaxed) },
             producer: Producer::at(start),
@@ -205,6 +208,7 @@ impl Link {
         if self.door.face.watched.load(Relaxed) == 0 {
             self.ring_doorbell();
         }
+        self.peer.control().unsettled_cqs.insert(self.cq as usize);
         self.peer.announce(self.cq, armed_for, std::mem::replace(&mut self.urgency, Urgency::Lazy));
     }
 

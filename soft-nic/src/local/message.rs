@@ -52,10 +52,8 @@ bitflags::bitflags! {
         const RELAYED = 1 << 11;
         /// The requester has seen every earlier reply, so stop discarding.
         const RESTART = 1 << 12;
-        /// The kernel found part of the memory unmapped, so look before touching it.
-        const SUSPECT = 1 << 13;
         /// It is no request, but a part of the next that the target may fetch. See `help`.
-        const OFFER = 1 << 14;
+        const OFFER = 1 << 13;
     }
 }
 
@@ -98,7 +96,7 @@ pub(super) fn read_whole(header: u32, slot: &Slot, index: u32) -> Option<(Run, O
     let ((length, extra), start) = (slot.pair(0), inline_payload(slot));
     if header % ONE_MORE == PLAIN {
         let (offset, size) = (index as usize * length as usize, length as usize);
-        let payload = Run { start: start.wrapping_add(offset), length: size };
+        let payload = Run::stable(start.wrapping_add(offset), size);
         let outcome = Outcome::new(Operation::RECEIVE, length);
         return (offset + size <= INLINE_BYTES).then_some((payload, outcome));
     }
@@ -109,7 +107,7 @@ pub(super) fn read_whole(header: u32, slot: &Slot, index: u32) -> Option<(Run, O
         _ => return None,
     };
     let solicited = flags.contains(Flags::SOLICITED);
-    Some((Run { start, length: here }, outcome(Opcode(header & 0xff), length, extra, solicited)))
+    Some((Run::stable(start, here), outcome(Opcode(header & 0xff), length, extra, solicited)))
 }
 
 /// A message whose lengths have been checked against the inbox and against each other.
@@ -174,8 +172,7 @@ impl<'a> Message<'a> {
             operands: [4, 5].map(|word| words[word].load(Relaxed)),
             extra,
             solicited: flags.contains(Flags::SOLICITED),
-            suspect: flags.contains(Flags::SUSPECT),
         };
-        (piece, Run { start: self.data, length: chunk.length as usize })
+        (piece, Run::stable(self.data, chunk.length as usize))
     }
 }

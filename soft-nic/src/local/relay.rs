@@ -11,7 +11,7 @@ use crate::queue_pair::Qp;
 use crate::queue_pair::step::{Step, Wait};
 use crate::shared::ring::Cursor;
 use crate::shared::sleep::Urgency;
-use crate::spans::{Local, Spans};
+use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{SendFlags, SendRequest, Status};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -29,20 +29,12 @@ pub(super) struct Relay {
     sent: Option<u32>,
     /// Reads and atomics that have started and not ended.
     fetches: u8,
-    /// The next message is for memory that the kernel could not copy.
-    pub(super) suspect: bool,
 }
 
 impl Default for Relay {
     fn default() -> Self {
         let unused = (Chunk { position: 0, length: 0, offset: 0 }, false);
-        Self {
-            chunks: [unused; WINDOW as usize],
-            in_flight: 0,
-            sent: None,
-            fetches: 0,
-            suspect: false,
-        }
+        Self { chunks: [unused; WINDOW as usize], in_flight: 0, sent: None, fetches: 0 }
     }
 }
 
@@ -92,9 +84,6 @@ impl Link {
             let Some((position, data)) = self.reserve_relayed(here) else {
                 return Step::Wait(Wait::Replies);
             };
-            if let Err(fault) = spans.probe(offset as usize, here as usize) {
-                return Step::Fail(fault);
-            }
             let chunk = Chunk { position, length: here, offset };
             let slot = self.producer.next().slot(&self.inbox.slots);
             // The copy hides the wait for this line.
@@ -102,17 +91,17 @@ impl Link {
             let mut flags = Flags::RELAYED;
             flags.set(Flags::RESTART, !self.relay.is_working());
             flags.set(Flags::INLINE, inline);
-            flags.set(Flags::SUSPECT, std::mem::take(&mut self.relay.suspect));
             // SAFETY: the slot and that part of the data area are free, and large enough.
-            unsafe {
+            let gathered = unsafe {
                 if inline {
-                    spans.gather(0, message::inline_payload(slot), length);
+                    spans.gather(0, message::inline_payload(slot), length)
                 } else {
                     message::describe_chunk(slot, request, chunk);
-                    if !fetches {
-                        spans.gather(offset as usize, data, here as usize);
-                    }
+                    spans.gather(offset as usize, data, if fetches { 0 } else { here as usize })
                 }
+            };
+            if let Err(fault) = gathered {
+                return Step::Fail(fault);
             }
             let last = inline || (offset + here) as usize == length;
             let sequence = self.producer.next().slot;
@@ -183,16 +172,16 @@ impl Link {
                 };
             }
             if front.opcode.fetches() {
-                let mut spans = Spans::default();
-                let (offset, length) = (chunk.offset as usize, chunk.length as usize);
-                if let Err(fault) = find(&mut spans).and_then(|()| spans.probe(offset, length)) {
-                    return Step::Fail(fault);
-                }
                 let Some(from) = self.inbox.data(chunk.position, chunk.length) else {
                     return Step::Fail(MALFORMED);
                 };
-                // SAFETY: the chunk is a part of this very request, whose keys were just checked.
-                unsafe { spans.scatter(offset, from, length) };
+                let (mut spans, from) =
+                    (Spans::default(), Run::stable(from, chunk.length as usize));
+                // SAFETY: the chunk is a part of this very request, whose keys `find` checks.
+                let scatter = |spans: &Spans| unsafe { spans.scatter(chunk.offset as usize, from) };
+                if let Err(fault) = find(&mut spans).and_then(|()| scatter(&spans)) {
+                    return Step::Fail(fault);
+                }
             }
             self.relay.in_flight -= 1;
             if last {

@@ -69,7 +69,8 @@ impl Lane<'_> {
         run: Run,
     ) -> Option<u32> {
         // SAFETY: the mark that the key was checked under still stands.
-        unsafe { run.write_to(target.find(request.remote().0, run.length)?) };
+        unsafe { self.link.write_mapped(&run, target.find(request.remote().0, run.length)?) }?
+            .ok()?;
         *self.psn = self.psn.wrapping_add(packets(run.length as u32, self.mtu_bits));
         Some(run.length as u32)
     }
@@ -163,6 +164,7 @@ impl Requester {
                 let wait = link.wait_for_receive();
                 return self.wait_or_drop(qp, wait, length);
             }
+            Some(Obstacle::Failed(fault)) => return Step::Fail(fault),
             Some(obstacle) => obstacle == Obstacle::Relay,
             None => link.relay.is_mid_request() || link.will_be_relayed(request, spans.len()),
         };
@@ -185,9 +187,14 @@ impl Requester {
         Step::Done(length)
     }
 
-    /// An unreliable connection does not wait for a peer or a receive.
+    /// An unreliable connection does not wait for a peer or a receive. It does report a limit,
+    /// which would lose every message.
     fn wait_or_drop(&mut self, qp: &Qp, wait: Wait, length: u32) -> Step {
-        if qp.transport == Transport::Uc && matches!(wait, Wait::Peer(_) | Wait::Receive(_)) {
+        let is_lost = match wait {
+            Wait::Peer(cause) => !cause.is_limit(),
+            wait => matches!(wait, Wait::Receive(_)),
+        };
+        if qp.transport == Transport::Uc && is_lost {
             qp.record.sends.dropped.add(1);
             return self.done(length);
         }

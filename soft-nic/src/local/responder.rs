@@ -8,7 +8,7 @@ use super::visitors::{Presence, Visitor};
 use crate::cache;
 use crate::completion::{Driver, Entries, Outcome};
 use crate::fault::{Cause, Fault};
-use crate::os;
+use crate::os::RegionId;
 use crate::piece::Refusal;
 use crate::queue_pair::Qp;
 use crate::queue_pair::execute::{self, refuse};
@@ -17,7 +17,7 @@ use crate::shared::heap::Block;
 use crate::shared::key_table::Writable;
 use crate::shared::mailbox::Mailbox;
 use crate::shared::ring::{Cursor, DATA_BYTES};
-use crate::spans::{self, Local};
+use crate::spans::{Local, Run};
 use crate::wire::endpoint::Answerer;
 use ferroce_driver::{Event, Opcode, Operation, Psn, QpState, Transport, WorkCompletion};
 use std::io;
@@ -66,6 +66,7 @@ pub(crate) struct Responder {
 struct Ready {
     wr_id: u64,
     address: u64,
+    region: Option<RegionId>,
     /// How much of a slot's payload it takes.
     length: u32,
 }
@@ -75,7 +76,8 @@ impl Ready {
     fn next(receiver: &Receiver, region: &Writable) -> Self {
         let ready = receiver.peek().and_then(|(wr_id, sge)| {
             let length = sge.length.min(INLINE_BYTES as u32);
-            Some(Self { wr_id, address: region.find(&sge)?, length })
+            let Run { start, region, .. } = region.find(&sge)?;
+            Some(Self { wr_id, address: start as u64, region, length })
         });
         ready.unwrap_or_default()
     }
@@ -337,16 +339,16 @@ impl Responder {
         }
         let Some((header, slot)) = found else { return Some(0) };
         let (length, qp) = (slot.pair(0).0, &*self.receiver.qp);
-        let fits = length.wrapping_sub(1) < std::mem::take(&mut self.ready.length)
-            && !os::has_hole(self.ready.address as *const u8, length as usize);
+        let fits = length.wrapping_sub(1) < std::mem::take(&mut self.ready.length);
         let ([completion, ..], true) =
             (&mut *into, fits && header == PLAIN && qp.is_ready_to_send())
         else {
             return self.skim_many(into);
         };
-        let (from, to) = (message::inline_payload(slot), self.ready.address as *mut u8);
+        let from = Run::stable(message::inline_payload(slot), length as usize);
+        let to = Run { start: self.ready.address as *mut u8, region: self.ready.region, ..from };
         // SAFETY: as in `skim_many`.
-        unsafe { spans::copy(from, to, length as usize) };
+        unsafe { to.scatter(0, from) }.ok()?;
         let outcome = Outcome::new(Operation::RECEIVE, length);
         outcome.report(completion, self.ready.wr_id, qp.number, Fault::NONE);
         inbox.cursor = inbox.cursor.ahead(1);
@@ -367,25 +369,24 @@ impl Responder {
         for completion in into {
             let Some((payload, outcome)) = message::read_whole(header, slot, index) else { break };
             let Some((wr_id, sge)) = ring.first(first.wrapping_add(count)) else { break };
-            let address = match self.region.find(&sge) {
-                Some(address) => address,
+            let to = match self.region.find(&sge) {
+                Some(to) => to,
                 None => {
-                    let table = &qp.nic.keys.table;
+                    let table = qp.receive_cq.keys_for_responding();
                     self.region = table.writable(qp.scope.pd, sge.lkey).unwrap_or_default();
-                    let Some(address) = self.region.find(&sge) else { break };
-                    address
+                    let Some(to) = self.region.find(&sge) else { break };
+                    to
                 }
             };
             let is_write =
                 payload.length == 0 && outcome.operation == Operation::RECEIVE_WRITE.0 as u8;
+            // SAFETY: the payload is within the slot. The region was checked under the completion
+            // queue's lock, and a deregistration since would have made us forget it.
             if (outcome.length > sge.length && !is_write)
-                || os::has_hole(address as _, payload.length)
+                || unsafe { to.scatter(0, payload) }.is_err()
             {
                 break;
             }
-            // SAFETY: the payload is within the slot. The region was checked under the completion
-            // queue's lock, and a deregistration since would have made us forget it.
-            unsafe { payload.gather(0, address as *mut u8, payload.length) };
             outcome.report(completion, wr_id, qp.number, Fault::NONE);
             (count, bytes, index) = (count + 1, bytes + u64::from(outcome.length), index + 1);
             if index >= message::count(header) {
@@ -447,7 +448,7 @@ impl Responder {
                     return Served::Later;
                 }
                 *due = now + RECHECK;
-                if visitor.presence(&qp.nic, None) != Presence::Gone {
+                if visitor.presence(None) != Presence::Gone {
                     return Served::Later;
                 }
             }

@@ -1,10 +1,11 @@
 //! Revocation: making sure that no access is left after a key is withdrawn or a gate closed.
 //!
-//! A peer that runs is waited for, which takes at most one copy. A peer that is stopped between
-//! its check and its copy is not. If it was about to copy by system call, the call is cancelled.
-//! If it is copying into mapped pages, nothing can stop it: they are retired, so that they are
-//! not reused until it has left.
+//! A peer that runs is waited for, which takes at most one copy. A peer that is stopped between its
+//! check and the end of its copy is not: its permit is withdrawn, which cancels the rest of the copy.
+//! A peer that does neither in time is given up on. The library's pages that it may touch are then
+//! retired, so that they are not reused until it has left.
 
+use super::datagram;
 use crate::limits::slot_of;
 use crate::nic::Nic;
 use crate::nic::keys::Withdrawn;
@@ -16,6 +17,7 @@ use crate::shared::layout::{Mark, Visit};
 use crate::spin_lock::Backoff;
 use ferroce_driver::{Error, ErrorKind, QpNumber};
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -64,30 +66,27 @@ impl Visitor {
     }
 
     /// Looks once, asking the kernel if need be.
-    pub(super) fn presence(&self, nic: &Nic, key: Option<u32>) -> Presence {
+    pub(super) fn presence(&self, key: Option<u32>) -> Presence {
         if !self.is_inside(key) {
             return Presence::Gone;
         }
         let mut activity = self.peer.activity();
         if activity == Activity::Stopped {
-            self.visit().iovecs[0][0].store(0, SeqCst);
+            self.visit().permit().store(0, SeqCst);
             // If it was continued in between, its call may have started after all.
             activity = self.peer.activity();
         }
-        let Some(mark) = self.mark(key).filter(|mark| mark.is_active()) else {
-            return Presence::Gone;
-        };
-        let may_land = self.peer.is_alive() && nic.keys.table.is_mapped(mark.key());
         match activity {
-            Activity::Stopped if !may_land => Presence::Gone,
+            _ if !self.is_inside(key) => Presence::Gone,
+            Activity::Stopped => Presence::Gone,
             // It is dying, and its agent's socket will soon say that it is gone.
             Activity::Unknown if !self.peer.is_alive() => Presence::Inside(Activity::Running),
             activity => Presence::Inside(activity),
         }
     }
 
-    /// Says whether it is gone. That fails at once if it is stopped inside mapped memory.
-    pub(crate) fn wait_until_gone(&self, nic: &Nic, key: Option<u32>) -> bool {
+    /// Says whether it is gone.
+    pub(crate) fn wait_until_gone(&self, key: Option<u32>) -> bool {
         if !self.is_inside(key) {
             return true;
         }
@@ -96,14 +95,13 @@ impl Visitor {
             backoff.pause();
         }
         loop {
-            let patience = match self.presence(nic, key) {
+            let patience = match self.presence(key) {
                 Presence::Gone => return true,
-                Presence::Inside(Activity::Stopped) => return false,
-                Presence::Inside(Activity::Unknown) => UNKNOWN_PATIENCE,
                 Presence::Inside(Activity::Running) => RUNNING_PATIENCE,
+                Presence::Inside(_) => UNKNOWN_PATIENCE,
             };
             if start.elapsed() > patience {
-                self.visit().iovecs[0][0].store(0, SeqCst);
+                self.visit().permit().store(0, SeqCst);
                 return false;
             }
             std::thread::sleep(BRIEFLY);
@@ -130,19 +128,52 @@ impl Retired {
     }
 }
 
+/// Delivers the sends that have completed at their senders.
+pub(crate) fn settle(nic: &Nic) {
+    datagram::sort(nic);
+    let (_settling, unsettled) =
+        (nic.key_users.settling.lock().unwrap(), &nic.control.unsettled_cqs);
+    for index in unsettled.indices() {
+        unsettled.remove(index);
+        // Pairs with the fence of a sender, which adds the index after its message.
+        fence(SeqCst);
+        nic.cqs.get(index).inspect(|cq| cq.settle());
+    }
+}
+
+/// Returns once this process's send queues are done with a key that has been withdrawn.
+pub(crate) fn pass_senders(nic: &Nic) {
+    // Pairs with the insertion that comes before each check of a key.
+    fence(SeqCst);
+    let senders = nic.key_users.send_queues.indices().filter_map(|index| nic.qps.get(index));
+    senders.for_each(|qp| qp.pass_sender());
+}
+
 /// Every peer that could be using a withdrawn key: those of live queue pairs, and those that
 /// their queue pair left behind. This process's own responders are done with it on return.
 pub(crate) fn everyone(nic: &Nic) -> Vec<Visitor> {
-    nic.cqs.all().iter().for_each(|cq| cq.with(|inner| inner.inboxes.forget()));
+    // Pairs with the insertions that come before each check of a key.
+    fence(SeqCst);
+    let responders = nic.key_users.responders.indices().filter_map(|index| nic.cqs.get(index));
+    responders.for_each(|cq| cq.pass_responders());
+    let (_finding, visited) =
+        (nic.key_users.finding_visitors.lock().unwrap(), &nic.control.visited_qps);
+    let still_inside = |index| {
+        visited.remove(index);
+        let visitor =
+            Visitor::of(&*nic.qps.get(index)?).filter(|visitor| visitor.is_inside(None))?;
+        visited.insert(index);
+        Some(visitor)
+    };
     // In this order: a queue pair retires its visitor before it forgets it.
-    let mut visitors: Vec<_> = nic.qps.all().iter().filter_map(|qp| Visitor::of(qp)).collect();
+    let mut visitors: Vec<_> = visited.indices().filter_map(still_inside).collect();
     visitors.extend(nic.retired.0.lock().unwrap().iter().map(|(visitor, ..)| visitor.clone()));
     visitors
 }
 
 /// Whether no access through a window's withdrawn key is left. It never waits for a peer.
 pub(crate) fn have_left(nic: &Nic, withdrawn: &Withdrawn) -> bool {
-    let gone = |visitor: &Visitor| visitor.presence(nic, Some(withdrawn.key)) == Presence::Gone;
+    let gone = |visitor: &Visitor| visitor.presence(Some(withdrawn.key)) == Presence::Gone;
     let Some(qp) = &withdrawn.qp else { return everyone(nic).iter().all(gone) };
     qp.receive_cq.with(|_| ());
     Visitor::of(qp).iter().all(gone)
@@ -150,7 +181,7 @@ pub(crate) fn have_left(nic: &Nic, withdrawn: &Withdrawn) -> bool {
 }
 
 pub(crate) fn stalled(operation: &'static str) -> Error {
-    let cause = "a peer is suspended in the middle of a copy, which will land when it goes on";
+    let cause = "a peer is frozen, or stuck in the kernel, in the middle of a copy";
     Error::new(ErrorKind::PeerStalled, operation, cause)
-        .with_remedy("continue or kill that process, and try again")
+        .with_remedy("thaw or kill that process, and try again")
 }

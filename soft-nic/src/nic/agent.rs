@@ -13,7 +13,7 @@ use crate::wire::watch::Watch;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long a lazy call waits.
@@ -27,9 +27,7 @@ const LONGEST_TICK_FOR_PACKETS: Duration = Duration::from_millis(8);
 const DOZE: Duration = Duration::from_millis(50);
 
 pub(super) fn spawn(nic: Arc<Nic>) -> io::Result<JoinHandle<()>> {
-    os::without_signals(|| {
-        thread::Builder::new().name(super::AGENT.to_owned()).spawn(move || run(&nic))
-    })
+    os::spawn(super::AGENT, move || run(&nic))
 }
 
 fn run(nic: &Arc<Nic>) {
@@ -57,7 +55,8 @@ fn run(nic: &Arc<Nic>) {
         attending.sort_unstable();
         attending.dedup();
 
-        pause = pause.min(nic.peers.retry_accept());
+        nic.kernel_copies.unblock_if_idle();
+        pause = pause.min(nic.peers.retry_accept(nic));
         attending.retain(|&index| {
             let again = nic.cqs.get(index).and_then(|cq| cq.cover(tick));
             pause = pause.min(again.unwrap_or(Duration::MAX));

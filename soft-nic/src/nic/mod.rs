@@ -1,6 +1,8 @@
 //! What a process has once, however often it opens the device.
 
 mod agent;
+pub(crate) mod kernel_copies;
+pub(crate) mod key_users;
 pub(crate) mod keys;
 pub(crate) mod peer;
 pub(crate) mod peers;
@@ -9,7 +11,7 @@ mod registry;
 use crate::completion::Cq;
 use crate::limits::{COMPLETION_QUEUES, QUEUE_PAIRS, SLOTS, describe};
 use crate::local::visitors::Retired;
-use crate::os::{self, Bell, Generation, GuardPage, PerProcess, Socket};
+use crate::os::{self, Bell, Generation, GuardPage, PerProcess, Socket, SpareDescriptor, Tracker};
 use crate::queue_pair::Qp;
 use crate::shared::heap::Heap;
 use crate::shared::layout::{Control, VERSION};
@@ -17,6 +19,8 @@ use crate::shared::segment::{Segment, View};
 use crate::spin_lock::SpinLock;
 use crate::wire::Wire;
 use ferroce_driver::{DeviceInfo, Error, ErrorKind, Result};
+use kernel_copies::KernelCopies;
+use key_users::KeyUsers;
 use keys::Keys;
 use peer::{Identity, Peer};
 use peers::Peers;
@@ -42,6 +46,9 @@ pub(crate) struct Nic {
     pub(crate) this: Arc<Peer>,
     pub(crate) peers: Peers,
     pub(crate) keys: Keys,
+    pub(crate) key_users: KeyUsers,
+    pub(crate) spare_descriptor: SpareDescriptor,
+    pub(crate) program_memory: Tracker,
     pub(crate) qps: Registry<Qp>,
     pub(crate) cqs: Registry<Cq>,
     pub(crate) retired: Retired,
@@ -52,7 +59,7 @@ pub(crate) struct Nic {
     pub(crate) undecided: Mutex<Vec<Weak<Qp>>>,
     serials: AtomicU32,
     stopping: AtomicBool,
-    _guard: GuardPage,
+    kernel_copies: Arc<KernelCopies>,
 }
 
 impl Nic {
@@ -62,6 +69,7 @@ impl Nic {
         let guard = GuardPage::new().map_err(system("mmap"))?;
         let id = os::random().map_err(system("getrandom"))? | 1;
         let salt = os::random().map_err(system("getrandom"))? as u32;
+        os::note_opening_user();
         let (slot, listener) = claim_slot(id)?;
         let identity = Identity { id, slot, salt, guard: guard.address() };
         let keys = Keys::new(&segment.control, salt).map_err(system("mmap"))?;
@@ -74,6 +82,8 @@ impl Nic {
         story.slot.store(slot.into(), Relaxed);
         story.socket.store(listener.inode().map_err(system("fstat"))?, SeqCst);
         let this = Arc::new(Peer::this(identity, segment.clone(), bell, keys.table.clone()));
+        let gate = segment.control.map(|control| &control.copy_gate);
+        let kernel_copies = Arc::new(KernelCopies::new(gate, guard));
         Ok(Self {
             generation: Generation::current(),
             info: describe(),
@@ -84,14 +94,18 @@ impl Nic {
             this,
             peers: Peers::new(listener).map_err(system("epoll"))?,
             keys,
-            // A QP number comes round again as late as it can: an old peer may still use it.
-            qps: Registry::new("queue pairs", QUEUE_PAIRS, QUEUE_PAIRS),
-            cqs: Registry::new("completion queues", COMPLETION_QUEUES, 64),
+            key_users: KeyUsers::default(),
+            spare_descriptor: SpareDescriptor::new().map_err(system("opening a socket"))?,
+            // A QP number comes round again as late as it can: an old peer may still use it. The first
+            // is random, so that it differs from that of another user's process in the same slot.
+            qps: Registry::new("queue pairs", QUEUE_PAIRS, QUEUE_PAIRS, (id >> 40) as usize),
+            cqs: Registry::new("completion queues", COMPLETION_QUEUES, 64, 0),
             retired: Retired::default(),
             sorting_datagrams: SpinLock::default(),
             serials: AtomicU32::new(1),
             stopping: AtomicBool::new(false),
-            _guard: guard,
+            program_memory: Tracker::new(kernel_copies.clone()),
+            kernel_copies,
         })
     }
 
@@ -116,13 +130,20 @@ fn inherited(operation: &'static str) -> Error {
 
 /// An error from the system, with the limit to raise if that is the likely cause.
 pub(crate) fn out_of_resources(operation: &'static str, call: &str, error: io::Error) -> Error {
-    let remedy = match error.raw_os_error() {
-        Some(libc::EMFILE) => "raise the limit on open files (ulimit -n)",
-        Some(libc::EFBIG) => "raise the limit on file size (ulimit -f)",
-        Some(libc::ENOMEM) => "free memory, or raise the limit on address space (ulimit -v)",
-        _ => return Error::system(operation, call, error),
-    };
-    Error::system(operation, call, error).with_remedy(remedy)
+    match limit_to_raise(&error) {
+        Some(remedy) => Error::system(operation, call, error).with_remedy(remedy),
+        None => Error::system(operation, call, error),
+    }
+}
+
+/// The remedy for a system call that has met a limit of the process's.
+pub fn limit_to_raise(error: &io::Error) -> Option<&'static str> {
+    match error.raw_os_error()? {
+        libc::EMFILE => Some("raise the limit on open files (ulimit -n)"),
+        libc::EFBIG => Some("raise the limit on file size (ulimit -f)"),
+        libc::ENOMEM => Some("free memory, or raise the limit on address space (ulimit -v)"),
+        _ => None,
+    }
 }
 
 /// Takes a host-wide slot, by being the one to bind its name.

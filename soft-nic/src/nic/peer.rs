@@ -1,11 +1,15 @@
 //! A process whose memory this one has mapped.
 
+use crate::limits::index_of;
 use crate::local::datagram::Post;
 use crate::os::{self, Activity, Bell, ProcessId};
 use crate::shared::key_table::{KeyTable, Place};
-use crate::shared::layout::{Control, CqRecord};
+use crate::shared::layout::{Control, CqRecord, Face, port_bit};
 use crate::shared::segment::Segment;
 use crate::shared::sleep::Urgency;
+use crate::spans::Run;
+use ferroce_driver::QpNumber;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -69,6 +73,16 @@ impl Peer {
         &self.segment.control
     }
 
+    /// Whether the queue pair that a requester at `from` names is this process's. Slots are unique
+    /// only among one user's processes, so the number may as well be that of another user's queue pair.
+    /// That user has another address.
+    pub(crate) fn is_target(&self, from: IpAddr, to: IpAddr, qp: QpNumber) -> bool {
+        let control = self.control();
+        let gid = || control.qp(qp).face.gid.each_ref().map(|word| word.load(Relaxed));
+        let has_address = || port_bit(to) != 0 || gid() == Face::words_of(to);
+        to == from || (control.story.qps.contains(index_of(qp)) && has_address())
+    }
+
     /// Whether it takes requests. A dead process's memory stays mapped, so writes to it would
     /// succeed for ever.
     #[inline]
@@ -108,13 +122,13 @@ impl Peer {
         }
     }
 
-    /// A pointer to its bytes, if loads and stores can reach them from here.
+    /// Its bytes, if loads and stores can reach them from here.
     #[inline(always)]
-    pub(crate) fn locate(&self, place: Place, length: usize) -> Option<*mut u8> {
+    pub(crate) fn locate(&self, place: Place, length: usize) -> Option<Run> {
         if self.is_this {
-            return (!place.has_hole(length)).then_some(place.address as *mut u8);
+            return Some(place.run(length));
         }
-        Some(self.segment.locate(place.offset, length)?.as_ptr())
+        Some(Run::stable(self.segment.locate(place.offset, length)?.as_ptr(), length))
     }
 
     /// Has its agent look at a completion queue.

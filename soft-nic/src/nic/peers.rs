@@ -109,7 +109,9 @@ impl Peers {
         let since = Instant::now();
         let dialed = Socket::connect(&slot.to_string()).and_then(|socket| {
             let process = socket.peer()?;
-            send_hello(nic, &socket, process)?;
+            // A peer that has closed the socket already has said why.
+            let is_closed = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
+            send_hello(nic, &socket, process).or_else(|e| is_closed(&e).then_some(()).ok_or(e))?;
             self.watch(state, Connection { socket, process, stage: Stage::Dialed(slot, since) })?;
             Ok(process)
         });
@@ -121,7 +123,7 @@ impl Peers {
             }
             Err((_, error)) => {
                 tracing::warn!(slot, %error, "cannot dial a peer");
-                Reach::Absent(Cause::Incompatible)
+                Reach::Absent(Cause::of_limit(&error).unwrap_or(Cause::Incompatible))
             }
         }
     }
@@ -154,7 +156,7 @@ impl Peers {
             datagram::sort(nic);
             let mut state = self.state.lock().unwrap();
             match token {
-                LISTENER => self.accept(&mut state),
+                LISTENER => self.accept(nic, &mut state),
                 _ => state.read(nic, token as usize),
             }
             drop(state);
@@ -163,18 +165,21 @@ impl Peers {
     }
 
     /// Tries again for the peers that could not be accepted, and says how long that can rest.
-    pub(super) fn retry_accept(&self) -> Duration {
+    pub(super) fn retry_accept(&self, nic: &Nic) -> Duration {
         let mut state = self.state.lock().unwrap();
         if state.backlog {
-            self.accept(&mut state);
+            self.accept(nic, &mut state);
         }
         if state.backlog { Duration::from_millis(100) } else { Duration::MAX }
     }
 
-    fn accept(&self, state: &mut State) {
+    fn accept(&self, nic: &Nic, state: &mut State) {
         // Bounded, so that a stream of strangers cannot keep the agent from its other work.
         for _ in 0..SLOTS {
-            match self.listener.accept() {
+            match self
+                .listener
+                .accept_or_refuse(&nic.spare_descriptor, &refusal(Cause::NoDescriptors))
+            {
                 // Another user's connection is closed unread.
                 Ok(socket) => {
                     if let Ok(process) = socket.peer() {
@@ -219,6 +224,11 @@ impl State {
             return Err(io::Error::other(cause));
         }
         let connection = &mut self.connections[token];
+        if let (REFUSED, Stage::Dialed(dialed, _)) = (id, &connection.stage) {
+            self.failed.insert(*dialed, (Instant::now(), Cause::from_code(slot as u32)));
+            self.connections.remove(token);
+            return Ok(());
+        }
         let expected = match connection.stage {
             Stage::Dialed(dialed, _) => u64::from(dialed) == slot,
             Stage::Accepted => slot < SLOTS as u64 && slot != u64::from(nic.this.identity.slot),
@@ -238,6 +248,7 @@ impl State {
                 self.failed.remove(&identity.slot);
                 let record = &nic.control.peers[slot as usize];
                 record.outbox.store(0, Relaxed);
+                nic.control.copy_gate.forget(identity.slot);
                 record.id.store(id, SeqCst);
                 peer
             }
@@ -253,14 +264,15 @@ impl State {
             tracing::warn!(%error, "cannot attach a peer");
         }
         let closed = self.connections.remove(token);
-        match closed.stage {
-            Stage::Accepted => {}
-            Stage::Dialed(slot, _) => {
-                let still_there = Socket::connect(&slot.to_string()).is_ok();
-                let cause = if still_there { Cause::Incompatible } else { Cause::NoProcess };
-                self.failed.insert(slot, (Instant::now(), cause));
+        match (closed.stage, Cause::of_limit(error)) {
+            (Stage::Accepted, Some(limit)) => _ = closed.socket.send(&refusal(limit), &[]),
+            (Stage::Accepted, None) => {}
+            (Stage::Dialed(slot, _), limit) => {
+                let still_there = || Socket::connect(&slot.to_string()).is_ok();
+                let other = || if still_there() { Cause::Incompatible } else { Cause::NoProcess };
+                self.failed.insert(slot, (Instant::now(), limit.unwrap_or_else(other)));
             }
-            Stage::Attached(peer) => {
+            (Stage::Attached(peer), _) => {
                 let is_it = |other: &Arc<Peer>| Arc::ptr_eq(other, &peer);
                 let mut stages = self.connections.iter().map(|(_, connection)| &connection.stage);
                 if stages.any(|stage| matches!(stage, Stage::Attached(other) if is_it(other))) {
@@ -270,6 +282,7 @@ impl State {
                 let slot = peer.identity.slot;
                 if self.attached.get(&slot).is_some_and(is_it) {
                     self.attached.remove(&slot);
+                    nic.control.copy_gate.forget(slot);
                     nic.control.peers[usize::from(slot)].id.store(0, SeqCst);
                 }
             }
@@ -278,6 +291,12 @@ impl State {
 }
 
 const HELLO_WORDS: usize = 6;
+/// The id in a hello that turns the dialer away. The slot's place then holds a [`Cause`].
+const REFUSED: u64 = 0;
+
+fn refusal(limit: Cause) -> [u8; 8 * HELLO_WORDS] {
+    zerocopy::transmute!([VERSION, REFUSED, limit.for_peer() as u64, 0, 0, 0])
+}
 
 fn send_hello(nic: &Nic, socket: &Socket, process: Option<ProcessId>) -> io::Result<()> {
     let Identity { id, slot, salt, guard } = nic.this.identity;

@@ -18,8 +18,8 @@ struct Table<T> {
 }
 
 impl<T> Registry<T> {
-    pub(super) fn new(what: &'static str, capacity: usize, rotation: usize) -> Self {
-        let table = Mutex::new(Table { objects: BTreeMap::new(), next: 0 });
+    pub(super) fn new(what: &'static str, capacity: usize, rotation: usize, first: usize) -> Self {
+        let table = Mutex::new(Table { objects: BTreeMap::new(), next: first });
         Self { what, capacity, rotation, table }
     }
 

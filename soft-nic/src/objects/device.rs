@@ -42,14 +42,14 @@ pub struct AddressHandle {
 impl Device {
     /// Opens the device. The first opening in a process starts its agent thread.
     pub fn open(settings: &Settings) -> Result<Self> {
-        let nic = Running::get()?;
         let events = EventQueue::new().map_err(|e| out_of_resources("open soft0", "eventfd", e))?;
-        Ok(Self { opening: Opening::new(&nic, settings)?.into(), nic, events: Arc::new(events) })
+        Self::open_with(settings, events.into())
     }
 
-    /// The queue behind its descriptor.
-    pub fn events(&self) -> &EventQueue<Event> {
-        &self.events
+    /// The same, with a queue for its events that no other open device has.
+    pub fn open_with(settings: &Settings, events: Arc<EventQueue<Event>>) -> Result<Self> {
+        let nic = Running::get()?;
+        Ok(Self { opening: Opening::new(&nic, settings)?.into(), nic, events })
     }
 
     /// What this process has counted of packets, by name.
@@ -137,7 +137,7 @@ impl contract::Device for Device {
         access: Access,
         iova: Option<u64>,
     ) -> Result<Region> {
-        Region::register(self, pd, memory, None, access, iova)
+        Region::register(self, pd, memory, access, iova)
     }
 
     fn window(&self, pd: &ProtectionDomain, kind: WindowType) -> Result<Window> {

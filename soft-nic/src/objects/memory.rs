@@ -1,9 +1,9 @@
 //! Memory regions and windows.
 
 use super::{Device, ProtectionDomain};
-use crate::local::{datagram, visitors};
+use crate::local::visitors;
 use crate::nic::{Running, out_of_resources};
-use crate::os;
+use crate::os::{self, CopiedOnFork, TrackedRegion, Tracker};
 use crate::shared::heap::Block;
 use crate::shared::key_table::{Permit, Place};
 use ferroce_driver::{
@@ -20,10 +20,28 @@ pub struct Region {
     memory: NonNull<[u8]>,
     iova: u64,
     key: u32,
-    registered: bool,
-    /// The pages, if the library allocated them.
-    block: Option<Arc<Block>>,
+    /// It is `None` once the region is deregistered.
+    pages: Option<Pages>,
     nic: Arc<Running>,
+}
+
+enum Pages {
+    /// The library has allocated them.
+    Library {
+        _fork: CopiedOnFork,
+        block: Arc<Block>,
+    },
+    Program(TrackedRegion),
+}
+
+impl Pages {
+    fn place(&self, memory: NonNull<[u8]>) -> Place {
+        let address = memory.addr().get() as u64;
+        match self {
+            Self::Library { block, .. } => Place { address, offset: block.offset(), region: None },
+            Self::Program(tracked) => Place { address, offset: 0, region: Some(tracked.id()) },
+        }
+    }
 }
 
 // SAFETY: the region only records the pointer.
@@ -40,93 +58,107 @@ impl Region {
         iova: Option<u64>,
     ) -> Result<Self> {
         const OPERATION: &str = "allocate registered memory";
-        device.domain(OPERATION, pd)?;
-        // Registered pages are all resident. More than the machine has would end in a kill.
-        let limit = os::installed_memory().min(device.nic.info.limits.region_bytes);
-        check_limit(OPERATION, "the length", length as u64, limit)?;
+        let pd = device.domain(OPERATION, pd)?;
+        check_length(OPERATION, length, device)?;
         let block = (device.nic.heap.allocate(length))
             .map_err(|error| out_of_resources(OPERATION, "growing shared memory", error))?;
         let memory = NonNull::slice_from_raw_parts(block.start(), length);
-        Self::register(device, pd, memory, Some(block), access, iova)
+        Self::new(device, pd, memory, (access, iova), || {
+            os::populate(memory, true)
+                .map_err(|error| out_of_resources(REGISTER, "faulting pages in", error))?;
+            // SAFETY: the block keeps the memory mapped, and is dropped later.
+            let _fork = unsafe { CopiedOnFork::new(memory) };
+            Ok(Pages::Library { _fork, block: block.into() })
+        })
     }
 
     pub(super) fn register(
         device: &Device,
         pd: &ProtectionDomain,
         memory: NonNull<[u8]>,
-        block: Option<Block>,
         access: Access,
         iova: Option<u64>,
     ) -> Result<Self> {
-        let (nic, permit) =
-            (&device.nic, Self::permit(device, pd, memory, block.as_ref(), access, iova)?);
-        let (key, iova) = (nic.keys.add_region(permit)?, permit.iova);
-        Ok(Self {
-            memory,
-            iova,
-            key,
-            registered: true,
-            block: block.map(Arc::new),
-            nic: nic.clone(),
+        let pd = device.domain(REGISTER, pd)?;
+        check_length(REGISTER, memory.len(), device)?;
+        Self::new(device, pd, memory, (access, iova), || {
+            let write = access.contains(Access::LOCAL_WRITE);
+            let tracked = device.nic.program_memory.track(memory, write);
+            tracked.map(Pages::Program).map_err(|_| inaccessible(memory, write))
         })
+    }
+
+    /// Checks what is asked for, and only then has `pages` fault the memory in.
+    fn new(
+        device: &Device,
+        pd: u32,
+        memory: NonNull<[u8]>,
+        (access, iova): (Access, Option<u64>),
+        pages: impl FnOnce() -> Result<Pages>,
+    ) -> Result<Self> {
+        let (address, length) = (memory.addr().get() as u64, memory.len() as u64);
+        let (nic, iova) = (device.nic.clone(), iova.unwrap_or(address));
+        access.check_for_region()?;
+        ferroce_driver::check_iova(address, length, iova, os::page_size() as u64)?;
+        let pages = pages()?;
+        let permit = Permit { pd, access, qp: 0, iova, length, place: pages.place(memory) };
+        Ok(Self { memory, iova, key: nic.keys.add_region(permit)?, pages: Some(pages), nic })
     }
 
     /// Gives it other rights, or another protection domain, under the same key.
     pub fn change(&mut self, device: &Device, pd: &ProtectionDomain, access: Access) -> Result<()> {
         self.nic.check_owner(REGISTER)?;
-        assert!(self.registered, "its key is another's by now");
-        let permit =
-            Self::permit(device, pd, self.memory, self.block.as_deref(), access, Some(self.iova))?;
-        self.revoke()?;
-        self.nic.keys.publish_region(self.key, permit);
-        Ok(())
-    }
-
-    /// Checks what is asked for, and faults the pages in.
-    fn permit(
-        device: &Device,
-        pd: &ProtectionDomain,
-        memory: NonNull<[u8]>,
-        block: Option<&Block>,
-        access: Access,
-        iova: Option<u64>,
-    ) -> Result<Permit> {
-        let (nic, pd) = (&device.nic, device.domain(REGISTER, pd)?);
-        let (address, length) = (memory.addr().get() as u64, memory.len() as u64);
-        let iova = iova.unwrap_or(address);
+        let pages = self.pages.as_ref().expect("its key is another's once it is deregistered");
+        let (pd, memory) = (device.domain(REGISTER, pd)?, self.memory);
         access.check_for_region()?;
-        check_limit(REGISTER, "the length", length, nic.info.limits.region_bytes)?;
-        ferroce_driver::check_iova(address, length, iova, os::page_size() as u64)?;
-        let write = access.contains(Access::LOCAL_WRITE) || block.is_some();
-        os::populate(memory, write).map_err(|error| match block {
-            Some(_) => out_of_resources(REGISTER, "faulting pages in", error),
-            None => {
-                let need = if write { "writable, as LOCAL_WRITE needs" } else { "readable" };
-                let cause = format_args!("the {length} bytes at {address:#x} are not all {need}");
-                Error::new(ErrorKind::InvalidInput, REGISTER, cause)
-            }
-        })?;
-        let place = Place { address, offset: block.map_or(0, Block::offset) };
-        Ok(Permit { pd, access, qp: 0, iova, length, place })
+        if let Pages::Program(_) = pages {
+            let write = access.contains(Access::LOCAL_WRITE);
+            Tracker::check_again(memory, write).map_err(|_| inaccessible(memory, write))?;
+        }
+        self.revoke()?;
+        let (iova, length, place) = (self.iova, memory.len() as u64, pages.place(memory));
+        self.nic.keys.publish_region(self.key, Permit { pd, access, qp: 0, iova, length, place });
+        Ok(())
     }
 
     /// Withdraws the key, and returns once no access through it can land.
     fn revoke(&self) -> Result<()> {
         let nic = &self.nic;
         // Sends that have completed at their sender must land while they still can.
-        datagram::sort(nic);
-        nic.cqs.all().iter().for_each(|cq| cq.settle());
+        visitors::settle(nic);
         nic.keys.withdraw_region(self.key)?;
-        nic.qps.all().iter().for_each(|qp| qp.pass_sender());
+        visitors::pass_senders(nic);
         for visitor in visitors::everyone(nic) {
-            if !visitor.wait_until_gone(nic, Some(self.key)) {
-                let block =
-                    self.block.clone().ok_or_else(|| visitors::stalled("deregister memory"))?;
-                nic.retired.keep(visitor, Some(self.key), block);
+            if !visitor.wait_until_gone(Some(self.key)) {
+                let Some(Pages::Library { block, .. }) = &self.pages else {
+                    return Err(visitors::stalled("deregister memory"));
+                };
+                nic.retired.keep(visitor, Some(self.key), block.clone());
             }
         }
         Ok(())
     }
+}
+
+/// An adapter pins every page of a region, and the soft NIC faults every page in. More than the host
+/// has would end in a kill.
+fn check_length(operation: &'static str, length: usize, device: &Device) -> Result<()> {
+    check_limit(operation, "the length", length as u64, device.nic.info.limits.region_bytes)?;
+    let installed = os::installed_memory();
+    if length as u64 <= installed {
+        return Ok(());
+    }
+    let cause =
+        format_args!("the length is {length}, and this host has {installed} bytes of memory");
+    Err(Error::new(ErrorKind::LimitExceeded, operation, cause)
+        .with_remedy("register only the part that is in use"))
+}
+
+fn inaccessible(memory: NonNull<[u8]>, write: bool) -> Error {
+    let need = if write { "writable, as LOCAL_WRITE needs" } else { "readable" };
+    let (length, address) = (memory.len(), memory.addr());
+    let cause = format_args!("the {length} bytes at {address:#x} are not all {need}");
+    Error::new(ErrorKind::InvalidInput, REGISTER, cause)
 }
 
 impl contract::Region for Region {
@@ -148,13 +180,13 @@ impl contract::Region for Region {
 
     fn deregister(&mut self) -> Result<()> {
         let nic = &self.nic;
-        if !self.registered || nic.generation.is_inherited() {
+        if self.pages.is_none() || nic.generation.is_inherited() {
             return Ok(());
         }
         self.revoke()?;
         nic.keys.remove(self.key);
         nic.retired.sweep();
-        (self.registered, self.block) = (false, None);
+        self.pages = None;
         self.memory = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
         Ok(())
     }
@@ -163,7 +195,7 @@ impl contract::Region for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if contract::Region::deregister(self).is_err() {
-            std::mem::forget(self.block.take());
+            std::mem::forget(self.pages.take());
         }
     }
 }
@@ -198,8 +230,7 @@ impl contract::Window for Window {
         }
         // A bind that was still queued may have slipped in each time.
         while let Some(old) = nic.keys.withdraw_or_remove_window(self.handle()) {
-            if !visitors::everyone(nic).iter().all(|peer| peer.wait_until_gone(nic, Some(old.key)))
-            {
+            if !visitors::everyone(nic).iter().all(|peer| peer.wait_until_gone(Some(old.key))) {
                 return Err(visitors::stalled("destroy the memory window"));
             }
             nic.keys.release(&old);

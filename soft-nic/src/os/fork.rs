@@ -1,11 +1,23 @@
 //! Keeps a forked child from acting as its parent.
 
+use super::mapping;
+use crate::spin_lock::Backoff;
 use std::os::fd::RawFd;
-use std::sync::Once;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// How many threads are in [`without_fork`], or `FORKING`.
+static HOLDS: AtomicU32 = AtomicU32::new(0);
+const FORKING: u32 = u32::MAX;
+
+// The first handler to be installed prepares last, so a fork holds no lock of ours while it waits
+// for one of the program's.
+crate::on_load! {
+    // SAFETY: the child's handler only makes system calls, and takes locks that no thread holds.
+    unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
+}
 
 /// A bit for each descriptor that a child must close: while it held them, the parent's peers
 /// would not learn of the parent's death.
@@ -19,9 +31,6 @@ pub struct Generation(u32);
 impl Generation {
     /// This process.
     pub fn current() -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler uses only atomics and `close`, which are safe after a fork.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
         Self(FORKS.load(Relaxed))
     }
 
@@ -42,8 +51,42 @@ pub(super) fn close_in_children(fd: RawFd, close: bool) {
     };
 }
 
+/// Has `fork` wait until `work` is done, so that no child inherits it half-done. The work must be
+/// short. Calls may nest.
+pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
+    struct Hold;
+    impl Drop for Hold {
+        fn drop(&mut self) {
+            HOLDS.fetch_sub(1, Release);
+        }
+    }
+    take_turn(|holds| holds.checked_add(1));
+    let _hold = Hold;
+    work()
+}
+
+/// Acquire pairs with the release that ends the turn before.
+fn take_turn(change: impl Fn(u32) -> Option<u32>) {
+    let mut backoff = Backoff::default();
+    while HOLDS.fetch_update(Acquire, Relaxed, &change).is_err() {
+        backoff.pause();
+    }
+}
+
+extern "C" fn prepare() {
+    take_turn(|holds| (holds == 0).then_some(FORKING));
+    mapping::before_fork();
+}
+
+extern "C" fn in_parent() {
+    mapping::after_fork_in_parent();
+    HOLDS.store(0, Release);
+}
+
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
+    mapping::after_fork_in_child();
+    HOLDS.store(0, Release);
     for (index, word) in (0..SOCKET_WORDS.load(Relaxed) as RawFd).zip(&SOCKETS) {
         let bits = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
@@ -64,15 +107,32 @@ impl<T: Default + Sync> PerProcess<T> {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
+    /// This process's value, if it has one yet. It never allocates.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<&T> {
+        Self::value_at(self.0.load(Acquire))
+    }
+
+    /// The pointer must have been loaded with acquire, which pairs with the exchange in `create`.
+    #[inline(always)]
+    fn value_at<'a>(pointer: *mut (Generation, T)) -> Option<&'a T> {
+        // SAFETY: a value that has been published is never freed.
+        let (generation, value) = unsafe { pointer.as_ref() }?;
+        (!generation.is_inherited()).then_some(value)
+    }
+
     /// This process's value.
+    #[inline(always)]
     pub fn get(&self) -> &T {
+        self.peek().unwrap_or_else(|| self.create())
+    }
+
+    #[cold]
+    fn create(&self) -> &T {
         loop {
-            // Acquire pairs with the exchange below.
             let current = self.0.load(Acquire);
-            // SAFETY: a value that has been published is never freed.
-            match unsafe { current.as_ref() } {
-                Some((generation, value)) if !generation.is_inherited() => return value,
-                _ => {}
+            if let Some(value) = Self::value_at(current) {
+                return value;
             }
             let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
             if self.0.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {

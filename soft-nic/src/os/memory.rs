@@ -1,6 +1,6 @@
 //! Memory files, mappings and pages.
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use super::Mapping;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
@@ -52,22 +52,19 @@ impl MemoryFile {
         Ok(words.map(u64::from_ne_bytes))
     }
 
-    fn part(&self, offset: u64, length: u64) -> io::Result<MmapOptions> {
+    fn map_with(&self, offset: u64, length: u64, protection: libc::c_int) -> io::Result<Mapping> {
         if self.0.metadata()?.len() < offset + length {
             return Err(io::Error::other("the memory file is too short"));
         }
-        Ok(MmapOptions::new().offset(offset).len(length as usize).clone())
+        Mapping::shared(self.as_fd(), offset, length as usize, protection)
     }
 
-    pub(crate) fn map_to_read(&self, length: u64) -> io::Result<MmapRaw> {
-        self.part(0, length)?.map_raw_read_only(&self.0)
+    pub(crate) fn map_to_read(&self, length: u64) -> io::Result<Mapping> {
+        self.map_with(0, length, libc::PROT_READ)
     }
 
-    pub(crate) fn map(&self, offset: u64, length: u64) -> io::Result<MmapRaw> {
-        let mapping = self.part(offset, length)?.map_raw(&self.0)?;
-        // A core dump would fill in every hole.
-        mapping.advise(Advice::DontDump)?;
-        Ok(mapping)
+    pub(crate) fn map(&self, offset: u64, length: u64) -> io::Result<Mapping> {
+        self.map_with(offset, length, libc::PROT_READ | libc::PROT_WRITE)
     }
 
     /// Gives pages back to the system. They read as zeroes afterwards.
@@ -133,6 +130,13 @@ impl GuardPage {
 
     pub(crate) fn address(&self) -> u64 {
         self.0 as u64
+    }
+
+    /// While the page is closed, every copy of a peer's fails before its first byte.
+    pub(crate) fn set_open(&self, is_open: bool) {
+        let access = if is_open { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
+        // SAFETY: the page is ours, and nothing in this process points into it.
+        unsafe { libc::mprotect(self.0 as *mut _, page_size(), access) };
     }
 }
 

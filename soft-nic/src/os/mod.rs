@@ -1,29 +1,39 @@
 //! Every call to the operating system. A port replaces this module alone.
 
+pub(crate) mod copy;
 mod fork;
 mod interface;
+mod interpose;
+mod mapping;
 mod memory;
 mod onlooker;
-mod probe;
 mod process;
+mod program_memory;
 mod routing;
 mod socket;
 mod udp;
+mod vma;
 mod wake;
 pub(crate) mod xdp;
 
-pub use fork::{Generation, PerProcess};
+pub use fork::{Generation, PerProcess, without_fork};
 pub(crate) use interface::{Ethernet, Interface};
+pub use interpose::Next;
+pub(crate) use mapping::{CopiedOnFork, Mapping};
 pub(crate) use memory::{
     GuardPage, MemoryFile, installed_memory, make_read_only, page_size, populate,
 };
-pub use probe::expect_unmapping;
-pub(crate) use probe::{has_hole, is_wary};
+pub use process::spawn;
 pub(crate) use process::{
-    Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died, without_signals,
+    Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,
 };
+pub(crate) use program_memory::UNMAP_THREAD;
+pub(crate) use program_memory::{
+    Access, PeerCopies, RegionId, TrackedRegion, Tracker, catch_faults,
+};
+pub use program_memory::{before_unmapping, expect_unmapping, is_registered, unmapping_by};
 pub(crate) use routing::{NextHop, Routing};
-pub(crate) use socket::{Descriptors, Socket, SocketSet, user};
+pub(crate) use socket::{Descriptors, Socket, SocketSet, SpareDescriptor, note_opening_user, user};
 pub(crate) use udp::{
     DATAGRAM_BYTES, DATAGRAMS_PER_CALL, Datagram, Datagrams, GLANCE_BYTES, HOP_LIMIT, Marks,
     SEGMENTS, UdpSocket,

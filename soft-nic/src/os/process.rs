@@ -1,13 +1,15 @@
 //! Other processes: their memory, their scheduling state and their death.
 
+use super::program_memory::FAULT_SIGNALS;
 use crate::limits::SGES;
 use crate::spans::Spans;
 use arrayvec::ArrayVec;
 use nix::errno::Errno;
-use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::{fs, ptr};
+use std::thread::{self, JoinHandle};
+use std::{fs, io, ptr};
 
 /// A process in this process's PID namespace.
 #[derive(Clone, Copy, Debug)]
@@ -33,10 +35,8 @@ pub(crate) enum Direction {
 pub(crate) enum CopyError {
     /// ptrace rules or a seccomp filter forbid the call.
     Forbidden,
-    /// Nothing was copied: the process or its guard page is gone.
-    NoGuard,
-    /// Part of the memory is not mapped.
-    Unmapped,
+    /// The process is gone, its guard page is closed, or part of either side is not mapped.
+    Incomplete,
 }
 
 impl ProcessId {
@@ -77,7 +77,7 @@ impl ProcessId {
     /// page, and two that add up to `length`.
     ///
     /// # Safety
-    /// The side that is written must be free to be overwritten.
+    /// `local` must be registered, and the side that is written free to be overwritten.
     pub(crate) unsafe fn copy(
         self,
         direction: Direction,
@@ -88,10 +88,13 @@ impl ProcessId {
     ) -> Result<(), CopyError> {
         let mut scrap = 0u8;
         let mut runs = ArrayVec::<libc::iovec, { SGES + 1 }>::new();
-        let mut push =
-            |at: *mut u8, iov_len| runs.push(libc::iovec { iov_base: at.cast(), iov_len });
-        push(&raw mut scrap, 1);
-        local.visit(offset, length, push);
+        runs.push(libc::iovec { iov_base: (&raw mut scrap).cast(), iov_len: 1 });
+        let parts = local.part(offset, length);
+        runs.extend(
+            parts.map(|run| libc::iovec { iov_base: run.start.cast(), iov_len: run.length }),
+        );
+        // SAFETY: passed on from the caller.
+        let _access = unsafe { local.access(offset, length) }.ok_or(CopyError::Incomplete)?;
         let call = match direction {
             Direction::ToPeer => libc::process_vm_writev,
             Direction::FromPeer => libc::process_vm_readv,
@@ -101,20 +104,20 @@ impl ProcessId {
             unsafe { call(self.0, runs.as_ptr(), runs.len() as _, remote.as_ptr().cast(), 3, 0) };
         match Errno::result(copied) {
             Ok(copied) if copied as usize == length + 1 => Ok(()),
-            Ok(_) => Err(CopyError::Unmapped),
-            Err(Errno::EFAULT | Errno::ESRCH) => Err(CopyError::NoGuard),
+            Ok(_) | Err(Errno::EFAULT | Errno::ESRCH) => Err(CopyError::Incomplete),
             Err(_) => Err(CopyError::Forbidden),
         }
     }
 }
 
-/// Runs `spawn`, whose thread then takes none of the program's signals but its own faults.
-pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+/// Starts a thread of the library's, which takes none of the program's signals but its own faults.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let is_fault = |signal: &Signal| FAULT_SIGNALS.contains(&(*signal as libc::c_int));
     let mut others = SigSet::all();
-    super::probe::SIGNALS.into_iter().for_each(|fault| others.remove(fault));
-    let before = others.thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    let thread = spawn();
-    _ = before.map(|mask| mask.thread_set_mask());
+    Signal::iterator().filter(is_fault).for_each(|fault| others.remove(fault));
+    let before = others.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
+    _ = before.thread_set_mask();
     thread
 }
 

@@ -89,6 +89,15 @@ impl Routing {
         }
     }
 
+    /// Whether the kernel delivers packets for `to` to this host. Unlike a list of the interfaces, the
+    /// lookup costs the same however many there are.
+    pub(crate) fn is_local(&mut self, to: IpAddr) -> bool {
+        let (family, target) = octets(&to);
+        let body = [family, 8 * target.len() as u8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let route = self.ask((libc::RTM_GETROUTE, 0), body, &[(RTA_DST, &target)]);
+        route.is_ok_and(|route| route.get(7) == Some(&libc::RTN_LOCAL))
+    }
+
     /// For a packet from `from`, which is an address of the interface number `index`.
     pub(crate) fn next_hop(&mut self, index: u32, from: IpAddr, to: IpAddr) -> io::Result<NextHop> {
         let ((family, source), (_, target)) = (octets(&from), octets(&to));

@@ -1,6 +1,6 @@
 //! Abstract Unix sockets. They belong to the network namespace and vanish with their process.
 
-use super::fork::{Generation, close_in_children};
+use super::fork::{Generation, close_in_children, without_fork};
 use super::wake::timespec;
 use super::{Bell, ProcessId};
 use crate::limits::PENDING_CONNECTIONS;
@@ -13,7 +13,10 @@ use nix::sys::socket::{
 use nix::unistd::geteuid;
 use smallvec::SmallVec;
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
@@ -24,21 +27,44 @@ pub(crate) struct Socket {
     generation: Generation,
 }
 
-/// The user whose device this is.
+/// The effective user.
 pub(crate) fn user() -> u32 {
     geteuid().as_raw()
 }
 
-fn address(name: &str) -> io::Result<UnixAddr> {
-    Ok(UnixAddr::new_abstract(format!("ferroce/{}/{name}", user()).as_bytes())?)
+/// The user who opened the device, or `u32::MAX`, which is no user.
+static OPENING_USER: AtomicU32 = AtomicU32::new(u32::MAX);
+
+/// A daemon opens the device and then changes its user. Its sockets keep their names and their
+/// credentials, and so do those of its peers, so it goes on trusting that first user.
+pub(crate) fn note_opening_user() {
+    OPENING_USER.store(user(), Relaxed);
+}
+
+/// The users whose processes are peers.
+fn users() -> impl Iterator<Item = u32> {
+    let (first, now) = (OPENING_USER.load(Relaxed), user());
+    Some(first).filter(|first| ![now, u32::MAX].contains(first)).into_iter().chain([now])
+}
+
+fn address(user: u32, name: &str) -> nix::Result<UnixAddr> {
+    UnixAddr::new_abstract(format!("ferroce/{user}/{name}").as_bytes())
+}
+
+/// A descriptor that is given up for a moment, to tell a caller that there are no others.
+pub(crate) struct SpareDescriptor(Mutex<Option<Socket>>);
+
+impl SpareDescriptor {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self(Some(Socket::open()?).into()))
+    }
 }
 
 impl Socket {
-    /// Takes any descriptor that a forked child must not keep.
-    pub(super) fn own(fd: RawFd) -> Self {
-        let generation = Generation::current();
-        close_in_children(fd, true);
-        Self { fd, generation }
+    /// Makes any descriptor that a forked child must not keep.
+    pub(super) fn own<E>(open: impl FnOnce() -> Result<RawFd, E>) -> Result<Self, E> {
+        let fd = without_fork(|| open().inspect(|fd| close_in_children(*fd, true)))?;
+        Ok(Self { fd, generation: Generation::current() })
     }
 
     pub(crate) fn open() -> io::Result<Self> {
@@ -47,14 +73,13 @@ impl Socket {
 
     /// Any kind of socket, which a forked child does not keep.
     pub(super) fn of(family: AddressFamily, kind: SockType) -> io::Result<Self> {
-        let fd = socket::socket(family, kind, FLAGS, None)?;
-        Ok(Self::own(std::os::fd::IntoRawFd::into_raw_fd(fd)))
+        Ok(Self::own(|| socket::socket(family, kind, FLAGS, None).map(IntoRawFd::into_raw_fd))?)
     }
 
     /// A socket that holds `name`.
     pub(crate) fn bind(name: &str) -> io::Result<Self> {
         let this = Self::open()?;
-        socket::bind(this.fd, &address(name)?)?;
+        socket::bind(this.fd, &address(user(), name)?)?;
         Ok(this)
     }
 
@@ -64,7 +89,9 @@ impl Socket {
     }
 
     pub(crate) fn dial(&self, name: &str) -> io::Result<()> {
-        Ok(socket::connect(self.fd, &address(name)?)?)
+        let mut tries = users().map(|user| socket::connect(self.fd, &address(user, name)?));
+        let found = tries.find(|result| *result != Err(Errno::ECONNREFUSED));
+        Ok(found.unwrap_or(Err(Errno::ECONNREFUSED))?)
     }
 
     pub(crate) fn listen(name: &str) -> io::Result<Self> {
@@ -80,13 +107,36 @@ impl Socket {
     }
 
     pub(crate) fn accept(&self) -> io::Result<Self> {
-        Ok(Self::own(socket::accept4(self.fd, FLAGS)?))
+        Ok(Self::own(|| socket::accept4(self.fd, FLAGS))?)
+    }
+
+    /// As `accept`. If the process is out of descriptors, every caller that waits is sent `refusal`.
+    pub(crate) fn accept_or_refuse(
+        &self,
+        SpareDescriptor(spare): &SpareDescriptor,
+        refusal: &[u8],
+    ) -> io::Result<Self> {
+        let mut spare = spare.lock().unwrap();
+        // Another thread may have taken its place the last time.
+        *spare = spare.take().or_else(|| Self::open().ok());
+        let error = match self.accept() {
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) && spare.is_some() => error,
+            result => return result,
+        };
+        *spare = None;
+        // The kernel looks for a descriptor before it looks for a caller, so there may be none.
+        let refuse =
+            || self.accept().map(|caller| _ = caller.peer().map(|_| caller.send(refusal, &[])));
+        let first = refuse();
+        (1..PENDING_CONNECTIONS).find(|_| first.is_err() || refuse().is_err());
+        *spare = Self::open().ok();
+        first.and(Err(error))
     }
 
     /// The process at the other end, if it is visible from here. Fails if it is another user's.
     pub(crate) fn peer(&self) -> io::Result<Option<ProcessId>> {
         let credentials = socket::getsockopt(self, sockopt::PeerCredentials)?;
-        if credentials.uid() != user() {
+        if users().all(|user| user != credentials.uid()) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         Ok((credentials.pid() != 0).then_some(ProcessId(credentials.pid())))
@@ -103,7 +153,6 @@ impl Socket {
     /// Receives one message and up to two files. A length of zero is the end.
     pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
         // nix would not give the first file of a message whose second found no free descriptor.
-        // nix would not give the first file of a message whose second found no free descriptor.
         #[repr(C)]
         struct Rights(libc::cmsghdr, [RawFd; 2]);
         let mut data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
@@ -114,11 +163,20 @@ impl Socket {
             (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
             message.msg_control = (&raw mut rights).cast();
             message.msg_controllen = size_of::<Rights>() as _;
-            let length =
-                Errno::result(libc::recvmsg(self.fd, &mut message, libc::MSG_CMSG_CLOEXEC))?;
+            let mut receive =
+                || Errno::result(libc::recvmsg(self.fd, &mut message, libc::MSG_CMSG_CLOEXEC));
+            // A peer that closes with something unread gives this error once, before its last words.
+            let length = match receive() {
+                Err(Errno::ECONNRESET) => receive(),
+                result => result,
+            }?;
             let filled = rights.0.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>() as _);
             let files = rights.1.into_iter().take(filled as usize / size_of::<RawFd>());
-            Ok((length as usize, files.map(|fd| OwnedFd::from_raw_fd(fd)).collect()))
+            let files = files.map(|fd| OwnedFd::from_raw_fd(fd)).collect();
+            match message.msg_flags & libc::MSG_CTRUNC {
+                0 => Ok((length as usize, files)),
+                _ => Err(Errno::EMFILE.into()),
+            }
         }
     }
 }
@@ -134,9 +192,11 @@ impl AsFd for Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {
-            close_in_children(self.fd, false);
-            // SAFETY: the descriptor is ours, and is not used again.
-            unsafe { libc::close(self.fd) };
+            without_fork(|| {
+                close_in_children(self.fd, false);
+                // SAFETY: the descriptor is ours, and is not used again.
+                unsafe { libc::close(self.fd) };
+            });
         }
     }
 }

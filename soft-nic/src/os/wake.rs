@@ -28,10 +28,9 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
 }
 
-/// Sleeps until one of `descriptors` is readable. It may return early.
-pub(crate) fn await_any(descriptors: &[BorrowedFd<'_>], timeout: Duration) {
-    let mut fds: Vec<_> =
-        descriptors.iter().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
+/// Sleeps until one of `descriptors` is readable. It may return early, and never allocates.
+pub(crate) fn await_any<const N: usize>(descriptors: &[BorrowedFd<'_>; N], timeout: Duration) {
+    let mut fds = descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
     _ = ppoll(&mut fds, Some(timespec(timeout)), None);
 }
 

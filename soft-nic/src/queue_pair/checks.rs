@@ -3,7 +3,7 @@
 use super::Qp;
 use crate::fault::{Cause, Fault};
 use crate::limits::MESSAGE_BYTES;
-use crate::spans::{Local, Spans};
+use crate::spans::{Local, Run, Spans};
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
     Error, ErrorKind, Opcode, QpState, Result, SendFlags, SendRequest, Status, Transport,
@@ -61,14 +61,12 @@ pub(super) unsafe fn find_local(
     let (inline, fetches) = (request.flags.contains(SendFlags::INLINE), request.opcode.fetches());
     // SAFETY: passed on from the caller.
     for sge in unsafe { request.sges() }.iter().filter(|sge| sge.length != 0) {
-        let address = match inline {
-            true => sge.addr,
-            false => {
-                let place = qp.nic.keys.table.check_local(qp.scope.pd, sge, fetches);
-                place.map_err(|cause| Fault::new(Status::LOCAL_PROTECTION, cause))?.address
-            }
-        };
-        spans.push(address, sge.length as usize);
+        spans.push(match inline {
+            true => Run::stable(sge.addr as *const u8, sge.length as usize),
+            false => (qp.keys_for_sending().check_local(qp.scope.pd, sge, fetches))
+                .map_err(|cause| Fault::new(Status::LOCAL_PROTECTION, cause))?
+                .run(sge.length as usize),
+        });
     }
     if spans.len() > MESSAGE_BYTES as usize {
         return Err(Fault::new(Status::LOCAL_LENGTH, Cause::TooLong));

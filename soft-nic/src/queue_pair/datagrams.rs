@@ -36,7 +36,7 @@ pub(crate) struct Route {
 impl Route {
     pub(crate) fn new(nic: &Nic, opening: &Opening, pd: u32, path: &Path) -> Result<Self> {
         let (from, route) = opening.check_path(CREATE, path)?;
-        let (is_here, wire) = (is_here(route.dgid.to_ip()), OnceLock::new());
+        let (is_here, wire) = (is_here(CREATE, route.dgid.to_ip())?, OnceLock::new());
         if !is_here || opening.wants_packets() || port_bit(from) == 0 {
             _ = wire.set(opening.route(nic, CREATE, from, &route)?);
         }
@@ -129,10 +129,16 @@ impl Sender {
                     return Some(Step::Wait(Wait::Busy));
                 }
                 _ if wants_packets || from != to => {}
+                Reach::Absent(cause @ (Cause::NoDescriptors | Cause::NoAddressSpace)) => {
+                    return Some(Step::Fail(Fault::new(Status::LOCAL_OPERATION, cause)));
+                }
                 _ => return None,
             }
         }
-        let peer = self.last_peer.as_deref().filter(|_| route.is_here);
+        let peer = self
+            .last_peer
+            .as_deref()
+            .filter(|peer| route.is_here && peer.is_target(from, to, target));
         if let Some(peer) = peer
             && !wants_packets
             && peer.control().qp(target).face.wants_packets.load(Relaxed) == 0
@@ -156,8 +162,9 @@ impl Sender {
         let batch = self.batch.get_or_insert_with(|| nic.wire.lend_batch());
         let sink = &mut batch.to(&nic.wire, route.wire.get()?);
         // SAFETY: passed on from the caller.
-        unsafe { endpoint::send_datagram(qp, (request, payload), (qkey, self.psn), sink) };
-        Some(Step::Done(payload.len() as u32))
+        let sent =
+            unsafe { endpoint::send_datagram(qp, (request, payload), (qkey, self.psn), sink) };
+        Some(sent.map_or_else(Step::Fail, |()| Step::Done(payload.len() as u32)))
     }
 
     /// Ends a batch.

@@ -5,7 +5,7 @@ use super::receiver::Receiver;
 use crate::cache::prefetch_next_packet;
 use crate::completion::{Entries, Outcome};
 use crate::fault::{Cause, Fault};
-use crate::os;
+use crate::os::copy::{Atomic, Unconditional};
 use crate::piece::{Piece, Refusal};
 use crate::roce::Payload;
 use crate::roce::tally::Count;
@@ -15,9 +15,8 @@ use ferroce_driver::{
     Access, CompletionFlags, Event, Opcode, Operation, QpState, Status, Transport,
 };
 use std::net::IpAddr;
-use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+
+const UNMAPPED: Refusal = Refusal::Access(Cause::Unmapped);
 
 /// The right that a one-sided operation needs.
 #[inline]
@@ -96,11 +95,11 @@ pub(crate) unsafe fn read(
     let (length, mut spans) = (into.bytes.len(), Spans::default());
     if length > 0 {
         let memory = locate(receiver, piece, length)?;
-        spans.push(memory as u64, length);
+        spans.push(memory);
         // SAFETY: the key allows it, and stays while the completion queue's lock is held.
-        unsafe { spans.fill(0, into) };
+        unsafe { spans.fill(0, into) }.or(Err(UNMAPPED))?;
         if into.sum_after.is_none() {
-            look_ahead(piece, memory, length);
+            look_ahead(piece, memory);
         }
     }
     Ok(())
@@ -120,16 +119,8 @@ fn check_rights(receiver: &Receiver, opcode: Opcode) -> Result<(), Refusal> {
 pub(crate) unsafe fn fill(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(), Refusal> {
     let mut spans = Spans::default();
     receiver.find(piece.length as usize, &mut spans).map_err(Refusal::Receive)?;
-    let mut is_whole = true;
-    if piece.suspect {
-        spans.visit(0, spans.len(), |start, length| is_whole &= is_mapped((start, length), true));
-    }
-    if !is_whole || spans.probe(piece.offset as usize, data.length).is_err() {
-        return Err(Refusal::Receive(Fault::UNMAPPED));
-    }
     // SAFETY: the data lies within the request, for all of which the receive was just checked.
-    unsafe { spans.scatter(piece.offset as usize, data.start, data.length) };
-    Ok(())
+    unsafe { spans.scatter(piece.offset as usize, data) }.map_err(Refusal::Receive)
 }
 
 #[inline]
@@ -149,59 +140,42 @@ unsafe fn one_sided(receiver: &Receiver, piece: &Piece, data: Run) -> Result<(),
     // vouches for the data.
     unsafe {
         if opcode == Opcode::READ {
-            ptr::copy_nonoverlapping(memory, data.start, data.length);
+            data.scatter(0, memory)
         } else if opcode.is_write() {
-            data.write_to(memory);
-        } else if memory.cast::<u64>().is_aligned() {
-            data.start.cast::<u64>().write_unaligned(atomic(opcode, memory.cast(), piece.operands));
+            data.write_to(memory, Unconditional)
+        } else if memory.start.cast::<u64>().is_aligned() {
+            let old = memory.atomic(atomic(opcode, piece.operands), Unconditional);
+            old.map(|old| data.start.cast::<u64>().write_unaligned(old))
         } else {
             return Err(Refusal::Invalid(Cause::Unaligned));
         }
     }
-    look_ahead(piece, memory, data.length);
+    .or(Err(UNMAPPED))?;
+    look_ahead(piece, memory);
     Ok(())
 }
 
 /// Checks the key for the whole request, and finds the `bytes` of this piece.
 #[inline(always)]
-fn locate(receiver: &Receiver, piece: &Piece, bytes: usize) -> Result<*mut u8, Refusal> {
+fn locate(receiver: &Receiver, piece: &Piece, bytes: usize) -> Result<Run, Refusal> {
     let (qp, &Piece { opcode, address, key, length, .. }) = (&receiver.qp, piece);
-    let place =
-        qp.nic.keys.table.check(key, qp.scope, needed_access(opcode), address, length.into());
-    let start = place.map_err(Refusal::Access)?.address as *mut u8;
-    let memory = start.wrapping_add(piece.offset as usize);
-    if (piece.suspect && !is_mapped((start, length as usize), opcode != Opcode::READ))
-        || os::has_hole(memory, bytes)
-    {
-        return Err(Refusal::Access(Cause::Unmapped));
-    }
-    Ok(memory)
+    let keys = qp.receive_cq.keys_for_responding();
+    let place = keys.check(key, qp.scope, needed_access(opcode), address, length.into());
+    Ok(place.map_err(Refusal::Access)?.run(length as usize).slice(piece.offset as usize, bytes))
 }
 
 #[inline(always)]
-fn look_ahead(piece: &Piece, memory: *const u8, bytes: usize) {
-    let rest = (piece.length as usize).saturating_sub(piece.offset as usize + bytes);
-    prefetch_next_packet((memory.wrapping_add(bytes), rest), bytes, piece.opcode.is_write());
+fn look_ahead(piece: &Piece, Run { start, length, .. }: Run) {
+    let rest = (piece.length as usize).saturating_sub(piece.offset as usize + length);
+    prefetch_next_packet((start.wrapping_add(length), rest), length, piece.opcode.is_write());
 }
 
-/// Asks the kernel, whose copy has failed. Unlike a probe, it also finds pages that are read-only.
-#[cold]
-fn is_mapped((start, length): (*mut u8, usize), write: bool) -> bool {
-    NonNull::new(ptr::slice_from_raw_parts_mut(start, length))
-        .is_some_and(|memory| os::populate(memory, write).is_ok())
-}
-
-/// Carries out an atomic, and returns the word's old value.
-///
-/// # Safety
-/// `word` must be aligned and writable.
-#[inline]
-pub(crate) unsafe fn atomic(opcode: Opcode, word: *mut u64, [operand, swap]: [u64; 2]) -> u64 {
-    // SAFETY: passed on from the caller.
-    let word = unsafe { AtomicU64::from_ptr(word) };
+/// What an atomic request asks for.
+#[inline(always)]
+pub(crate) fn atomic(opcode: Opcode, [operand, swap]: [u64; 2]) -> Atomic {
     match opcode {
-        Opcode::FETCH_AND_ADD => word.fetch_add(operand, SeqCst),
-        _ => word.compare_exchange(operand, swap, SeqCst, SeqCst).unwrap_or_else(|old| old),
+        Opcode::FETCH_AND_ADD => Atomic::FetchAdd(operand),
+        _ => Atomic::CompareSwap { compare: operand, swap },
     }
 }
 
@@ -283,17 +257,18 @@ pub(crate) unsafe fn deliver_datagram(
         receiver.qp.record.receives.dropped.add(1);
         return Err(obstacle);
     }
-    let (mut spans, mut offset, length) = (Spans::default(), 0, datagram.data.len());
-    if let Err(fault) = receiver.find(length, &mut spans).and_then(|()| spans.probe(0, length)) {
+    let (mut spans, length) = (Spans::default(), datagram.data.len());
+    let filled = receiver.find(length, &mut spans).and_then(|()| {
+        datagram.data.part(0, length).try_fold(0, |offset, from| {
+            // SAFETY: the receive was just checked for this length, and the caller vouches for the data.
+            unsafe { spans.scatter(offset, from) }.map(|()| offset + from.length)
+        })
+    });
+    if let Err(fault) = filled {
         receiver.end(entries, Err(fault));
         receiver.qp.fail();
         return Err(Count::Refused);
     }
-    datagram.data.visit(0, length, |from, run| {
-        // SAFETY: the receive was just checked for this length, and the caller vouches for the data.
-        unsafe { spans.scatter(offset, from, run) };
-        offset += run;
-    });
     receiver.end(entries, Ok(datagram.outcome));
     Ok(())
 }

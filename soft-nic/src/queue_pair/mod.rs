@@ -23,9 +23,10 @@ use crate::completion::{Cq, Driver, EventQueue};
 use crate::limits::{index_of, qp_number};
 use crate::local::responder::Responder;
 use crate::nic::Nic;
+use crate::nic::key_users::Listed;
 use crate::opening::Opening;
-use crate::shared::key_table::Scope;
-use crate::shared::layout::{CqRecord, QpRecord};
+use crate::shared::key_table::{KeyTable, Scope};
+use crate::shared::layout::{CqRecord, Face, QpRecord};
 use crate::shared::segment::View;
 use crate::shared::sleep::Urgency;
 use crate::spin_lock::SpinLock;
@@ -58,6 +59,8 @@ pub(crate) struct Qp {
     /// The peer's cache line that the next request will probably write. Taking it from the peer is
     /// the slowest part of a small request, so that starts before anything is checked.
     pub(crate) next_store: AtomicPtr<u8>,
+    /// Whether its send queue has checked a key since one was last revoked.
+    uses_keys: Listed,
     /// Whether it is connected by packets.
     has_packets: AtomicBool,
     /// Its responder's place in `receive_cq`.
@@ -117,6 +120,7 @@ impl Qp {
                     receive_cq: receive_cq.clone(),
                     events,
                     listed: AtomicBool::new(false),
+                    uses_keys: Listed::default(),
                     next_store: AtomicPtr::default(),
                     member: place.key(),
                     sender,
@@ -147,6 +151,8 @@ impl Qp {
         face.receive_cq.store(self.receive_cq.index, Relaxed);
         face.member.store(self.member as u32, Relaxed);
         face.wants_packets.store(self.opening.wants_packets().into(), Relaxed);
+        let gid = Face::words_of(self.opening.addresses()[0]);
+        face.gid.iter().zip(gid).for_each(|(word, value)| word.store(value, Relaxed));
         face.watched.store(0, Relaxed);
         face.board.store(self.receives.board_offset(), Relaxed);
         face.receive_depth.store(self.capacity.receive_depth, Relaxed);
@@ -159,7 +165,7 @@ impl Qp {
         story.reset(0);
         story.send_depth.store(self.capacity.send_depth, Relaxed);
         story.shares_receives.store(matches!(self.receives, Receives::Shared(_)).into(), Relaxed);
-        self.nic.control.story.qps.enter(index_of(self.number));
+        self.nic.control.story.qps.insert(index_of(self.number));
     }
 
     fn count_datagram_qp(&self, change: i32) {
@@ -172,11 +178,12 @@ impl Qp {
     }
 
     pub(crate) fn destroy(self: &Arc<Self>) {
-        self.nic.control.story.qps.strike(index_of(self.number));
+        self.nic.control.story.qps.remove(index_of(self.number));
         self.nic.control.story.add_departed(self.record.totals());
-        // A peer that is stuck in our memory keeps what it touches of the library's retired.
+        // A peer that cannot be waited for has its copy cancelled.
         self.shut_out_peer();
         self.clear();
+        self.pass_sender();
         if self.transport == Transport::Ud {
             self.nic.wire.leave(self, None);
         }
@@ -308,9 +315,17 @@ impl Qp {
         }
     }
 
+    /// The keys, for the send queue under its lock. What a key allows holds until that is released.
+    #[inline(always)]
+    fn keys_for_sending(&self) -> &KeyTable {
+        self.uses_keys.insert(&self.nic.key_users.send_queues, index_of(self.number));
+        &self.nic.keys.table
+    }
+
     /// Returns once the requests that are being carried out now have had their turn.
     pub(crate) fn pass_sender(&self) {
-        drop(self.sender.lock());
+        let _sender = self.sender.lock();
+        self.uses_keys.remove(&self.nic.key_users.send_queues, index_of(self.number));
     }
 
     pub(crate) fn counters(&self) -> Counters {

@@ -131,7 +131,7 @@ impl Qp {
     /// Closes the gate and waits for the peer to leave. Says whether no access of its can land.
     pub(super) fn shut_out_peer(&self) -> bool {
         self.close_gate();
-        Visitor::of(self).is_none_or(|visitor| visitor.wait_until_gone(&self.nic, None))
+        Visitor::of(self).is_none_or(|visitor| visitor.wait_until_gone(None))
     }
 
     /// Enters the reset state, discarding requests and their completions.

@@ -11,6 +11,8 @@ pub(super) const SHORTEST_REST: Duration = Duration::from_micros(50);
 const LONGEST_REST: Duration = Duration::from_millis(16);
 /// How long a process that is not stopped may leave a request unanswered, at least.
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+/// How long a request waits, whatever its retry budget, for a process to get below a limit.
+const LONGEST_AT_A_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Patience {
@@ -103,7 +105,9 @@ impl Patience {
             }
             Wait::Peer(cause) => {
                 let missing = now - *waiting.missing_since.get_or_insert(now);
-                if self.budget.is_some_and(|budget| missing >= budget) {
+                if self.budget.is_some_and(|budget| missing >= budget)
+                    || (cause.is_limit() && missing >= LONGEST_AT_A_LIMIT)
+                {
                     return Err(Fault::new(Status::RETRY_EXCEEDED, cause));
                 }
                 backoff

@@ -74,7 +74,8 @@ pub(super) unsafe fn run<'a, const CHAIN: u8>(
                 }
             } else if opcode.fetches() && qp.transport == Transport::Rc {
                 let Some(run) = local(qp, request, true) else { break };
-                if opcode != Opcode::READ && run.length != 8 {
+                // An atomic cannot start again if storing its result fails.
+                if opcode != Opcode::READ && (run.length != 8 || run.region.is_some()) {
                     break;
                 }
                 if std::mem::take(&mut has_written) {
@@ -130,19 +131,15 @@ unsafe fn more_writes<'a>(
 pub(super) unsafe fn local(qp: &Qp, request: &SendRequest, written: bool) -> Option<Run> {
     // SAFETY: the caller keeps the list in place.
     let sge = unsafe { request.sges() }.first()?;
-    let (address, longest) = match request.flags.contains(SendFlags::INLINE) {
+    let (run, longest) = match request.flags.contains(SendFlags::INLINE) {
         true if written => return None,
-        true => (sge.addr, qp.capacity.inline_bytes),
+        true => (Run::stable(sge.addr as *const u8, sge.length as usize), qp.capacity.inline_bytes),
         false => {
-            let place = qp.nic.keys.table.check_local(qp.scope.pd, sge, written).ok()?;
-            if place.has_hole(sge.length as usize) {
-                return None;
-            }
-            (place.address, MESSAGE_BYTES)
+            let place = qp.keys_for_sending().check_local(qp.scope.pd, sge, written).ok()?;
+            (place.run(sge.length as usize), MESSAGE_BYTES)
         }
     };
-    (sge.length.wrapping_sub(1) < longest)
-        .then_some(Run { start: address as *mut u8, length: sge.length as usize })
+    (sge.length.wrapping_sub(1) < longest).then_some(run)
 }
 
 /// Adds the completions of the `count` requests from `first` on. `ended` came before them.

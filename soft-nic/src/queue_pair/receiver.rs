@@ -5,7 +5,6 @@ use super::Qp;
 use super::receives::Receives;
 use crate::completion::{Entries, Entry, Origin, Outcome};
 use crate::fault::Fault;
-use crate::shared::key_table::Place;
 use crate::shared::receive_ring::{Posted, ReceiveRing};
 use crate::shared::story::{Culprit, Work};
 use crate::spans::{Local, Run, Spans};
@@ -61,8 +60,8 @@ impl Receiver {
     /// completion queue's lock is held: deregistration passes through it.
     #[inline]
     pub(crate) fn find(&self, length: usize, spans: &mut Spans) -> Result<(), Fault> {
-        let (keys, sges) = (&self.qp.nic.keys.table, self.sges.iter().copied());
-        keys.check_receive(self.pd, sges, length, |_, place, run| spans.push(place.address, run))
+        let (keys, sges) = (self.qp.receive_cq.keys_for_responding(), self.sges.iter().copied());
+        keys.check_receive(self.pd, sges, length, |_, place, run| spans.push(place.run(run)))
     }
 
     /// The bytes that the receive which was taken last has room for.
@@ -109,12 +108,14 @@ impl Receiver {
         let Some((wr_id, sge)) = self.peek() else {
             return false;
         };
-        let place = self.qp.nic.keys.table.check_local(self.pd, &sge, true).ok();
-        let fits =
-            |place: &Place| data.length <= sge.length as usize && !place.has_hole(data.length);
-        let Some(place) = place.filter(fits) else { return false };
+        let place = self.qp.receive_cq.keys_for_responding().check_local(self.pd, &sge, true).ok();
+        let Some(place) = place.filter(|_| data.length <= sge.length as usize) else {
+            return false;
+        };
         // SAFETY: as `find` says, and the caller vouches for the data.
-        unsafe { data.gather(0, place.address as *mut u8, data.length) };
+        if unsafe { place.run(data.length).scatter(0, data) }.is_err() {
+            return false;
+        }
         self.held = Some(wr_id);
         let outcome = Outcome::new(Operation::RECEIVE, data.length as u32);
         self.end(entries, Ok(Outcome { solicited, ..outcome }));

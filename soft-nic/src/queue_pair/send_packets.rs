@@ -8,7 +8,7 @@ use super::step::Step;
 use super::{Qp, quick};
 use crate::cache::prefetch_next_packet;
 use crate::completion::Driver;
-use crate::fault::Fault;
+use crate::fault::{Cause, Fault};
 use crate::roce::icrc::Icrc;
 use crate::roce::packet::{Answer, Header};
 use crate::roce::requester::{Requester, Requests, Work};
@@ -65,9 +65,8 @@ impl Requests for Waiting<'_> {
     #[inline(always)]
     fn gather(&mut self, index: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
         let spans = self.find(index)?;
-        spans.probe(offset as usize, into.bytes.len())?;
         // SAFETY: the spans stay registered while the send queue's lock is held.
-        unsafe { spans.fill(offset as usize, into) };
+        unsafe { spans.fill(offset as usize, into) }?;
         if into.sum_after.is_none() {
             look_ahead(spans, offset, into.bytes.len(), false);
         }
@@ -77,9 +76,8 @@ impl Requests for Waiting<'_> {
     #[inline]
     fn scatter(&mut self, offset: u32, from: &[u8]) -> Result<(), Fault> {
         let spans = self.find(0)?;
-        spans.probe(offset as usize, from.len())?;
         // SAFETY: as in `gather`, and those of a read or an atomic were checked for writing.
-        unsafe { spans.scatter(offset as usize, from.as_ptr(), from.len()) };
+        unsafe { spans.scatter(offset as usize, Run::stable(from.as_ptr(), from.len())) }?;
         look_ahead(spans, offset, from.len(), true);
         Ok(())
     }
@@ -98,8 +96,7 @@ impl Requests for Posting {
     #[inline(always)]
     fn gather(&mut self, _: usize, offset: u32, into: &mut Payload<'_>) -> Result<(), Fault> {
         // SAFETY: the run has been checked, and the requester keeps within it.
-        unsafe { self.0.gather(offset as usize, into.bytes.as_mut_ptr(), into.bytes.len()) };
-        Ok(())
+        unsafe { self.0.gather(offset as usize, into.bytes.as_mut_ptr(), into.bytes.len()) }
     }
 
     fn scatter(&mut self, _: u32, _: &[u8]) -> Result<(), Fault> {
@@ -128,9 +125,9 @@ fn is_polled(qp: &Qp, by: Driver) -> bool {
 fn look_ahead(spans: &Spans, offset: u32, bytes: usize, for_write: bool) {
     let next = offset as usize + bytes;
     if next < spans.len() {
-        spans.visit(next, bytes.min(spans.len() - next), |start, length| {
-            prefetch_next_packet((start, length), bytes, for_write);
-        });
+        for run in spans.part(next, bytes.min(spans.len() - next)) {
+            prefetch_next_packet((run.start, run.length), bytes, for_write);
+        }
     }
 }
 
@@ -283,6 +280,9 @@ impl SendQueue {
             let hurry = state != QpState::ReadyToSend || matches!(next, Next::Local(_));
             let sent = requester.transmit(now, hurry, &mut Waiting::new(self, qp), &mut sink);
             let step = match (sent, next, requester.len()) {
+                (Err(fault), ..) if fault.cause == Cause::NoAnswer && route.has_lost_address() => {
+                    Step::Fail(Fault::new(fault.status(), Cause::AddressLost))
+                }
                 (Err(fault), ..) => Step::Fail(fault),
                 (_, _, 1..) if by == Driver::Program => return Some(Duration::ZERO),
                 (_, _, 1..) => {

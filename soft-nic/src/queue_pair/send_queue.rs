@@ -13,7 +13,7 @@ use crate::fault::{Cause, Fault};
 use crate::local::requester::Requester;
 use crate::shared::sleep::Urgency;
 use crate::shared::story::{Culprit, Work};
-use crate::spans::{Local, Spans};
+use crate::spans::Spans;
 use arrayvec::ArrayVec;
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{
@@ -221,10 +221,7 @@ impl SendQueue {
         // SAFETY: passed on from the caller. The spans stay registered while the send queue's
         // lock is held: deregistration passes through it.
         unsafe {
-            // The relay probes each chunk that follows.
-            let is_new = !self.requester.is_mid_request();
-            let found = find_local(qp, request, &mut spans);
-            match found.and_then(|()| spans.probe(0, if is_new { spans.len() } else { 0 })) {
+            match find_local(qp, request, &mut spans) {
                 Ok(()) if qp.transport == Transport::Ud => self.datagrams.send(qp, request, &spans),
                 Ok(()) => self.requester.start(qp, request, &spans),
                 Err(fault) => Step::Fail(fault),

@@ -49,10 +49,11 @@ impl Qp {
             let cause = format_args!("dgid is {to}, a multicast group, which only UD can send to");
             return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
         }
-        if !self.opening.wants_packets() && is_here(to) {
+        if !self.opening.wants_packets() && is_here(operation, to)? {
             match self.attach(peer, if patient { ATTACH_PATIENCE } else { Duration::ZERO }) {
                 Reach::Attached(process)
-                    if process.control().qp(peer).face.wants_packets.load(Relaxed) != 0 => {}
+                    if process.control().qp(peer).face.wants_packets.load(Relaxed) != 0
+                        || !process.is_target(from, to, peer) => {}
                 // Another user's soft NIC may have another address of this host.
                 Reach::Absent(_) if to != from => {}
                 Reach::Pending { .. } => return Ok(Way::Undecided),

@@ -351,6 +351,5 @@ fn first_piece(header: &Header, opcode: Opcode) -> Piece {
         operands,
         extra: 0,
         solicited: false,
-        suspect: false,
     }
 }

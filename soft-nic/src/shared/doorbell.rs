@@ -67,7 +67,8 @@ fn clear(word: &AtomicU64) -> u64 {
     bits
 }
 
-fn bits(mut word: u64) -> impl Iterator<Item = usize> {
+/// The places of the bits that are set.
+pub(super) fn bits(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let lowest = (word != 0).then(|| word.trailing_zeros() as usize);
         word &= word.wrapping_sub(1);

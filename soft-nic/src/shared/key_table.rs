@@ -3,6 +3,8 @@
 use super::segment::{Plain, View};
 use crate::fault::{Cause, Fault};
 use crate::limits::KEYS;
+use crate::os::RegionId;
+use crate::spans::Run;
 use ferroce_driver::{Access, LocalKey, Sge, Status};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -21,6 +23,7 @@ pub(crate) struct KeyEntry {
     length: AtomicU64,
     address: AtomicU64,
     offset: AtomicU64,
+    region: AtomicU32,
 }
 
 // SAFETY: it has only atomics.
@@ -44,13 +47,15 @@ pub(crate) struct Place {
     pub(crate) address: u64,
     /// Their offset in its memory file, or zero for the caller's own memory.
     pub(crate) offset: u64,
+    /// The number under which the caller's own memory is tracked.
+    pub(crate) region: Option<RegionId>,
 }
 
 impl Place {
-    /// Whether this process has unmapped some of its `length` bytes here.
+    /// The first `length` bytes, for the process that owns them.
     #[inline(always)]
-    pub(crate) fn has_hole(&self, length: usize) -> bool {
-        self.offset == 0 && crate::os::has_hole(self.address as *const u8, length)
+    pub(crate) fn run(&self, length: usize) -> Run {
+        Run { start: self.address as *mut u8, length, region: self.region }
     }
 }
 
@@ -61,15 +66,17 @@ pub(crate) struct Writable {
     iova: u64,
     length: u64,
     address: u64,
+    region: Option<RegionId>,
 }
 
 impl Writable {
-    /// Where `sge`, which must not be empty, is if it is in this region.
+    /// The bytes of `sge`, which must not be empty, if they are in this region.
     #[inline(always)]
-    pub(crate) fn find(&self, sge: &Sge) -> Option<u64> {
+    pub(crate) fn find(&self, sge: &Sge) -> Option<Run> {
         let within = sge.addr.wrapping_sub(self.iova);
+        let start = self.address.wrapping_add(within) as *mut u8;
         (sge.lkey == self.key && self.length.checked_sub(within)? >= sge.length.into())
-            .then_some(self.address.wrapping_add(within))
+            .then_some(Run { start, length: sge.length as usize, region: self.region })
     }
 }
 
@@ -113,6 +120,7 @@ impl KeyTable {
         entry.length.store(permit.length, Relaxed);
         entry.address.store(permit.place.address, Relaxed);
         entry.offset.store(permit.place.offset, Relaxed);
+        entry.region.store(permit.place.region.map_or(0, RegionId::get), Relaxed);
         entry.key.store(key, Release);
     }
 
@@ -128,11 +136,6 @@ impl KeyTable {
         let entry = &self.entries[self.index_of(key)];
         let lacking = !entry.access.load(Relaxed) & Access::LOCAL_WRITE.bits();
         (entry.key.load(Relaxed) ^ key) | (entry.pd.load(Relaxed) ^ pd) | lacking == 0
-    }
-
-    /// Whether `key` is, or last was, for memory that peers map.
-    pub(crate) fn is_mapped(&self, key: u32) -> bool {
-        key != 0 && self.entries[self.index_of(key)].offset.load(Relaxed) != 0
     }
 
     /// Finds the `length` bytes at `addr`, if `key` gives `scope` the rights `need` to them.
@@ -164,13 +167,14 @@ impl KeyTable {
             return Err(Cause::OutOfRange);
         }
         let (address, offset) = (entry.address.load(Relaxed), entry.offset.load(Relaxed));
+        let region = RegionId::new(entry.region.load(Relaxed));
         // The fields belong to this key only if it is still there after them.
         fence(Acquire);
         if entry.key.load(Relaxed) != key {
             return Err(Cause::BadKey);
         }
         let offset = if offset == 0 { 0 } else { offset.wrapping_add(within) };
-        Ok(Place { address: address.wrapping_add(within), offset })
+        Ok(Place { address: address.wrapping_add(within), offset, region })
     }
 
     /// Checks a scatter/gather entry, for writing or only for reading.
@@ -185,7 +189,7 @@ impl KeyTable {
     pub(crate) fn writable(&self, pd: u32, key: LocalKey) -> Option<Writable> {
         let need = LOCAL_READ | Access::LOCAL_WRITE;
         let (iova, length, place) = self.whole(key.0, Scope { pd, qp: 0 }, need)?;
-        Some(Writable { key, iova, length, address: place.address })
+        Some(Writable { key, iova, length, address: place.address, region: place.region })
     }
 
     /// The addresses that `key` gives `scope` the rights `need` to, and where they are.

@@ -4,20 +4,22 @@
 //! doing. Untouched entries cost no memory. Fields are grouped by who writes them, so that no
 //! cache line bounces.
 
+use super::copy_gate::CopyGate;
 use super::doorbell::Doorbell;
+use super::index_set::IndexSet;
 use super::key_table::KeyEntry;
 use super::sleep::{Alarm, Waiter};
 use super::story::{CqStory, QpStory, Story, Totals};
 use super::stretch::Stretch;
 use crate::limits::{COMPLETION_QUEUES, KEYS, QUEUE_PAIRS, SLOTS, index_of};
 use crate::roce::tally::Count;
-use ferroce_driver::QpNumber;
+use ferroce_driver::{Gid, QpNumber};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Processes attach only to the same version. Raise it with any change to what they share.
-pub(crate) const VERSION: u64 = 4;
+pub(crate) const VERSION: u64 = 5;
 
 const _: () = assert!(QUEUE_PAIRS <= Doorbell::CAPACITY && COMPLETION_QUEUES <= Doorbell::CAPACITY);
 
@@ -46,6 +48,11 @@ pub(crate) struct Control {
     /// What it has counted of packets.
     pub(crate) packets: [AtomicU64; Count::NAMES.len()],
     pub(crate) peers: [PeerRecord; SLOTS],
+    pub(crate) copy_gate: CopyGate,
+    /// The completion queues that have been sent messages, and the queue pairs that a peer has put
+    /// its mark on, since a key was last revoked.
+    pub(crate) unsettled_cqs: IndexSet,
+    pub(crate) visited_qps: IndexSet,
     qps: [QpRecord; QUEUE_PAIRS],
     cqs: [CqRecord; COMPLETION_QUEUES],
     /// The largest page, so that the keys share none with the rest.
@@ -127,6 +134,14 @@ pub(crate) struct Face {
     pub(crate) receive_sges: AtomicU32,
     /// Whether it takes packets only, even from this host.
     pub(crate) wants_packets: AtomicU32,
+    /// The first GID of its port.
+    pub(crate) gid: [AtomicU64; 2],
+}
+
+impl Face {
+    pub(crate) fn words_of(address: IpAddr) -> [u64; 2] {
+        zerocopy::transmute!(Gid::from(address).0)
+    }
 }
 
 /// What the queue pair is doing in its peer's memory.
@@ -134,9 +149,18 @@ pub(crate) struct Face {
 pub(crate) struct Visit {
     /// A [`Mark`].
     pub(crate) mark: AtomicU64,
-    /// The remote iovecs of a copy by system call. The peer cancels a copy that has not started
-    /// by zeroing the address of the first.
+    /// The remote iovecs of a copy by system call.
     pub(crate) iovecs: [[AtomicU64; 2]; 3],
+}
+
+impl Visit {
+    /// The address of the first iovec, which is the target's guard page. The target zeroes the word
+    /// to cancel the accesses of a requester that is not running: a system call that has not
+    /// started then fails, and so do the restartable stores into mapped memory.
+    #[inline(always)]
+    pub(crate) fn permit(&self) -> &AtomicU64 {
+        &self.iovecs[0][0]
+    }
 }
 
 /// A requester publishes its mark and then checks the key and the gate. The target revokes them

@@ -4,8 +4,10 @@
 //! lock or more than one producer, so a process that is stopped or killed at any instruction
 //! leaves it usable. Readers mask every index that they find.
 
+pub(crate) mod copy_gate;
 pub(crate) mod doorbell;
 pub(crate) mod heap;
+pub(crate) mod index_set;
 pub(crate) mod key_table;
 pub(crate) mod layout;
 pub(crate) mod mailbox;

@@ -5,9 +5,9 @@
 //! are, and a peer never has to ask for another descriptor.
 
 use super::layout::Control;
-use crate::os::{self, MemoryFile};
+use crate::fault::Cause;
+use crate::os::{self, Mapping, MemoryFile};
 use ferroce_driver::Reserve;
-use memmap2::{MmapOptions, MmapRaw};
 use std::io;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
@@ -67,7 +67,7 @@ impl<T: Plain> View<[T]> {
     /// `count` zeroed values that no peer can reach. They cost nothing until they are touched.
     pub(crate) fn private(count: usize) -> io::Result<Self> {
         let bytes = count * size_of::<T>();
-        let mapping = MmapRaw::from(MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?);
+        let mapping = Mapping::anonymous(bytes)?;
         let pointer = NonNull::slice_from_raw_parts(start(&mapping).cast(), count);
         Ok(Self { pointer, owner: Arc::new(mapping) })
     }
@@ -84,14 +84,14 @@ impl<T: Plain> View<[T]> {
     }
 }
 
-fn start(mapping: &MmapRaw) -> NonNull<u8> {
-    NonNull::new(mapping.as_mut_ptr()).expect("a mapping is never at address zero")
+fn start(mapping: &Mapping) -> NonNull<u8> {
+    NonNull::new(mapping.start()).expect("a mapping is never at address zero")
 }
 
 pub(crate) struct Segment {
     pub(crate) file: MemoryFile,
     pub(crate) control: View<Control>,
-    arenas: [OnceLock<MmapRaw>; ARENAS],
+    arenas: [OnceLock<Mapping>; ARENAS],
 }
 
 impl Segment {
@@ -122,7 +122,7 @@ impl Segment {
     }
 
     #[cold]
-    pub(crate) fn map_arena(&self, arena: usize) -> io::Result<&MmapRaw> {
+    pub(crate) fn map_arena(&self, arena: usize) -> io::Result<&Mapping> {
         let range = arena_range(arena);
         let mapping = self.file.map(range.start, range.end - range.start)?;
         Ok(self.arenas[arena].get_or_init(|| mapping))
@@ -141,7 +141,15 @@ impl Segment {
         if length > mapping.len() - within {
             return None;
         }
-        NonNull::new(mapping.as_mut_ptr().wrapping_add(within))
+        NonNull::new(mapping.start().wrapping_add(within))
+    }
+
+    /// Why what a peer says is at `offset` could not be located.
+    #[cold]
+    pub(crate) fn why_unusable(&self, offset: u64) -> Cause {
+        let arena = (0..ARENAS).find(|arena| arena_range(*arena).contains(&offset));
+        let error = arena.and_then(|arena| self.map_arena(arena).err());
+        error.and_then(|error| Cause::of_limit(&error)).unwrap_or(Cause::Malformed)
     }
 
     /// `count` values at `offset`.

@@ -2,6 +2,7 @@
 //!
 //! Nothing is ordered here. A reader that catches a change half-way sees that at its next look.
 
+use super::index_set::IndexSet;
 use crate::fault::{Cause, Fault};
 use crate::limits::{COMPLETION_QUEUES, QUEUE_PAIRS};
 use ferroce_driver::{Opcode, SendRequest};
@@ -9,7 +10,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-const _: () = assert!(QUEUE_PAIRS <= Roll::CAPACITY && COMPLETION_QUEUES <= Roll::CAPACITY);
+const _: () = assert!(QUEUE_PAIRS <= IndexSet::CAPACITY && COMPLETION_QUEUES <= IndexSet::CAPACITY);
 
 /// The start of the memory file. The first two fields stay as they are in every version.
 #[repr(C)]
@@ -20,8 +21,8 @@ pub(crate) struct Story {
     pub(crate) id: AtomicU64,
     pub(crate) user: AtomicU32,
     pub(crate) slot: AtomicU32,
-    pub(crate) qps: Roll,
-    pub(crate) cqs: Roll,
+    pub(crate) qps: IndexSet,
+    pub(crate) cqs: IndexSet,
     sleepers: [AtomicU32; COMPLETION_QUEUES],
     departed: [AtomicU64; 6],
 }
@@ -61,27 +62,6 @@ impl Story {
     /// 1 while a thread sleeps on the completion channel with this descriptor.
     pub(crate) fn sleeper(&self, channel: u32) -> &AtomicU32 {
         &self.sleepers[channel as usize % COMPLETION_QUEUES]
-    }
-}
-
-/// The entries of a table that are in use. Reading the others would allocate their pages.
-#[repr(C)]
-pub(crate) struct Roll([AtomicU64; Self::CAPACITY / 64]);
-
-impl Roll {
-    const CAPACITY: usize = 1 << 14;
-
-    pub(crate) fn enter(&self, index: usize) {
-        self.0[index / 64].fetch_or(1 << (index % 64), Relaxed);
-    }
-
-    pub(crate) fn strike(&self, index: usize) {
-        self.0[index / 64].fetch_and(!(1 << (index % 64)), Relaxed);
-    }
-
-    pub(crate) fn indices(&self) -> impl Iterator<Item = usize> {
-        (0..Self::CAPACITY)
-            .filter(|index| self.0[index / 64].load(Relaxed) >> (index % 64) & 1 == 1)
     }
 }
 

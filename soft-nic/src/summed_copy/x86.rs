@@ -3,6 +3,7 @@
 use super::BLOCK;
 use crate::cache::{prefetch, prefetch_for_write};
 use crate::roce::icrc::{Lead, POLYNOMIAL, power_of_x};
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 type Way = unsafe fn(Lead, *const u8, &mut [u8]) -> u32;
@@ -21,7 +22,7 @@ pub(super) fn ways() -> impl Iterator<Item = Way> {
 
 /// Copies in rounds of four vectors of one type, and gives the vector with the same CRC as it all.
 macro_rules! copy_and_fold {
-    ($lead:expr, $from:ident, $into:ident, $vector:ty, $spread:expr, $fold:ident) => {{
+    ($lead:expr, $from:ident, $into:ident, $vector:ty, $load:tt, $class:ident, $spread:expr, $fold:ident) => {{
         const BYTES: usize = size_of::<$vector>();
         const { assert!(BLOCK.is_multiple_of(4 * BYTES)) };
         let (to, length) = ($into.as_mut_ptr(), $into.len());
@@ -33,7 +34,9 @@ macro_rules! copy_and_fold {
             }
             // SAFETY: the offsets below stay within the length.
             unsafe {
-                let part = $from.add(offset).cast::<$vector>().read_unaligned();
+                // The program may be writing the source; see `os::copy`.
+                let part: $vector;
+                asm!($load, out($class) part, in(reg) $from.add(offset), options(nostack, readonly, preserves_flags));
                 to.add(offset).cast::<$vector>().write_unaligned(part);
                 part
             }
@@ -53,19 +56,46 @@ macro_rules! copy_and_fold {
 #[target_feature(enable = "pclmulqdq")]
 unsafe fn by_16(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
     let lead = |first| _mm_xor_si128(first, begin(lead));
-    finish(copy_and_fold!(lead, from, into, __m128i, std::convert::identity, fold_16))
+    finish(copy_and_fold!(
+        lead,
+        from,
+        into,
+        __m128i,
+        "movdqu {}, [{}]",
+        xmm_reg,
+        std::convert::identity,
+        fold_16
+    ))
 }
 
 #[target_feature(enable = "avx2,vpclmulqdq")]
 unsafe fn by_32(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
     let lead = |first| _mm256_xor_si256(first, _mm256_zextsi128_si256(begin(lead)));
-    finish_32(copy_and_fold!(lead, from, into, __m256i, _mm256_broadcastsi128_si256, fold_32))
+    finish_32(copy_and_fold!(
+        lead,
+        from,
+        into,
+        __m256i,
+        "vmovdqu {}, [{}]",
+        ymm_reg,
+        _mm256_broadcastsi128_si256,
+        fold_32
+    ))
 }
 
 #[target_feature(enable = "avx512f,vpclmulqdq")]
 unsafe fn by_64(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
     let lead = |first| _mm512_xor_si512(first, _mm512_zextsi128_si512(begin(lead)));
-    let last = copy_and_fold!(lead, from, into, __m512i, _mm512_broadcast_i32x4, fold_64);
+    let last = copy_and_fold!(
+        lead,
+        from,
+        into,
+        __m512i,
+        "vmovdqu64 {}, [{}]",
+        zmm_reg,
+        _mm512_broadcast_i32x4,
+        fold_64
+    );
     let (earlier, later) = (_mm512_castsi512_si256(last), _mm512_extracti64x4_epi64::<1>(last));
     finish_32(fold_32(earlier, _mm256_broadcastsi128_si256(factors::<32>()), later))
 }

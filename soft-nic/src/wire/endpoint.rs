@@ -5,6 +5,7 @@ use super::inbound::Packet;
 use super::outbound::Batch;
 use super::port::Route;
 use crate::completion::Entries;
+use crate::fault::Fault;
 use crate::piece::{Piece, Refusal};
 use crate::queue_pair::Qp;
 use crate::queue_pair::execute::{self, Datagram};
@@ -16,7 +17,6 @@ use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
 use crate::spans::{Local, Run, Spans};
 use ferroce_driver::{CompletionFlags, Event, GRH_BYTES, Opcode, QpState, SendFlags, SendRequest};
-use std::convert::Infallible;
 use std::sync::Arc;
 
 /// The receiving end of a connection by packets. It lives with the queue pair's receives.
@@ -53,7 +53,7 @@ struct Memory<'a> {
 impl Target for Memory<'_> {
     #[inline(always)]
     fn store(&mut self, piece: &Piece, from: &[u8]) -> Result<(), Refusal> {
-        let data = Run { start: from.as_ptr().cast_mut(), length: from.len() };
+        let data = Run::stable(from.as_ptr(), from.len());
         // SAFETY: a send or a write only reads its data, and the responder keeps it within the request.
         unsafe {
             if piece.opcode == Opcode::SEND
@@ -74,7 +74,7 @@ impl Target for Memory<'_> {
             if piece.opcode == Opcode::READ {
                 return execute::read(self.receiver, piece, into);
             }
-            let data = Run { start: into.bytes.as_mut_ptr(), length: into.bytes.len() };
+            let data = Run::stable(into.bytes.as_mut_ptr(), into.bytes.len());
             execute::carry_out(self.receiver, self.entries, piece, data)
         }
     }
@@ -190,8 +190,8 @@ pub(super) fn take_datagram(qp: &Arc<Qp>, packet: &Packet<'_>) -> Result<(), Cou
     (outcome.source, outcome.service_level) = (header.source_qp, execute::packet_kind(to));
     outcome.flags |= CompletionFlags::GRH.bits() as u8;
     let mut data = Spans::default();
-    data.push(network.as_ptr() as u64, GRH_BYTES);
-    data.push(payload.as_ptr() as u64, payload.len());
+    data.push(Run::stable(network.as_ptr(), GRH_BYTES));
+    data.push(Run::stable(payload.as_ptr(), payload.len()));
     let datagram = Datagram { qkey: header.qkey, data: &data, outcome };
     // SAFETY: both runs outlive the call.
     let taken = qp.with_responder(|responder, entries| unsafe {
@@ -207,7 +207,7 @@ pub(crate) unsafe fn send_datagram(
     (request, payload): (&SendRequest, &Spans),
     (qkey, psn): (u32, u32),
     sink: &mut impl Sink,
-) {
+) -> Result<(), Fault> {
     let code = Code::of_request(qp.transport, request.opcode, true, true);
     let header = Header {
         solicited: request.flags.contains(SendFlags::SOLICITED),
@@ -216,9 +216,6 @@ pub(crate) unsafe fn send_datagram(
         extra: Header::swap_extra(code, request.extra()),
         ..Header::new(code, request.destination().1, psn)
     };
-    let Ok(()) = sink.send::<Infallible>(&header, payload.len(), |into| {
-        // SAFETY: passed on from the caller.
-        unsafe { payload.fill(0, into) };
-        Ok(())
-    });
+    // SAFETY: passed on from the caller.
+    sink.send(&header, payload.len(), |into| unsafe { payload.fill(0, into) })
 }

@@ -17,6 +17,7 @@ use crate::roce::opcode::Code;
 use crate::roce::packet::Header;
 use crate::roce::tally::Count;
 use crate::roce::{Payload, Sink};
+use ferroce_driver::contract::CONNECT;
 use ferroce_driver::{GlobalRoute, Mtu, Opcode, Transport};
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -303,8 +304,8 @@ impl Wire {
         summons: Option<Socket>,
         make: impl FnOnce(u32) -> Body,
     ) -> u32 {
-        let is_in_a_hurry =
-            is_here(route.envelope.to) || route.tap.as_ref().is_some_and(|tap| tap.has_faults);
+        let is_in_a_hurry = is_here(CONNECT, route.envelope.to).unwrap_or(false)
+            || route.tap.as_ref().is_some_and(|tap| tap.has_faults);
         let (mut manager, since) = (self.manager.lock().unwrap(), Instant::now());
         let id = manager.fresh_id();
         let request = Message { transaction: manager.random.u64(..), body: make(id) };
@@ -330,9 +331,9 @@ impl Wire {
         Some((entry.exchange.request.body.clone(), entry.route.clone()))
     }
 
-    /// Rejects a request that the program has not been handed.
-    pub(crate) fn turn_away(&self, id: u32) {
-        self.with_exchange((id, None), |exchange| exchange.close(Instant::now(), &[]));
+    /// Rejects a request that the program has not been handed, with one of the [`reason`]s.
+    pub(crate) fn turn_away(&self, id: u32, reason: u16) {
+        self.with_exchange((id, None), |exchange| exchange.close_for(reason, Instant::now(), &[]));
     }
 
     /// Lets go of `news` and its descriptor, while the exchange lingers.

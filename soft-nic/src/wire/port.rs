@@ -4,6 +4,7 @@ use super::bypass::{Bypass, KnownHop};
 use super::group::{Group, Sockets};
 use super::tap::Tap;
 use crate::nic::out_of_resources;
+use crate::opening::is_here;
 use crate::os::{HOP_LIMIT, Interface, Marks, SEGMENTS, SocketSet, UdpSocket};
 use crate::roce::PORT;
 use crate::roce::icrc::Envelope;
@@ -129,8 +130,21 @@ impl Route {
         })
     }
 
-    /// Refuses it if its port's link cannot take it.
+    /// Refuses it if the host has lost its source address.
+    pub(crate) fn check_address(&self, operation: &'static str) -> Result<()> {
+        // An address that cannot be used yet has no route, and is in the list.
+        let from = self.envelope.from;
+        if is_here(operation, from)? { Ok(()) } else { interface(operation, from).map(drop) }
+    }
+
+    #[cold]
+    pub(crate) fn has_lost_address(&self) -> bool {
+        self.check_address("send").is_err_and(|error| error.kind() == ErrorKind::AddressGone)
+    }
+
+    /// Refuses it if its port cannot take it.
     pub(crate) fn check(&self, operation: &'static str) -> Result<()> {
+        self.check_address(operation)?;
         self.port.bypass.get().map_or(Ok(()), |bypass| bypass.check(operation, self))
     }
 }

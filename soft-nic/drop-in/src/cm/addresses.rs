@@ -80,23 +80,24 @@ fn loopback(like: IpAddr) -> IpAddr {
 pub(super) fn carrier(port: &PortInfo, named: IpAddr) -> IpAddr {
     let (named, is_given) = (named.to_canonical(), port.addresses[0] != Ipv4Addr::LOCALHOST);
     // Debian gives the host's name 127.0.1.1.
-    if !is_given && is_here(named) { loopback(named) } else { named }
+    if !is_given && is_here(CONNECT, named).unwrap_or(false) { loopback(named) } else { named }
 }
 
 /// The port's entry for an address that a program binds to.
 pub(super) fn own(port: &PortInfo, named: IpAddr) -> Result<&GidEntry> {
     let carrier = carrier(port, named);
-    port.gids.iter().find(|entry| entry.gid.to_ip() == carrier).ok_or_else(|| {
-        match is_here(carrier) {
-            true => Failure::new(
-                libc::ENODEV,
-                format_args!("the device is at {}, not at {named}; see --addr", port.addresses[0]),
-            ),
-            false => Failure::new(
-                libc::EADDRNOTAVAIL,
-                format_args!("{named} is not an address of this host"),
-            ),
-        }
+    if let Some(entry) = port.gids.iter().find(|entry| entry.gid.to_ip() == carrier) {
+        return Ok(entry);
+    }
+    Err(match is_here(CONNECT, carrier)? {
+        true => Failure::new(
+            libc::ENODEV,
+            format_args!("the device is at {}, not at {named}; see --addr", port.addresses[0]),
+        ),
+        false => Failure::new(
+            libc::EADDRNOTAVAIL,
+            format_args!("{named} is not an address of this host"),
+        ),
     })
 }
 

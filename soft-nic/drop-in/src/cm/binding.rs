@@ -135,7 +135,7 @@ impl Manager {
         let name = id.port.expect("it is bound");
         let port = self.ports.get_mut(&name).expect("it is open");
         let is_first = port.listener.is_none();
-        let listener = port.listen(&device.context.device, pointer)?;
+        let listener = port.listen(&device.soft, pointer)?;
         if is_first {
             self.watcher.watch(Source::Port(name), listener)?;
         }

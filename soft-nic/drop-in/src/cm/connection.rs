@@ -6,7 +6,7 @@ use super::id::{Id, IdPtr, State};
 use super::manager::{Device, Manager, manager};
 use crate::boundary::{Failure, Result, array, invalid, status};
 use ferroce_driver::abi::*;
-use ferroce_driver::contract::{self, CONNECT, Call, Connection as _, Device as _, Offer};
+use ferroce_driver::contract::{self, CONNECT, Call, Connection as _, Offer};
 use ferroce_driver::{Error, ErrorKind, QpAttributes, QpNumber, QpState, Transport, check_limit};
 use ferroce_soft_nic::{Connection, PortHold};
 use libc::c_int;
@@ -41,7 +41,7 @@ impl Id {
         default: Offer,
         room: usize,
     ) -> Result<Offer> {
-        let limits = &device.context.device.info().limits;
+        let limits = &device.context.info.limits;
         let mut offer = param.map_or(default.clone(), |param| {
             let or_most = |depth, most| if depth == RDMA_MAX_RESP_RES { most } else { depth };
             Offer {
@@ -102,7 +102,7 @@ impl Id {
 }
 
 fn most(device: &Device) -> Offer {
-    let limits = &device.context.device.info().limits;
+    let limits = &device.context.info.limits;
     let (max_rd_atomic, max_dest_rd_atomic) = (limits.max_rd_atomic, limits.max_dest_rd_atomic);
     Offer { max_rd_atomic, max_dest_rd_atomic, retry_count: 7, rnr_retry: 7, ..Offer::default() }
 }
@@ -133,7 +133,7 @@ impl Manager {
         let (device, id) = (self.device()?, self.id(pointer)?);
         let Some(Dialling { own, call, offer, .. }) = &id.dialling else { return Ok(()) };
         let port = port.map_or_else(|| PortHold::new(CONNECT, *own, call.transport), Ok);
-        match port.and_then(|port| Connection::dial(&device.context.device, port, call, offer)) {
+        match port.and_then(|port| Connection::dial(&device.soft, port, call, offer)) {
             Ok(link) => self.adopt(pointer, link),
             Err(error) => self.fail_or_dial_later(pointer, error),
         }

@@ -212,7 +212,10 @@ extern "C" fn rdma_create_id(
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn rdma_destroy_id(id: IdPtr) -> c_int {
     status("rdma_destroy_id", || {
-        settled("rdma_destroy_id", id).map(|mut manager| manager.destroy(id))
+        let mut manager = settled("rdma_destroy_id", id)?;
+        manager.destroy(id);
+        Manager::release_if_idle(manager);
+        Ok(())
     })
 }
 

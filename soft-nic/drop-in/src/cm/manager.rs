@@ -4,14 +4,16 @@ use super::channel::{Channel, ChannelPtr};
 use super::id::{Id, IdPtr};
 use super::port::{Port, PortName};
 use super::watcher::Watcher;
-use crate::boundary::{Out, Result, invalid, list_of, pointer};
+use crate::boundary::{Failure, Out, Result, invalid, list_of, pointer};
 use crate::object::{Held, Ptr};
 use crate::process::{PerProcess, lock};
 use crate::verbs::context::{self, Context};
 use crate::verbs::{events, memory};
 use ferroce_driver::abi::*;
+use ferroce_soft_nic as soft;
 use libc::{c_int, c_void};
 use std::collections::HashMap;
+use std::mem;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
 #[derive(Default)]
@@ -21,15 +23,18 @@ pub(super) struct Manager {
     pub(super) ports: HashMap<PortName, Port>,
     pub(super) last_destroyed: Option<ChannelPtr>,
     pub(super) watcher: Watcher,
+    /// The context that all identifiers share, and its default protection domain. Both stay for good.
+    shared: Option<(Held<Context>, *mut ibv_pd)>,
+    /// It is kept while there are identifiers.
     device: Option<Device>,
 }
 
 // SAFETY: its pointers are to objects that any thread may use.
 unsafe impl Send for Manager {}
 
-/// The context that all identifiers share, and its default protection domain. Both stay for good.
 #[derive(Clone)]
 pub(super) struct Device {
+    pub(super) soft: Arc<soft::Device>,
     pub(super) context: Held<Context>,
     pub(super) pd: *mut ibv_pd,
 }
@@ -49,23 +54,44 @@ pub(super) fn settled(call: &str, id: IdPtr) -> Result<MutexGuard<'static, Manag
     Ok(events::await_acknowledgements(call, (manager, &MANAGER.get().1), pending))
 }
 
+fn unknown_id() -> Failure {
+    invalid("the id has been destroyed, or was made before a fork")
+}
+
 impl Manager {
     pub(super) fn id(&mut self, id: IdPtr) -> Result<&mut Id> {
-        self.ids
-            .get_mut(&id)
-            .ok_or_else(|| invalid("the id has been destroyed, or was made before a fork"))
+        self.ids.get_mut(&id).ok_or_else(unknown_id)
     }
 
+    fn shared(&mut self) -> Result<&(Held<Context>, *mut ibv_pd)> {
+        let open = || -> Result<_> {
+            // SAFETY: it has just been opened, and is never closed.
+            let context = unsafe { Ptr::new(context::open(false)?) };
+            Ok((context.hold()?, memory::alloc_pd(context, false)?))
+        };
+        let shared = self.shared.take().map_or_else(open, Ok)?;
+        Ok(self.shared.insert(shared))
+    }
+
+    /// Opens the device for an identifier.
     pub(super) fn device(&mut self) -> Result<Device> {
+        if self.ids.is_empty() {
+            return Err(unknown_id());
+        }
         if let Some(device) = &self.device {
             return Ok(device.clone());
         }
-        // SAFETY: it has just been opened, and is never closed.
-        let context = unsafe { Ptr::new(context::open()?) };
-        Ok(self
-            .device
-            .insert(Device { context: context.hold()?, pd: memory::alloc_pd(context)? })
-            .clone())
+        let (context, pd) = self.shared()?.clone();
+        Ok(self.device.insert(Device { soft: context.device()?, context, pd }).clone())
+    }
+
+    /// Once the last identifier is gone, ends the thread and lets go of the device.
+    pub(super) fn release_if_idle(mut this: MutexGuard<'_, Self>) {
+        if this.ids.is_empty() {
+            let (watcher, device) = (mem::take(&mut this.watcher), this.device.take());
+            // The thread may be waiting for this lock.
+            drop((this, watcher, device));
+        }
     }
 
     pub(super) fn count_acknowledgement(&mut self, id: IdPtr) {
@@ -79,7 +105,12 @@ impl Manager {
 #[unsafe(no_mangle)]
 extern "C" fn rdma_get_devices(mut count: Out<'_, c_int>) -> *mut *mut ibv_context {
     count.as_mut().map(|count| count.write(0));
-    pointer("rdma_get_devices", || list_of(manager().device()?.context.as_c(), count))
+    pointer("rdma_get_devices", || {
+        let context = manager().shared()?.0.clone();
+        // The program may go on to wait on `async_fd`, which it may have closed.
+        context.events()?;
+        list_of(context.as_c(), count)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -15,3 +15,5 @@ mod multicast;
 mod port;
 mod queues;
 mod watcher;
+
+pub(crate) use watcher::THREAD_NAME;

@@ -9,15 +9,19 @@ use crate::boundary::{Failure, Result, guard};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{self, Connection as _, Listener as _, News, Offer};
 use ferroce_driver::{Error, ErrorKind, Transport};
-use ferroce_soft_nic::Connection;
+use ferroce_soft_nic::{Connection, spawn};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
+
+pub(crate) const THREAD_NAME: &str = "ferroce-cm";
 
 /// From the end of a connection to `RDMA_CM_EVENT_TIMEWAIT_EXIT`, about as on RoCE.
 const TIME_WAIT: Duration = Duration::from_secs(1);
@@ -35,9 +39,21 @@ const LOOKUP_REJECTED: i32 = 2;
 #[derive(Default)]
 pub(super) struct Watcher {
     /// The thread starts with the first listener or connection.
-    running: Option<Arc<(Epoll, EventFd)>>,
+    running: Option<Running>,
     time_waits: VecDeque<(Instant, IdPtr)>,
     redials: VecDeque<(Instant, IdPtr)>,
+}
+
+/// The thread, which ends when this is dropped.
+struct Running {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    epoll: Epoll,
+    bell: EventFd,
+    is_stopping: AtomicBool,
 }
 
 /// Whose descriptor is readable. It may be gone by the time that is looked at.
@@ -67,21 +83,24 @@ impl Source {
 }
 
 impl Watcher {
+    fn start(&mut self) -> Result<&Shared> {
+        let running = self.running.take().map_or_else(Running::start, Ok)?;
+        Ok(&self.running.insert(running).shared)
+    }
+
     pub(super) fn watch(&mut self, source: Source, fd: &impl AsFd) -> Result {
-        let running = self.running.clone().map_or_else(start, Ok)?;
-        let interest = EpollEvent::new(EpollFlags::EPOLLIN, source.token());
-        Ok(self.running.insert(running).0.add(fd, interest)?)
+        Ok(self.start()?.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, source.token()))?)
     }
 
     pub(super) fn dial_later(&mut self, id: IdPtr) -> Result {
-        let running = self.running.clone().map_or_else(start, Ok)?;
+        self.start()?.bell.write(1)?;
         self.redials.push_back((Instant::now() + REDIAL, id));
-        Ok(self.running.insert(running).1.write(1).map(drop)?)
+        Ok(())
     }
 
     /// Closing a descriptor is not enough: a forked child may have a copy.
     pub(super) fn unwatch(&self, fd: &impl AsFd) {
-        self.running.as_ref().map(|running| running.0.delete(fd));
+        self.running.as_ref().map(|running| running.shared.epoll.delete(fd));
     }
 
     pub(super) fn forget(&mut self, id: &Id) {
@@ -91,21 +110,28 @@ impl Watcher {
     }
 }
 
-fn start() -> Result<Arc<(Epoll, EventFd)>> {
-    let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-    epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
-    let running = Arc::new((epoll, bell));
-    // It starts with our mask, and must take none of the program's signals.
-    let (mask, own) = (SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?, running.clone());
-    let spawned = thread::Builder::new().name("ferroce-cm".to_owned()).spawn(move || run(&own.0));
-    mask.thread_set_mask()?;
-    Ok(spawned.map(|_| running)?)
+impl Running {
+    fn start() -> Result<Self> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+        let shared = Arc::new(Shared { epoll, bell, is_stopping: false.into() });
+        let own = shared.clone();
+        Ok(Self { thread: Some(spawn(THREAD_NAME, move || run(&own))?), shared })
+    }
 }
 
-fn run(epoll: &Epoll) {
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.shared.is_stopping.store(true, SeqCst);
+        _ = self.shared.bell.write(1);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn run(Shared { epoll, is_stopping, .. }: &Shared) {
     let (mut ready, mut timeout) = ([EpollEvent::empty(); 32], EpollTimeout::NONE);
-    loop {
+    while !is_stopping.load(SeqCst) {
         let count = epoll.wait(&mut ready, timeout).unwrap_or(0);
         let turn = guard("the connection manager", || {
             let mut manager = manager();
@@ -178,7 +204,7 @@ impl Manager {
         self.hang_up(id, State::Disconnected);
         self.ids.get(&id).inspect(|id| id.tell(RDMA_CM_EVENT_DISCONNECTED, 0));
         self.watcher.time_waits.push_back((Instant::now() + TIME_WAIT, id));
-        self.watcher.running.as_ref().map(|running| running.1.write(1));
+        self.watcher.running.as_ref().map(|running| running.shared.bell.write(1));
     }
 
     /// Ends one that has not.

@@ -4,9 +4,9 @@
 //! are told a GID. Such a path reaches this host.
 
 use super::context::Context;
-use super::memory::Pd;
+use super::memory::{InDomain, Pd};
 use crate::boundary::{Out, Result, code, given, invalid, pointer, status};
-use crate::object::{Held, Kind, Object, Ptr};
+use crate::object::{Kind, Object, Ptr};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{AddressHandle as _, Device as _};
 use ferroce_driver::{
@@ -50,7 +50,7 @@ pub(super) fn path(port: &PortInfo, attributes: &ibv_ah_attr) -> Result<Path> {
 pub(super) struct Ah {
     pub(super) handle: Handle,
     _soft: soft::AddressHandle,
-    _pd: Held<Pd>,
+    _pd: InDomain,
 }
 
 impl Kind for Ah {
@@ -59,8 +59,9 @@ impl Kind for Ah {
 }
 
 fn create(pd: Ptr<Pd>, attributes: &ibv_ah_attr) -> Result<*mut ibv_ah> {
-    let pd = pd.hold()?;
-    let soft = pd.context.device.address_handle(&pd.soft, &path(pd.context.port(), attributes)?)?;
+    let pd = InDomain::new(pd)?;
+    let soft =
+        pd.domain.device.address_handle(&pd.domain.soft, &path(pd.context.port(), attributes)?)?;
     let face = ibv_ah { context: pd.context.as_c(), pd: pd.as_c(), handle: 0 };
     Ok(Object::publish(face, Ah { handle: soft.handle(), _soft: soft, _pd: pd }))
 }

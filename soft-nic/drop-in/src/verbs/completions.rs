@@ -13,6 +13,7 @@ use ferroce_driver::{Notify, WorkCompletion};
 use ferroce_soft_nic as soft;
 use libc::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -21,7 +22,7 @@ pub(super) const VECTORS: u32 = 64;
 
 pub(crate) struct Channel {
     soft: soft::Channel,
-    _context: Held<Context>,
+    _parents: (Arc<soft::Device>, Held<Context>),
 }
 
 impl Kind for Channel {
@@ -31,11 +32,12 @@ impl Kind for Channel {
 
 pub(crate) fn create_channel(context: Ptr<Context>) -> Result<*mut ibv_comp_channel> {
     let context = context.hold()?;
-    let soft = context.device.channel()?;
+    let device = context.device()?;
+    let soft = device.channel()?;
     make_blocking(&soft)?;
     let face =
         ibv_comp_channel { context: context.as_c(), fd: soft.as_fd().as_raw_fd(), refcnt: 0 };
-    Ok(Object::publish(face, Channel { soft, _context: context }))
+    Ok(Object::publish(face, Channel { soft, _parents: (device, context) }))
 }
 
 #[unsafe(no_mangle)]
@@ -55,7 +57,7 @@ pub(crate) struct Cq {
     pub(super) soft: soft::CompletionQueue,
     /// The completion that extended polling is at.
     pub(super) current: Turn<WorkCompletion>,
-    _parents: (Held<Context>, Option<Held<Channel>>),
+    _parents: (Arc<soft::Device>, Held<Context>, Option<Held<Channel>>),
 }
 
 impl Kind for Cq {
@@ -78,9 +80,9 @@ pub(crate) fn create(
         )));
     }
     let (context, channel) = (context.hold()?, channel.hold_optional());
-    let soft = context
-        .device
-        .completion_queue(count(entries)?, channel.as_ref().map(|channel| &channel.soft))?;
+    let device = context.device()?;
+    let soft =
+        device.completion_queue(count(entries)?, channel.as_ref().map(|channel| &channel.soft))?;
     let plain = ibv_cq {
         context: context.as_c(),
         channel: channel.as_ref().map_or(ptr::null_mut(), |channel| channel.as_c()),
@@ -89,8 +91,11 @@ pub(crate) fn create(
         ..Default::default()
     };
     let subject = Subject::Queue(soft.id());
-    let cq =
-        Cq { soft, current: Turn::new(WorkCompletion::default()), _parents: (context, channel) };
+    let cq = Cq {
+        soft,
+        current: Turn::new(WorkCompletion::default()),
+        _parents: (device, context, channel),
+    };
     Ok(events::introduce(subject, Object::publish(poller::extend(plain), cq)))
 }
 
@@ -175,7 +180,7 @@ pub(super) extern "C" fn req_notify_cq(cq: Ptr<Cq>, solicited_only: c_int) -> c_
     code("ibv_req_notify_cq", || {
         let cq = cq.get()?;
         // With no channel an adapter takes the request, and nobody hears of the event.
-        if cq._parents.1.is_some() {
+        if cq._parents.2.is_some() {
             cq.soft.arm(if solicited_only == 0 { Notify::Any } else { Notify::Solicited })?;
         }
         Ok(())

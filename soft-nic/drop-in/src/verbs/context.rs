@@ -3,23 +3,34 @@
 use super::{
     completions, device, events, memory, posting, queries, queue_pair, shared_receives, totals,
 };
-use crate::boundary::{Result, pointer, status};
+use crate::boundary::{Result, invalid, pointer, status};
 use crate::cancellation::make_blocking;
-use crate::object::{Kind, Object, Ptr};
+use crate::object::{Kind, Object, Ptr, face};
+use crate::on_demand::OnDemand;
+use crate::process::lock;
 use crate::refused::{CODE, NULL, refuse};
-use crate::{hooks, report};
+use crate::{hooks, last_thread, report};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{Device as _, QueuePair as _};
-use ferroce_driver::{PortInfo, QpAttributes, QpState};
-use ferroce_soft_nic::{Device, Settings};
+use ferroce_driver::{DeviceInfo, Event, PortInfo, QpAttributes, QpState};
+use ferroce_soft_nic::{Device, EventQueue, Generation, Settings, describe_with};
 use libc::c_int;
-use std::mem::offset_of;
+use nix::errno::Errno;
+use std::mem::{self, offset_of};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
+/// `ibv_open_device` gives a context whose device is open. The connection manager's context stays
+/// for good, as librdmacm's does, so its device is open only while the program has an object on it.
+/// A program that has none can then close every descriptor.
 pub(crate) struct Context {
-    pub(crate) device: Device,
+    generation: Generation,
+    settings: Settings,
+    pub(crate) info: DeviceInfo,
+    device: OnDemand<Device>,
+    events: Mutex<Arc<EventQueue<Event>>>,
 }
 
 impl Kind for Context {
@@ -30,8 +41,57 @@ impl Kind for Context {
 
 impl Context {
     pub(crate) fn port(&self) -> &PortInfo {
-        &self.device.info().ports[0]
+        &self.info.ports[0]
     }
+
+    pub(crate) fn check_owner(&self) -> Result {
+        match self.generation.is_inherited() {
+            true => Err(invalid(
+                "the object was made before a fork; open the device again in the child",
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Object<Context> {
+    pub(crate) fn device(&self) -> Result<Arc<Device>> {
+        self.check_owner()?;
+        self.device.get(|| Ok(Device::open_with(&self.settings, self.events()?)?))
+    }
+
+    /// The queue behind `async_fd`, which is replaced if the program has closed that descriptor.
+    pub(crate) fn events(&self) -> Result<Arc<EventQueue<Event>>> {
+        self.check_owner()?;
+        let mut events = lock(&self.events);
+        let (fd, mark) = (events.as_fd().as_raw_fd(), mark_of(self.device.is_kept()));
+        // SAFETY: the call only asks about the descriptor.
+        if unsafe { libc::fcntl(fd, F_GETSIG) } != mark {
+            // The number may be another file's by now.
+            mem::forget(mem::replace(&mut *events, event_queue(mark)?));
+            let fd = events.as_fd().as_raw_fd();
+            face!(self, context.async_fd = fd);
+            face!(self, context.cmd_fd = fd);
+        }
+        Ok(events.clone())
+    }
+}
+
+const F_SETSIG: c_int = 10;
+const F_GETSIG: c_int = 11;
+
+/// All eventfds share one inode. So a context knows its own by the signal for `O_ASYNC`, which an
+/// eventfd never sends.
+fn mark_of(is_kept: bool) -> c_int {
+    if is_kept { libc::SIGSTOP } else { libc::SIGKILL }
+}
+
+fn event_queue(mark: c_int) -> Result<Arc<EventQueue<Event>>> {
+    let events = EventQueue::new()?;
+    make_blocking(&events)?;
+    // SAFETY: the call takes a number.
+    Errno::result(unsafe { libc::fcntl(events.as_fd().as_raw_fd(), F_SETSIG, mark) })?;
+    Ok(events.into())
 }
 
 /// One of our functions, as a table has it. Their parameters have the ABI of the header's.
@@ -101,18 +161,27 @@ fn tables(async_fd: c_int) -> verbs_context {
     }
 }
 
-pub(crate) fn open() -> Result<*mut ibv_context> {
+/// `is_kept` says whether the device stays open while nothing uses it.
+pub(crate) fn open(is_kept: bool) -> Result<*mut ibv_context> {
     report::pass_warnings_on();
     totals::print_at_exit();
+    last_thread::note_opening();
     hooks::HAS_OPENED.store(true, Relaxed);
-    let device = Device::open(&Settings::from_env()?)?;
-    make_blocking(&device)?;
-    Ok(Object::publish(tables(device.as_fd().as_raw_fd()), Context { device }))
+    let settings = Settings::from_env()?;
+    // Opening the device again would start the capture afresh.
+    let is_kept = is_kept || settings.pcap.is_some();
+    let events = event_queue(mark_of(is_kept))?;
+    let device = is_kept.then(|| Device::open_with(&settings, events.clone())).transpose()?;
+    let info =
+        device.as_ref().map_or_else(|| describe_with(&settings), |d| Ok(d.info().clone()))?;
+    let (face, device) = (tables(events.as_fd().as_raw_fd()), OnDemand::new(device));
+    let (generation, events) = (Generation::current(), events.into());
+    Ok(Object::publish(face, Context { generation, settings, info, device, events }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    pointer("ibv_open_device", || device::check(device).and_then(|()| open()))
+    pointer("ibv_open_device", || device::check(device).and_then(|()| open(true)))
 }
 
 /// What the program has not destroyed leaks. But as with an adapter, it no longer touches memory.

@@ -3,7 +3,7 @@
 use crate::boundary::{Out, Result, guard, invalid, list_of, pointer};
 use ferroce_driver::Gid;
 use ferroce_driver::abi::*;
-use ferroce_soft_nic::{NAME, Settings};
+use ferroce_soft_nic::{NAME, Settings, without_fork};
 use libc::{c_char, c_int, c_void};
 use std::ffi::{CStr, OsStr};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -32,7 +32,7 @@ static DEVICE: LazyLock<Padded> = LazyLock::new(|| {
 });
 
 pub(super) fn the_device() -> *mut ibv_device {
-    ptr::from_ref::<Padded>(&DEVICE).cast_mut().cast()
+    ptr::from_ref::<Padded>(without_fork(|| &DEVICE as &Padded)).cast_mut().cast()
 }
 
 pub(super) fn text<const N: usize>(text: &str) -> [c_char; N] {

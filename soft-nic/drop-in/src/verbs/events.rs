@@ -10,9 +10,7 @@ use crate::object::{Object, Ptr};
 use crate::process::{PerProcess, lock};
 use crate::report;
 use ferroce_driver::abi::*;
-use ferroce_driver::contract::{
-    CompletionQueue as _, Device as _, QueuePair as _, SharedReceiveQueue as _,
-};
+use ferroce_driver::contract::{CompletionQueue as _, QueuePair as _, SharedReceiveQueue as _};
 use ferroce_driver::{Event, QpNumber, QueueId};
 use libc::{c_int, c_void};
 use std::collections::HashMap;
@@ -123,8 +121,8 @@ extern "C-unwind" fn ibv_get_async_event(
     mut into: Out<'_, ibv_async_event>,
 ) -> c_int {
     await_event_of("ibv_get_async_event", context, |context| {
-        let (device, into) = (&context.device, given(into.as_mut(), "event")?);
-        while let Some(event) = device.next_event(Duration::ZERO)? {
+        let (events, into) = (context.events()?, given(into.as_mut(), "event")?);
+        while let Some(event) = events.pop(Duration::ZERO) {
             if let Some((event_type, subject)) = translate(event)
                 && let Some(element) = deliver(subject)
             {
@@ -132,7 +130,7 @@ extern "C-unwind" fn ibv_get_async_event(
                 return Ok(Look::Found);
             }
         }
-        Look::at(device.events())
+        Look::at(&events)
     })
 }
 

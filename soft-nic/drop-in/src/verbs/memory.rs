@@ -1,20 +1,37 @@
 //! Protection domains, memory regions and memory windows.
 
 use super::context::Context;
+use crate::allocator;
 use crate::boundary::{Failure, Result, code, given, guard, invalid, pointer, unsupported};
 use crate::object::{Held, Kind, Object, Ptr, face};
+use crate::on_demand::OnDemand;
 use crate::process::lock;
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{Device as _, Region as _, Window as _};
 use ferroce_driver::{Access, Error, ErrorKind, Handle, WindowType, check_iova, page_size};
 use ferroce_soft_nic as soft;
 use libc::{c_int, c_void};
+use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+/// The connection manager's default domain stays for good, as its context does, and is on the
+/// device only while an object is in it.
 pub(crate) struct Pd {
-    pub(super) soft: soft::ProtectionDomain,
+    domain: OnDemand<Domain>,
     pub(super) context: Held<Context>,
+}
+
+pub(super) struct Domain {
+    pub(super) soft: soft::ProtectionDomain,
+    pub(super) device: Arc<soft::Device>,
+}
+
+impl Domain {
+    fn new(context: &Object<Context>) -> Result<Self> {
+        let device = context.device()?;
+        Ok(Self { soft: device.protection_domain()?, device })
+    }
 }
 
 impl Kind for Pd {
@@ -22,15 +39,39 @@ impl Kind for Pd {
     const NAME: &str = "the protection domain";
 }
 
-pub(crate) fn alloc_pd(context: Ptr<Context>) -> Result<*mut ibv_pd> {
+/// An object's hold on the protection domain that it is in.
+#[derive(Clone)]
+pub(super) struct InDomain {
+    pub(super) domain: Arc<Domain>,
+    pd: Held<Pd>,
+}
+
+impl InDomain {
+    pub(super) fn new(pd: Ptr<Pd>) -> Result<Self> {
+        let pd = pd.hold()?;
+        pd.context.check_owner()?;
+        Ok(Self { domain: pd.domain.get(|| Domain::new(&pd.context))?, pd })
+    }
+}
+
+impl Deref for InDomain {
+    type Target = Object<Pd>;
+
+    fn deref(&self) -> &Object<Pd> {
+        &self.pd
+    }
+}
+
+/// `is_kept` says whether the domain keeps the device open while it is empty.
+pub(crate) fn alloc_pd(context: Ptr<Context>, is_kept: bool) -> Result<*mut ibv_pd> {
     let context = context.hold()?;
-    let face = ibv_pd { context: context.as_c(), handle: 0 };
-    Ok(Object::publish(face, Pd { soft: context.device.protection_domain()?, context }))
+    let domain = OnDemand::new(is_kept.then(|| Domain::new(&context)).transpose()?);
+    Ok(Object::publish(ibv_pd { context: context.as_c(), handle: 0 }, Pd { domain, context }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_alloc_pd(context: Ptr<Context>) -> *mut ibv_pd {
-    pointer("ibv_alloc_pd", || alloc_pd(context))
+    pointer("ibv_alloc_pd", || alloc_pd(context, true))
 }
 
 #[unsafe(no_mangle)]
@@ -61,7 +102,7 @@ struct Registration {
 
 #[derive(Clone)]
 struct Terms {
-    pd: Held<Pd>,
+    pd: InDomain,
     addr: *mut c_void,
     length: usize,
     iova: u64,
@@ -94,9 +135,11 @@ impl Terms {
         let start = start.ok_or_else(|| Failure::new(libc::EFAULT, "addr is NULL"))?;
         let memory = NonNull::slice_from_raw_parts(start, length);
         soft::expect_unmapping();
+        allocator::watch();
         // SAFETY: the program has asked for that access, to whatever it has at that address.
-        let region =
-            unsafe { self.pd.context.device.register(&self.pd.soft, memory, access, Some(iova)) };
+        let region = unsafe {
+            self.pd.domain.device.register(&self.pd.domain.soft, memory, access, Some(iova))
+        };
         Ok(Registration { region: region.map_err(blame_memory)?, terms: self })
     }
 }
@@ -105,6 +148,7 @@ impl Terms {
 fn blame_memory(error: Error) -> Failure {
     match error.kind() {
         ErrorKind::InvalidInput => Failure::new(libc::EFAULT, error.explanation()),
+        ErrorKind::LimitExceeded => Failure::new(libc::ENOMEM, error.explanation()),
         _ => error.into(),
     }
 }
@@ -126,7 +170,8 @@ extern "C" fn ibv_reg_mr_iova2(
     flags: u32,
 ) -> *mut ibv_mr {
     pointer("ibv_reg_mr", || {
-        let registration = Terms { pd: pd.hold()?, addr, length, iova, flags }.register()?;
+        let registration =
+            Terms { pd: InDomain::new(pd)?, addr, length, iova, flags }.register()?;
         Ok(Object::publish(registration.face(), Mr(registration.into())))
     })
 }
@@ -170,7 +215,7 @@ extern "C" fn ibv_rereg_mr(
             (terms.addr, terms.length, terms.iova) = (addr, length, addr as u64);
         }
         if changes & IBV_REREG_MR_CHANGE_PD != 0 {
-            terms.pd = pd.hold()?;
+            terms.pd = InDomain::new(pd)?;
         }
         if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 {
             terms.flags = flags;
@@ -180,8 +225,8 @@ extern "C" fn ibv_rereg_mr(
         outcome = IBV_REREG_MR_ERR_CMD;
         let (access, iova) = terms.check()?;
         if changes & IBV_REREG_MR_CHANGE_TRANSLATION == 0 && iova == registration.terms.check()?.1 {
-            let Pd { soft, context } = &**terms.pd;
-            registration.region.change(&context.device, soft, access).map_err(blame_memory)?;
+            let Domain { soft, device } = &*terms.pd.domain;
+            registration.region.change(device, soft, access).map_err(blame_memory)?;
             registration.terms = terms;
         } else {
             let new = terms.register()?;
@@ -206,7 +251,7 @@ extern "C" fn ibv_dereg_mr(mr: Ptr<Mr>) -> c_int {
 pub(super) struct Mw {
     soft: Mutex<soft::Window>,
     pub(super) handle: Handle,
-    _pd: Held<Pd>,
+    _pd: InDomain,
 }
 
 impl Kind for Mw {
@@ -221,8 +266,8 @@ pub(super) extern "C" fn alloc_mw(pd: Ptr<Pd>, type_: u32) -> *mut ibv_mw {
             IBV_MW_TYPE_2 => WindowType::Type2,
             _ => return Err(invalid(format_args!("the type is {type_}, and must be 1 or 2"))),
         };
-        let pd = pd.hold()?;
-        let soft = pd.context.device.window(&pd.soft, kind)?;
+        let pd = InDomain::new(pd)?;
+        let soft = pd.domain.device.window(&pd.domain.soft, kind)?;
         let rkey = soft.initial_rkey().0;
         let face = ibv_mw { context: face!(pd, context), pd: pd.as_c(), rkey, handle: rkey, type_ };
         Ok(Object::publish(face, Mw { handle: soft.handle(), soft: soft.into(), _pd: pd }))

@@ -6,7 +6,6 @@ use super::device::{guid, text};
 use crate::boundary::{Failure, Out, Result, code, fill_sized, given, guard, invalid, status};
 use crate::object::Ptr;
 use ferroce_driver::abi::*;
-use ferroce_driver::contract::Device as _;
 use ferroce_driver::{GidEntry, Limits, Mtu, PortInfo, PortState};
 use libc::c_int;
 use nix::net::if_::if_nametoindex;
@@ -28,8 +27,7 @@ const GID_TABLE: u32 = 8;
 const SYSFS_ROCE_V2: u32 = 1;
 
 fn describe_device(context: &Context) -> ibv_device_attr {
-    let (limits, guid): (Limits, _) =
-        (context.device.info().limits, guid(context.port().gids[0].gid));
+    let (limits, guid): (Limits, _) = (context.info.limits, guid(context.port().gids[0].gid));
     let count = |limit: u32| limit as c_int;
     ibv_device_attr {
         fw_ver: text(env!("CARGO_PKG_VERSION")),

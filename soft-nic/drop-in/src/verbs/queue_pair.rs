@@ -4,7 +4,7 @@ use super::builder::{self, Builder};
 use super::completions::Cq;
 use super::context::Context;
 use super::events::{self, Subject};
-use super::memory::Pd;
+use super::memory::{InDomain, Pd};
 use super::shared_receives::Srq;
 use super::{address, totals};
 use crate::boundary::{Failure, Out, Result, code, given, invalid, pointer, unsupported};
@@ -46,7 +46,7 @@ pub(crate) struct Qp {
     /// The path as the program gave it.
     path: Mutex<ibv_ah_attr>,
     groups: Mutex<HashSet<Gid>>,
-    pub(super) pd: Held<Pd>,
+    pub(super) pd: InDomain,
     _queues: ([Held<Cq>; 2], Option<Held<Srq>>),
 }
 
@@ -87,7 +87,8 @@ pub(crate) fn create(
     let (cqs, srq) = unsafe {
         ([wanted.send_cq, wanted.recv_cq].map(|cq| Ptr::<Cq>::new(cq)), Ptr::<Srq>::new(wanted.srq))
     };
-    let (pd, cqs, srq) = (pd.hold()?, [cqs[0].hold()?, cqs[1].hold()?], srq.hold_optional());
+    let (pd, cqs, srq) =
+        (InDomain::new(pd)?, [cqs[0].hold()?, cqs[1].hold()?], srq.hold_optional());
     let (mut capacity, cap) = (Capacity::default(), wanted.cap);
     (capacity.send_depth, capacity.send_sges) = (cap.max_send_wr, cap.max_send_sge.max(1));
     capacity.inline_bytes = cap.max_inline_data.max(LEAST_INLINE);
@@ -95,8 +96,8 @@ pub(crate) fn create(
         (capacity.receive_depth, capacity.receive_sges) =
             (cap.max_recv_wr, cap.max_recv_sge.max(1));
     }
-    let soft = pd.context.device.queue_pair(QpParts {
-        pd: &pd.soft,
+    let soft = pd.domain.device.queue_pair(QpParts {
+        pd: &pd.domain.soft,
         send_cq: &cqs[0].soft,
         receive_cq: &cqs[1].soft,
         srq: srq.as_ref().map(|srq| &srq.soft),
@@ -205,7 +206,7 @@ impl Object<Qp> {
             return Err(unsupported(format_args!("{what}, and the mask has {left:#x}")));
         }
         // perftest asks for as many reads as its peer takes. Having fewer in flight does no harm.
-        let most = self.pd.context.device.info().limits.max_rd_atomic;
+        let most = self.pd.context.info.limits.max_rd_atomic;
         changes.max_rd_atomic = changes.max_rd_atomic.map(|asked| asked.min(most));
         if changes.path.is_some() {
             changes.path = Some(address::path(self.pd.context.port(), &attr.ah_attr)?);

@@ -2,9 +2,9 @@
 
 use super::context::Context;
 use super::events::{self, Subject};
-use super::memory::Pd;
+use super::memory::{InDomain, Pd};
 use crate::boundary::{Out, Result, code, given, invalid, pointer, unsupported};
-use crate::object::{Held, Kind, Object, Ptr};
+use crate::object::{Kind, Object, Ptr};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{Device as _, SharedReceiveQueue as _};
 use ferroce_soft_nic as soft;
@@ -13,7 +13,7 @@ use libc::{c_int, c_void};
 pub(crate) struct Srq {
     pub(super) soft: soft::SharedReceiveQueue,
     sges: u32,
-    _pd: Held<Pd>,
+    _pd: InDomain,
 }
 
 impl Kind for Srq {
@@ -29,8 +29,8 @@ pub(crate) fn create(
     if size.max_wr == 0 {
         return Err(invalid("max_wr is 0"));
     }
-    let (pd, sges) = (pd.hold()?, size.max_sge.max(1));
-    let soft = pd.context.device.shared_receive_queue(&pd.soft, size.max_wr, sges)?;
+    let (pd, sges) = (InDomain::new(pd)?, size.max_sge.max(1));
+    let soft = pd.domain.device.shared_receive_queue(&pd.domain.soft, size.max_wr, sges)?;
     (size.max_wr, size.max_sge) = (soft.depth(), sges);
     let face =
         ibv_srq { context: pd.context.as_c(), srq_context, pd: pd.as_c(), ..Default::default() };

@@ -6,6 +6,7 @@ use crate::boundary::guard;
 use crate::process::{PerProcess, lock};
 use crate::report;
 use ferroce_driver::contract::QueuePair as _;
+use ferroce_soft_nic::without_fork;
 use std::sync::{Mutex, Once};
 
 const NAMES: [&str; 6] =
@@ -25,7 +26,7 @@ pub(super) fn print_at_exit() {
     static ASKED: Once = Once::new();
     if report::is_on("FERROCE_TOTALS") {
         // SAFETY: the library is never unloaded.
-        ASKED.call_once(|| _ = unsafe { libc::atexit(print) });
+        without_fork(|| ASKED.call_once(|| _ = unsafe { libc::atexit(print) }));
     }
 }
 

@@ -20,6 +20,8 @@ const CONFIRM: u8 = 4;
 const NOT_HERE: u8 = 5;
 /// The caller will come again by packets, once this socket is closed.
 const SUMMONS: u8 = 6;
+/// The listener has no descriptor for the connection.
+const NO_RESOURCES: u8 = 7;
 
 #[derive(Clone, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -95,6 +97,12 @@ impl Message {
 pub(super) struct Caller(Message);
 
 impl Caller {
+    /// Takes the next caller's socket. With no descriptor for it, the caller is told so.
+    pub(super) fn accept(listener: &Socket, device: &Device) -> io::Result<Socket> {
+        let refusal = Message::new(NO_RESOURCES, &[]);
+        listener.accept_or_refuse(&device.nic.spare_descriptor, refusal.as_bytes())
+    }
+
     pub(super) fn hear(socket: &Socket) -> Result<Option<Self>, ()> {
         let first = |message: Message| {
             [REQUEST, SUMMONS].contains(&message.kind).then_some(Self(message)).ok_or(())
@@ -174,7 +182,9 @@ impl Link {
         let this = Self::new(device, socket, addresses, transport)?;
         let [from, to] = [addresses.0, addresses.1].map(|address| Gid::from(address.ip()).0);
         let request = Message::with_offer(REQUEST, offer, &this.terms);
-        this.send(&Message { from, to, from_port: addresses.0.port(), ..request }).map(|()| this)
+        // If the listener has closed the socket already, the news says why.
+        _ = this.send(&Message { from, to, from_port: addresses.0.port(), ..request });
+        Ok(this)
     }
 
     fn send(&self, message: &Message) -> Result<()> {
@@ -216,6 +226,7 @@ impl super::Link for Link {
                 ));
             }
             NOT_HERE => return Err(contract::no_listener(peer)),
+            NO_RESOURCES => return Err(contract::out_of_resources(peer)),
             _ => News::Disconnected,
         }))
     }

@@ -12,7 +12,9 @@ use crate::limits::PENDING_CONNECTIONS;
 use crate::nic::out_of_resources;
 use crate::opening::{check_reach, is_here};
 use crate::os::{self, Socket, SocketSet};
+use crate::roce::cm::message::reason;
 use crate::roce::cm::service;
+use crate::shared::layout::port_bit;
 use crate::wire::manager::{Desk, Office, may_be_served};
 use ferroce_driver::contract::{self, CONNECT, Call, LISTEN, News, Offer};
 use ferroce_driver::{
@@ -161,7 +163,7 @@ impl Listener {
             let is_new = unheard == 0;
             unheard = unheard.saturating_sub(1);
             let old = if is_new { None } else { callers.pop_front() };
-            let socket = match old.map_or_else(|| self.socket.accept(), Ok) {
+            let socket = match old.map_or_else(|| Caller::accept(&self.socket, &self.device), Ok) {
                 Ok(socket) if socket.peer().is_ok() => socket,
                 Ok(_) => continue,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
@@ -196,7 +198,7 @@ impl Drop for Listener {
         let wire = &self.device.nic.wire;
         self.desks.get_mut().unwrap().drain().for_each(|(_, desk)| wire.stop_listening(desk));
         while let Some(id) = self.office.requests.pop(Duration::ZERO) {
-            wire.turn_away(id);
+            wire.turn_away(id, reason::CONSUMER);
         }
     }
 }
@@ -219,7 +221,7 @@ impl contract::Listener for Listener {
         while let Some(id) = self.office.requests.pop(Duration::ZERO) {
             let adopted = packets::Link::adopt(&self.device, id);
             if let Some((link, offer)) =
-                adopted.inspect_err(|_| self.device.nic.wire.turn_away(id))?
+                adopted.inspect_err(|_| self.device.nic.wire.turn_away(id, reason::NO_RESOURCES))?
             {
                 return Ok(Some((Connection(Box::new(link)), offer)));
             }
@@ -253,7 +255,13 @@ impl Connection {
         check_reach(CONNECT, call.from, to.ip())?;
         let (socket, from) = (port.socket, SocketAddr::new(call.from, port.number));
         let mut summons = None;
-        if is_here(to.ip()) {
+        // This user's listener on that port may be another than the one at that address.
+        let may_be_ours = || {
+            to.ip() == from.ip()
+                || port_bit(to.ip()) != 0
+                || may_be_served(to.ip(), service(transport, to.port()))
+        };
+        if is_here(CONNECT, to.ip())? && may_be_ours() {
             let reach = |socket: &Socket| {
                 socket.dial(&port_name(transport, to.port())).and_then(|()| socket.peer())
             };

@@ -224,6 +224,7 @@ impl super::Link for Link {
         self.device.nic.check_owner(CONNECT)?;
         let peer = self.terms.addresses.1;
         let unreachable = |cause: String| {
+            self.route.check_address(CONNECT)?;
             let remedy =
                 format!("check that `ping` reaches it, and that no firewall drops UDP port {PORT}");
             Err(Error::new(ErrorKind::Unreachable, CONNECT, cause).with_remedy(remedy))

@@ -7,6 +7,7 @@ use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice, vmsplice};
 use nix::sys::socket::SockaddrStorage;
 use nix::sys::utsname::uname;
 use nix::unistd::pipe2;
+use std::convert::Infallible;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::IntoRawFd;
 
@@ -25,7 +26,8 @@ impl Pipe {
             return Err(ErrorKind::Unsupported.into());
         }
         let (outlet, inlet) = pipe2(OFlag::O_CLOEXEC)?;
-        let [outlet, inlet] = [outlet, inlet].map(|end| Socket::own(end.into_raw_fd()));
+        let [Ok(outlet), Ok(inlet)] =
+            [outlet, inlet].map(|end| Socket::own(|| Ok::<_, Infallible>(end.into_raw_fd())));
         fcntl(&inlet, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES))?;
         Ok(Self { outlet, inlet })
     }

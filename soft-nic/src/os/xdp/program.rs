@@ -123,8 +123,9 @@ pub(super) struct Program {
 impl Program {
     pub(super) fn load(address: IpAddr, queues: u32) -> io::Result<Self> {
         // SAFETY: it has no address.
-        let map =
-            Socket::own(unsafe { bpf(MAP_CREATE, &[pair(MAP_OF_SOCKETS, 4), pair(4, queues)]) }?);
+        let map = Socket::own(|| unsafe {
+            bpf(MAP_CREATE, &[pair(MAP_OF_SOCKETS, 4), pair(4, queues)])
+        })?;
         let code = assemble(address, number(&map));
         let fields = [
             pair(XDP_PROGRAM, code.len() as u32),
@@ -138,14 +139,14 @@ impl Program {
             pair(0, XDP_HOOK),
         ];
         // SAFETY: the code has that length, and the licence its terminator.
-        Ok(Self { program: Socket::own(unsafe { bpf(PROGRAM_LOAD, &fields) }?), map })
+        Ok(Self { program: Socket::own(|| unsafe { bpf(PROGRAM_LOAD, &fields) })?, map })
     }
 
     /// It stays on the interface until the descriptor is closed, however that comes about.
     pub(super) fn attach(&self, interface: u32) -> io::Result<Socket> {
         let fields = [pair(number(&self.program), interface), pair(XDP_HOOK, 0)];
         // SAFETY: it has no address.
-        unsafe { bpf(LINK_CREATE, &fields) }.map(Socket::own)
+        Socket::own(|| unsafe { bpf(LINK_CREATE, &fields) })
     }
 
     pub(super) fn steer(&self, queue: u32, socket: BorrowedFd<'_>) -> io::Result<()> {

@@ -71,7 +71,7 @@ impl XdpSocket {
     pub(super) fn new() -> io::Result<Self> {
         let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         // SAFETY: it takes no pointer.
-        let socket = Socket::own(Errno::result(unsafe { libc::socket(libc::AF_XDP, kind, 0) })?);
+        let socket = Socket::own(|| Errno::result(unsafe { libc::socket(libc::AF_XDP, kind, 0) }))?;
         let all = RECEIVE_FRAMES + SEND_FRAMES;
         let frames = MmapRaw::from(MmapMut::map_anon(all as usize * FRAME_BYTES)?);
         frames.advise(Advice::DontFork)?;

@@ -148,8 +148,12 @@ impl Exchange {
 
     /// Rejects, withdraws or disconnects, whichever is due.
     pub(crate) fn close(&mut self, now: Instant, private_data: &[u8]) {
-        let (local_id, remote_id) = (self.local_id, self.remote_id);
-        let (reason, private) = (reason::CONSUMER, padded(private_data));
+        self.close_for(reason::CONSUMER, now, private_data);
+    }
+
+    /// As `close`, with the reason that a rejection gives.
+    pub(crate) fn close_for(&mut self, reason: u16, now: Instant, private_data: &[u8]) {
+        let (local_id, remote_id, private) = (self.local_id, self.remote_id, padded(private_data));
         let reject =
             Reject { local_id, remote_id, reason, private_data: private, ..Reject::default() };
         match (self.state, &self.request.body) {

@@ -12,6 +12,7 @@ pub(crate) const ATTRIBUTE_AT: usize = 16;
 
 /// The reasons in a REJ.
 pub(crate) mod reason {
+    pub(crate) const NO_RESOURCES: u16 = 3;
     pub(crate) const TIMEOUT: u16 = 4;
     pub(crate) const UNKNOWN_ID: u16 = 6;
     pub(crate) const UNKNOWN_SERVICE: u16 = 8;

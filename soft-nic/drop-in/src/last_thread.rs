@@ -1,0 +1,84 @@
+//! Ends the process when only the library's threads are left.
+//!
+//! A `main` that ends with `pthread_exit` leaves the process to end with its last thread. An adapter
+//! brings no thread, and ours would keep the process for good with every signal blocked. Linux reports
+//! no thread's end to the others, so once the main thread has gone, a thread of ours polls.
+
+use crate::process::PerProcess;
+use ferroce_soft_nic::{THREAD_NAMES, on_load, spawn};
+use libc::c_void;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+use std::{fs, ptr, thread};
+
+const THREAD_NAME: &str = "ferroce-exit";
+const PERIOD: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+struct State {
+    has_opened: AtomicBool,
+    has_main_ended: AtomicBool,
+    is_polling: AtomicBool,
+}
+
+static STATE: PerProcess<State> = PerProcess::new();
+/// The key whose destructor tells of the main thread's end.
+static KEY: AtomicU32 = AtomicU32::new(0);
+
+on_load! {
+    let mut key = 0;
+    // SAFETY: the library is never unloaded, so both functions stay in place.
+    unsafe {
+        if libc::pthread_key_create(&mut key, Some(on_main_end)) == 0 {
+            KEY.store(key, Relaxed);
+            mark_main_thread();
+            libc::pthread_atfork(None, None, Some(mark_main_thread));
+        }
+    }
+}
+
+extern "C" fn mark_main_thread() {
+    // SAFETY: the key has been created, and its value is only compared with null.
+    unsafe {
+        if libc::gettid() == libc::getpid() {
+            libc::pthread_setspecific(KEY.load(Relaxed), ptr::dangling());
+        }
+    }
+}
+
+extern "C" fn on_main_end(_: *mut c_void) {
+    STATE.get().has_main_ended.store(true, SeqCst);
+    poll_if_needed();
+}
+
+/// Call it before the library starts a thread.
+pub(crate) fn note_opening() {
+    STATE.get().has_opened.store(true, SeqCst);
+    poll_if_needed();
+}
+
+fn poll_if_needed() {
+    let State { has_opened, has_main_ended, is_polling } = STATE.get();
+    if has_opened.load(SeqCst) && has_main_ended.load(SeqCst) && !is_polling.swap(true, SeqCst) {
+        _ = spawn(THREAD_NAME, || {
+            while are_all_ours() != Some(true) {
+                thread::sleep(PERIOD);
+            }
+            // SAFETY: it is what the C library does at the end of the last thread.
+            unsafe { libc::exit(0) }
+        });
+    }
+}
+
+fn are_all_ours() -> Option<bool> {
+    let ours = [&THREAD_NAMES[..], &[THREAD_NAME, crate::cm::THREAD_NAME]].concat();
+    let threads = fs::read_dir("/proc/self/task").ok()?.flatten();
+    let names = threads.flat_map(|thread| fs::read_to_string(thread.path().join("comm")));
+    let count = names.filter(|name| ours.contains(&name.trim_end())).count();
+    // A listing can miss a thread that starts meanwhile, and the kernel's count cannot. That count
+    // includes the main thread for as long as the process lives.
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let all = status.lines().find_map(|line| line.strip_prefix("Threads:"))?;
+    Some(all.trim().parse() == Ok(count + 1))
+}

@@ -1,0 +1,293 @@
+//! The instructions behind `copy`, on x86-64. Every function needs its pointers to be valid for the
+//! bytes that it names.
+
+use super::restartable::copy_by;
+use super::{Atomic, Restartable};
+use std::arch::asm;
+use std::arch::x86_64::{__cpuid, _mm_sfence, _mm256_zeroupper};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The word that must stand before an abort handler. glibc registers every thread with this value.
+pub(super) const RSEQ_SIG: u32 = 0x5305_3053;
+
+/// From this length on, `rep movsb` beats a loop on Intel's processors.
+const REP_MOVSB_BYTES: usize = 2048;
+/// From this length on, a copy would only push other data out of the cache.
+const NON_TEMPORAL_BYTES: usize = 16 << 20;
+
+pub(super) fn thread_pointer() -> *mut u8 {
+    let pointer;
+    // SAFETY: the ABI puts the thread pointer in the first word of the thread's control block.
+    unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags)) };
+    pointer
+}
+
+#[inline(always)]
+pub(super) unsafe fn load<const BYTES: usize>(from: *const u8) -> u64 {
+    let value;
+    macro_rules! by {
+        ($line:literal) => {
+            asm!($line, out(reg) value, in(reg) from, options(nostack, readonly, preserves_flags))
+        };
+    }
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match BYTES {
+            1 => by!("movzx {:e}, byte ptr [{}]"),
+            2 => by!("movzx {:e}, word ptr [{}]"),
+            4 => by!("mov {:e}, [{}]"),
+            _ => by!("mov {}, [{}]"),
+        }
+    }
+    value
+}
+
+#[inline(always)]
+pub(super) unsafe fn store<const BYTES: usize>(to: *mut u8, value: u64) {
+    macro_rules! by {
+        ($line:literal) => {
+            asm!($line, in(reg) to, in(reg) value, options(nostack, preserves_flags))
+        };
+    }
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match BYTES {
+            1 => by!("mov [{}], {:l}"),
+            2 => by!("mov [{}], {:x}"),
+            4 => by!("mov [{}], {:e}"),
+            _ => by!("mov [{}], {}"),
+        }
+    }
+}
+
+// Every store of this processor's is a release.
+pub(super) use store as store_release;
+
+#[inline(always)]
+pub(super) unsafe fn memmove(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: passed on from the caller, and the call keeps to the C convention.
+    unsafe {
+        asm!(
+            "call {}", in(reg) libc::memmove as *const (),
+            in("rdi") to, in("rsi") from, in("rdx") length, clobber_abi("C"),
+        );
+    }
+}
+
+/// Runs the lines while the permit is not zero, and gives `None` if they did not finish. They may
+/// be started again before any line, so only the last may have an effect that cannot be repeated.
+macro_rules! critical_section {
+    ($by:expr, [$($line:expr),+], $($operands:tt)*) => {{
+        let permit: u64;
+        asm!(
+            // A `struct rseq_cs`: the version and flags, the start, the length and the abort handler.
+            ".pushsection .data.rel.ro, \"aw\"",
+            ".balign 32",
+            "8: .quad 0, 3f, 4f - 3f, 7f",
+            ".popsection",
+            "2: lea {permit}, [rip + 8b]",
+            "mov [{rseq_cs}], {permit}",
+            "3: mov {permit}, [{permit_at}]",
+            "test {permit}, {permit}",
+            "jz 4f",
+            $($line,)+
+            "4: mov qword ptr [{rseq_cs}], 0",
+            ".pushsection .text.unlikely, \"ax\"",
+            ".long {signature}",
+            "7: jmp 2b",
+            ".popsection",
+            permit = out(reg) permit,
+            rseq_cs = in(reg) $by.rseq_cs.as_ptr(),
+            permit_at = in(reg) $by.permit.as_ptr(),
+            signature = const RSEQ_SIG,
+            $($operands)*
+            options(nostack),
+        );
+        (permit != 0).then_some(())
+    }};
+}
+
+#[inline(always)]
+pub(super) unsafe fn store_restartably<const BYTES: usize>(
+    by: Restartable<'_>,
+    to: *mut u8,
+    value: u64,
+) -> Option<()> {
+    macro_rules! by {
+        ($line:literal) => {
+            critical_section!(by, [$line], to = in(reg) to, value = in(reg) value,)
+        };
+    }
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match BYTES {
+            1 => by!("mov [{to}], {value:l}"),
+            4 => by!("mov [{to}], {value:e}"),
+            _ => by!("mov [{to}], {value}"),
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn atomic_restartably(
+    by: Restartable<'_>,
+    to: *mut u64,
+    operation: Atomic,
+) -> Option<u64> {
+    let old;
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match operation {
+            Atomic::FetchAdd(add) => critical_section!(
+                by, ["lock xadd [{to}], {add}"], to = in(reg) to, add = inout(reg) add => old,
+            ),
+            Atomic::CompareSwap { compare, swap } => critical_section!(
+                by, ["lock cmpxchg [{to}], {swap}"],
+                to = in(reg) to, swap = in(reg) swap, inout("rax") compare => old,
+            ),
+        }
+    }
+    .map(|()| old)
+}
+
+/// A loop whose lines copy the `$step` bytes at `{index}`, which counts up to zero from the two ends.
+/// A restart goes on from that index.
+macro_rules! copy_loop {
+    ($by:expr, ($from:expr, $to:expr, $length:expr), $step:literal, [$($line:expr),+], $($operands:tt)*) => {
+        critical_section!(
+            $by,
+            ["test {index}, {index}", "jz 4f", "5:", $($line,)+ concat!("add {index}, ", $step), "jnz 5b"],
+            from = in(reg) $from.add($length),
+            to = in(reg) $to.add($length),
+            index = inout(reg) $length.wrapping_neg() => _,
+            $($operands)*
+        )
+    };
+}
+
+/// `length` is a multiple of `STEP`, which is 1, 8 or 16.
+#[inline(always)]
+pub(super) unsafe fn copy_steps<const STEP: usize>(
+    by: Restartable<'_>,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Option<()> {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match STEP {
+            1 => copy_loop!(
+                by, (from, to, length), 1,
+                ["mov {x:l}, [{from} + {index}]", "mov [{to} + {index}], {x:l}"], x = out(reg) _,
+            ),
+            8 => copy_loop!(
+                by, (from, to, length), 8,
+                ["mov {x}, [{from} + {index}]", "mov [{to} + {index}], {x}"], x = out(reg) _,
+            ),
+            _ => copy_loop!(
+                by, (from, to, length), 16,
+                ["movups {x}, [{from} + {index}]", "movups [{to} + {index}], {x}"],
+                x = out(xmm_reg) _,
+            ),
+        }
+    }
+}
+
+/// Copies at least 256 bytes.
+#[inline(never)]
+pub(super) unsafe fn copy_long(
+    by: Restartable<'_>,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Option<()> {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        if length < REP_MOVSB_BYTES || !has_fast_rep_movsb() {
+            return copy_by_vectors(by, from, to, length);
+        }
+        // The instruction is fastest from the start of a cache line. Its registers always say what
+        // is left to copy, so it can be restarted.
+        let lead = to.addr().wrapping_neg() % 64;
+        if lead != 0 {
+            copy_steps::<16>(by, from, to, 64)?;
+        }
+        critical_section!(
+            by, ["rep movsb"],
+            inout("rdi") to.add(lead) => _, inout("rsi") from.add(lead) => _,
+            inout("rcx") length - lead => _,
+        )
+    }
+}
+
+fn has_fast_rep_movsb() -> bool {
+    // Zero until it is known, since `cpuid` traps in a virtual machine. A lock would not survive a fork.
+    static ANSWER: AtomicU8 = AtomicU8::new(0);
+    if ANSWER.load(Relaxed) == 0 {
+        let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
+        ANSWER.store(1 + u8::from(is_intel && is_x86_feature_detected!("ermsb")), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 2
+}
+
+pub(super) unsafe fn copy_by_vectors(
+    by: Restartable<'_>,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Option<()> {
+    // SAFETY: passed on from the caller, and the processor has what each function needs.
+    unsafe {
+        match is_x86_feature_detected!("avx") {
+            true => copy_by_avx(by, from, to, length),
+            false => copy_by::<16>(by, from, to, length),
+        }
+    }
+}
+
+#[target_feature(enable = "avx")]
+unsafe fn copy_by_avx(
+    by: Restartable<'_>,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Option<()> {
+    macro_rules! blocks {
+        ($store:literal, $offset:expr, $length:expr) => {
+            copy_loop!(
+                by, (from.add($offset), to.add($offset), $length), 128,
+                [
+                    "vmovdqu {a}, [{from} + {index}]",
+                    "vmovdqu {b}, [{from} + {index} + 32]",
+                    "vmovdqu {c}, [{from} + {index} + 64]",
+                    "vmovdqu {d}, [{from} + {index} + 96]",
+                    concat!($store, " [{to} + {index}], {a}"),
+                    concat!($store, " [{to} + {index} + 32], {b}"),
+                    concat!($store, " [{to} + {index} + 64], {c}"),
+                    concat!($store, " [{to} + {index} + 96], {d}")
+                ],
+                a = out(ymm_reg) _, b = out(ymm_reg) _, c = out(ymm_reg) _, d = out(ymm_reg) _,
+            )
+        };
+    }
+    let lead = to.addr().wrapping_neg() % 64;
+    let aligned = (length - lead) / 128 * 128;
+    // SAFETY: passed on from the caller. All three parts lie within `length`.
+    let copy = || unsafe {
+        if lead != 0 {
+            blocks!("vmovdqu", 0, 128usize)?;
+        }
+        if length < NON_TEMPORAL_BYTES {
+            blocks!("vmovdqa", lead, aligned)?;
+        } else {
+            let copied = blocks!("vmovntdq", lead, aligned);
+            _mm_sfence();
+            copied?;
+        }
+        if lead + aligned < length { blocks!("vmovdqu", length - 128, 128usize) } else { Some(()) }
+    };
+    let copied = copy();
+    _mm256_zeroupper();
+    copied
+}

@@ -1,0 +1,210 @@
+//! The soft NIC's own large mappings, and what `mlockall` and `fork` do to them.
+//!
+//! The mappings are sparse: a process touches a few pages of hundreds of megabytes. `mlockall`
+//! would fault all of them in, and `fork` would share the registered buffers with the child.
+
+use super::fork::without_fork;
+use super::interpose::{Arguments, Next, interpose};
+use super::{page_size, vma};
+use libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT, c_int, c_void};
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Only the fork handlers and `with_registry` lock it, so a child never inherits the lock held.
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    mappings: BTreeMap::new(),
+    buffers: BTreeMap::new(),
+    snapshots: Vec::new(),
+});
+
+struct Registry {
+    /// The end of each [`Mapping`] and of each [`CopiedOnFork`], by its start.
+    mappings: BTreeMap<usize, usize>,
+    buffers: BTreeMap<usize, usize>,
+    /// During a fork: each mapping that holds buffers, with the address of a private copy.
+    snapshots: Vec<(Range<usize>, Option<usize>)>,
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn with_registry<T>(work: impl FnOnce(&mut Registry) -> T) -> T {
+    without_fork(|| work(&mut registry()))
+}
+
+/// A mapping whose pages cost no memory until they are touched, even under `mlockall`.
+pub(crate) struct Mapping(Range<usize>);
+
+impl Mapping {
+    pub(crate) fn anonymous(length: usize) -> io::Result<Self> {
+        map_anonymous(length).map(|start| Self::register(start, length))
+    }
+
+    pub(super) fn shared(
+        file: BorrowedFd<'_>,
+        offset: u64,
+        length: usize,
+        protection: c_int,
+    ) -> io::Result<Self> {
+        let start = map_unlocked(length, protection, libc::MAP_SHARED, (file.as_raw_fd(), offset))?;
+        Ok(Self::register(start, length))
+    }
+
+    fn register(start: usize, length: usize) -> Self {
+        // A core dump would fill in every hole. The flag also keeps the kernel from merging the VMA
+        // with one of the program's.
+        // SAFETY: the advice changes no byte.
+        unsafe { libc::madvise(start as _, length, libc::MADV_DONTDUMP) };
+        with_registry(|registry| registry.mappings.insert(start, start + length));
+        Self(start..start + length)
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.0.start as *mut u8
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.0.end - self.0.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        with_registry(|registry| registry.mappings.remove(&self.0.start));
+        // SAFETY: whoever points into the mapping keeps it alive.
+        unsafe { libc::munmap(self.start().cast(), self.len()) };
+    }
+}
+
+fn map_anonymous(length: usize) -> io::Result<usize> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    map_unlocked(length, libc::PROT_READ | libc::PROT_WRITE, flags, (-1, 0))
+}
+
+/// Under `MCL_FUTURE`, `mmap` populates a mapping and counts all of it against `ulimit -l`. A single
+/// page that is unlocked and then grown escapes both.
+fn map_unlocked(
+    length: usize,
+    protection: c_int,
+    flags: c_int,
+    (file, offset): (c_int, u64),
+) -> io::Result<usize> {
+    let check = |address: *mut c_void| match address {
+        libc::MAP_FAILED => Err(io::Error::last_os_error()),
+        _ => Ok(address),
+    };
+    // SAFETY: without `MAP_FIXED` no call replaces a mapping, and the page is ours.
+    unsafe {
+        let page = libc::mmap(ptr::null_mut(), page_size(), protection, flags, file, offset as _);
+        libc::munlock(check(page)?, page_size());
+        let grown = check(libc::mremap(page, page_size(), length, libc::MREMAP_MAYMOVE));
+        grown.inspect_err(|_| _ = libc::munmap(page, page_size())).map(|start| start as usize)
+    }
+}
+
+interpose! {
+    mlockall => lock_all_but_ours;
+}
+
+/// Locks the pages of our mappings only as they are touched, and populates every other mapping.
+unsafe fn lock_all_but_ours(next: &Next, [flags, ..]: Arguments) -> isize {
+    // SAFETY: the call takes only flags.
+    let lock_all =
+        |flags| unsafe { next.call_system(libc::SYS_mlockall, [flags as _, 0, 0, 0, 0, 0]) };
+    let (flags, ours) = (flags as c_int, with_registry(|registry| registry.mappings.clone()));
+    if flags & (MCL_CURRENT | MCL_ONFAULT) != MCL_CURRENT || ours.is_empty() {
+        return lock_all(flags);
+    }
+    if lock_all(flags | MCL_ONFAULT) as c_int != 0 {
+        return -1;
+    }
+    // Without `MCL_CURRENT`, the call leaves the present mappings as they are.
+    if flags & MCL_FUTURE != 0 {
+        lock_all(MCL_FUTURE);
+    }
+    let Ok(all) = vma::overlapping(0..usize::MAX) else { return lock_all(flags) };
+    for Range { start, end } in all.into_iter().map(|vma| vma.addresses) {
+        if containing(&ours, start).is_none() {
+            // As `mlockall` does, this passes over what cannot be populated.
+            // SAFETY: locking changes no byte.
+            unsafe { libc::mlock(start as _, end - start) };
+        }
+    }
+    0
+}
+
+fn containing(mappings: &BTreeMap<usize, usize>, address: usize) -> Option<Range<usize>> {
+    let (&start, &end) = mappings.range(..=address).next_back()?;
+    (address < end).then_some(start..end)
+}
+
+/// A buffer in a shared [`Mapping`], of which a forked child gets a private copy. Linux also copies
+/// the pages that an adapter has pinned at the fork, and not on the first write.
+pub(crate) struct CopiedOnFork(usize);
+
+impl CopiedOnFork {
+    /// # Safety
+    /// The buffer must stay mapped until the result is dropped.
+    pub(crate) unsafe fn new(buffer: NonNull<[u8]>) -> Self {
+        let start = buffer.addr().get();
+        with_registry(|registry| registry.buffers.insert(start, start + buffer.len()));
+        Self(start)
+    }
+}
+
+impl Drop for CopiedOnFork {
+    fn drop(&mut self) {
+        with_registry(|registry| registry.buffers.remove(&self.0));
+    }
+}
+
+/// Copies the buffers in the parent, which may change them as soon as `fork` returns.
+pub(super) fn before_fork() {
+    let Registry { mappings, buffers, snapshots } = &mut *registry();
+    for (&start, &end) in &*buffers {
+        if snapshots.last().is_none_or(|(mapping, _)| !mapping.contains(&start)) {
+            let mapping = containing(mappings, start).expect("a buffer is in a mapping");
+            snapshots.push((mapping.clone(), map_anonymous(mapping.len()).ok()));
+        }
+        if let Some((mapping, Some(copy))) = snapshots.last() {
+            // SAFETY: the buffer is mapped, and the copy is as large as the buffer's mapping.
+            unsafe {
+                super::copy::copy(start as _, (copy + start - mapping.start) as _, end - start)
+            };
+        }
+    }
+}
+
+pub(super) fn after_fork_in_parent() {
+    for (mapping, copy) in registry().snapshots.drain(..) {
+        // SAFETY: nothing points into the copy.
+        copy.map(|copy| unsafe { libc::munmap(copy as _, mapping.len()) });
+    }
+}
+
+pub(super) fn after_fork_in_child() {
+    let mut registry = registry();
+    // The child's buffers are ordinary memory, which a further fork copies by itself.
+    std::mem::forget(std::mem::take(&mut registry.buffers));
+    for (mapping, copy) in registry.snapshots.drain(..) {
+        let (start, length) = (mapping.start as *mut c_void, mapping.len());
+        // SAFETY: the copy holds the same buffers. The rest of the mapping is the parent's rings,
+        // which inherited objects never touch.
+        unsafe {
+            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+            // With no address space for a copy, the child can only read the buffers.
+            if copy
+                .is_none_or(|copy| libc::mremap(copy as _, length, length, flags, start) != start)
+            {
+                libc::mprotect(start, length, libc::PROT_READ);
+            }
+        }
+    }
+}

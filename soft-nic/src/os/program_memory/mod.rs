@@ -1,0 +1,95 @@
+//! Memory that the program brought, and that it may unmap, protect or truncate at any moment.
+//!
+//! An adapter pins registered pages. The soft NIC cannot, so it does two other things:
+//!
+//! - A page that is gone or protected faults. `faults` turns a fault in one of our copies into an
+//!   error, with the help of `handlers` and `signal_mask`.
+//! - A page that has been replaced does not fault. `unmap_hooks` and `userfaultfd` learn of each
+//!   unmapping, and `regions` records a hole in every region that had the page. No copy enters a hole.
+
+mod faults;
+mod handlers;
+mod regions;
+mod signal_mask;
+mod unmap_hooks;
+mod userfaultfd;
+
+pub(crate) use faults::catch_faults;
+pub(super) use handlers::FAULT_SIGNALS;
+pub(crate) use regions::{Access, PeerCopies, RegionId, TrackedRegion};
+pub use regions::{before_unmapping, is_registered, unmapping_by};
+pub(crate) use userfaultfd::THREAD_NAME as UNMAP_THREAD;
+
+use super::{populate, vma};
+use std::io;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+/// Relaxed: the thread that sets the flag is the one that registers next.
+static EXPECTS_UNMAPPING: AtomicBool = AtomicBool::new(false);
+
+/// Says that the program registers memory which the library does not own. The safe API keeps its
+/// memory mapped, so a program that uses nothing else is spared the userfaultfd and its thread.
+pub fn expect_unmapping() {
+    EXPECTS_UNMAPPING.store(true, Relaxed);
+}
+
+/// Tracks the program's memory for one soft NIC.
+pub(crate) struct Tracker {
+    peers: Arc<dyn PeerCopies>,
+    userfaultfd: OnceLock<userfaultfd::User>,
+}
+
+impl Tracker {
+    pub(crate) fn new(peers: Arc<dyn PeerCopies>) -> Self {
+        Self { peers, userfaultfd: OnceLock::new() }
+    }
+
+    /// Checks `memory` as `check` does, and tracks it until the result is dropped.
+    pub(crate) fn track(&self, memory: NonNull<[u8]>, write: bool) -> io::Result<TrackedRegion> {
+        let vmas = Self::check(memory, write)?;
+        let is_anonymous =
+            vmas.as_ref().is_some_and(|vmas| vmas.iter().all(|vma| vma.is_anonymous));
+        let may_be_unmapped = EXPECTS_UNMAPPING.load(Relaxed);
+        // Anyone may truncate a file.
+        faults::prepare(may_be_unmapped || !is_anonymous);
+        if may_be_unmapped {
+            let user = self.userfaultfd.get_or_init(userfaultfd::User::new);
+            // Registering a part of a VMA would split it. That would break the program's `mremap`,
+            // and use up its `vm.max_map_count`.
+            vmas.iter().flatten().for_each(|vma| user.watch(vma.addresses.clone()));
+        }
+        // An unmapping that is still being reported concerns what was at these addresses before.
+        userfaultfd::await_reports();
+        Ok(TrackedRegion::new(addresses(memory), is_anonymous, &self.peers))
+    }
+
+    /// Fails unless all of `memory` is readable and, if `write`, writable. It faults the pages in, as
+    /// pinning would, and never dirties or copies a page of a file. Gives the VMAs, if `/proc` can.
+    fn check(memory: NonNull<[u8]>, write: bool) -> io::Result<Option<Vec<vma::Vma>>> {
+        let vmas = vma::overlapping(addresses(memory)).ok();
+        if write && vmas.iter().flatten().any(|vma| !vma.is_writable) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        let is_anonymous =
+            vmas.as_ref().is_some_and(|vmas| vmas.iter().all(|vma| vma.is_anonymous));
+        populate(memory, write && is_anonymous).map(|()| vmas)
+    }
+
+    /// The same check, for a region that is tracked already and gets other rights.
+    pub(crate) fn check_again(memory: NonNull<[u8]>, write: bool) -> io::Result<()> {
+        Self::check(memory, write).map(drop)
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        regions::forget_peers(&self.peers);
+    }
+}
+
+fn addresses(memory: NonNull<[u8]>) -> std::ops::Range<usize> {
+    memory.addr().get()..memory.addr().get().saturating_add(memory.len())
+}

@@ -1,0 +1,335 @@
+//! The regions of the program's memory, and the holes that unmapping has left in them.
+//!
+//! A hole is recorded while no copy runs, and before the call that unmapped the pages returns. That
+//! call may be inside the program's allocator, under its lock. So whatever records a hole, and
+//! whatever it waits for, must not allocate, free, or take a lock of a queue's.
+
+use crate::os::{PerProcess, page_size};
+use crate::spin_lock::Backoff;
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+/// The longest copy takes a few seconds. One that takes longer has been interrupted by a signal
+/// handler, which may be the very caller.
+const LONGEST_COPY: Duration = Duration::from_secs(30);
+const COUNTERS: usize = 64;
+
+/// The number of a tracked region. Numbers start at 1, and the lowest are reused.
+pub(crate) type RegionId = NonZeroU32;
+
+/// The copies that other processes make to and from this one's memory. No method may allocate.
+pub(crate) trait PeerCopies: Send + Sync {
+    /// Returns once no copy is running or can start.
+    fn pause(&self);
+    fn resume(&self);
+    /// Peers leave a region that has holes to this process.
+    fn set_has_holes(&self, region: RegionId, has_holes: bool);
+}
+
+#[derive(Default)]
+struct Entry {
+    /// The addresses, which are an empty range while the entry is free.
+    start: AtomicUsize,
+    end: AtomicUsize,
+    /// How many regions had been registered before this one.
+    serial: AtomicU64,
+    is_anonymous: AtomicBool,
+    has_holes: AtomicBool,
+    /// A bit for each page. The [`TrackedRegion`] owns the words.
+    holes: AtomicPtr<AtomicU64>,
+}
+
+/// Threads count their copies in different cache lines.
+#[derive(Default)]
+#[repr(align(128))]
+struct CopyCounter(AtomicU32);
+
+struct Regions {
+    /// Chunk `n` holds the regions from `1 << n` on. Entries never move, so they are read with no lock.
+    chunks: [OnceLock<Box<[Entry]>>; 32],
+    /// The highest number that has been used, and the numbers that are free again.
+    highest: AtomicU32,
+    free: Mutex<Vec<RegionId>>,
+    registrations: AtomicU64,
+    copies: [CopyCounter; COUNTERS],
+    is_paused: AtomicBool,
+    /// Held to change an entry.
+    peers: Mutex<Option<Arc<dyn PeerCopies>>>,
+}
+
+impl Default for Regions {
+    fn default() -> Self {
+        let (chunks, highest, free, registrations, is_paused, peers) = Default::default();
+        let copies = std::array::from_fn(|_| CopyCounter::default());
+        Self { chunks, highest, free, registrations, copies, is_paused, peers }
+    }
+}
+
+static REGIONS: PerProcess<Regions> = PerProcess::new();
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Entry {
+    /// The part of `addresses` that is in the region.
+    fn overlap(&self, addresses: &Range<usize>) -> Range<usize> {
+        addresses.start.max(self.start.load(Relaxed))..addresses.end.min(self.end.load(Relaxed))
+    }
+
+    /// The word and the bit in `holes` of each page of `addresses`.
+    ///
+    /// # Safety
+    /// The region must stay tracked meanwhile.
+    unsafe fn hole_bits(
+        &self,
+        addresses: &Range<usize>,
+    ) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        let (part, page) = (self.overlap(addresses), page_size());
+        let (first, words) = (self.start.load(Relaxed) / page, self.holes.load(Relaxed));
+        let pages = if part.is_empty() { 0..0 } else { part.start / page..part.end.div_ceil(page) };
+        // SAFETY: there is a bit for each page of the region.
+        pages.map(move |page| {
+            (unsafe { &*words.add((page - first) / 64) }, 1 << ((page - first) % 64))
+        })
+    }
+}
+
+impl Regions {
+    #[inline(always)]
+    fn entry(&self, id: RegionId) -> Option<&Entry> {
+        let chunk = id.ilog2();
+        self.chunks[chunk as usize].get()?.get((id.get() - (1 << chunk)) as usize)
+    }
+
+    fn overlapping(&self, addresses: &Range<usize>) -> impl Iterator<Item = (RegionId, &Entry)> {
+        let entries = self.chunks.iter().map_while(OnceLock::get).flatten();
+        (1..=self.highest.load(Acquire))
+            .filter_map(RegionId::new)
+            .zip(entries)
+            .filter(|(_, entry)| !entry.overlap(addresses).is_empty())
+    }
+
+    fn free_id(&self) -> RegionId {
+        let mut free = lock(&self.free);
+        free.pop().unwrap_or_else(|| {
+            let id = RegionId::MIN.saturating_add(self.highest.load(Relaxed));
+            self.chunks[id.ilog2() as usize]
+                .get_or_init(|| (0..id.get()).map(|_| Entry::default()).collect());
+            // Release pairs with the acquire in `overlapping`.
+            self.highest.store(id.get(), Release);
+            id
+        })
+    }
+}
+
+/// A region, which is tracked until this value is dropped. No copy may use the region after that.
+pub(crate) struct TrackedRegion {
+    id: RegionId,
+    regions: &'static Regions,
+    _holes: Vec<AtomicU64>,
+}
+
+impl TrackedRegion {
+    pub(super) fn new(
+        addresses: Range<usize>,
+        is_anonymous: bool,
+        peers: &Arc<dyn PeerCopies>,
+    ) -> Self {
+        let (regions, pages) = (REGIONS.get(), addresses.len() / page_size() + 2);
+        let holes: Vec<_> = (0..pages.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
+        let id = regions.free_id();
+        let entry = regions.entry(id).expect("the number has its chunk");
+        let mut current = lock(&regions.peers);
+        peers.set_has_holes(id, false);
+        entry.has_holes.store(false, Relaxed);
+        entry.holes.store(holes.as_ptr().cast_mut(), Relaxed);
+        entry.is_anonymous.store(is_anonymous, Relaxed);
+        entry.serial.store(regions.registrations.fetch_add(1, Relaxed), Relaxed);
+        entry.start.store(addresses.start, Relaxed);
+        entry.end.store(addresses.end, Relaxed);
+        let earlier = current.replace(peers.clone());
+        // The last reference must not be freed under the lock.
+        drop((current, earlier));
+        Self { id, regions, _holes: holes }
+    }
+
+    pub(crate) fn id(&self) -> RegionId {
+        self.id
+    }
+}
+
+impl Drop for TrackedRegion {
+    fn drop(&mut self) {
+        // A forked child has regions of its own, and a thread that it lacks may hold these locks.
+        if REGIONS.peek().is_some_and(|current| ptr::eq(current, self.regions)) {
+            let changing = lock(&self.regions.peers);
+            self.regions.entry(self.id).inspect(|entry| entry.end.store(0, Relaxed));
+            drop(changing);
+            lock(&self.regions.free).push(self.id);
+        }
+    }
+}
+
+/// Lets go of a soft NIC that has no region left.
+pub(super) fn forget_peers(peers: &Arc<dyn PeerCopies>) {
+    let is_same = |current: &mut Arc<_>| Arc::ptr_eq(current, peers);
+    drop(REGIONS.peek().and_then(|regions| lock(&regions.peers).take_if(is_same)));
+}
+
+/// A copy in progress. No hole is recorded until this value is dropped. A thread may hold only one.
+pub(crate) struct Access {
+    regions: &'static Regions,
+    counter: &'static AtomicU32,
+}
+
+impl Access {
+    #[inline(always)]
+    pub(crate) fn begin() -> Self {
+        let regions = REGIONS.get();
+        // Threads have different stacks, and a thread-local variable costs a call in a library.
+        let stack = ((&raw const regions).addr() >> 16).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let counter = &regions.copies[stack >> (usize::BITS - COUNTERS.ilog2())].0;
+        // SeqCst pairs with `Paused::new`: either that sees this copy, or this copy sees the pause.
+        counter.fetch_add(1, SeqCst);
+        let this = Self { regions, counter };
+        if regions.is_paused.load(SeqCst) {
+            this.await_resumption();
+        }
+        this
+    }
+
+    #[cold]
+    fn await_resumption(&self) {
+        let mut backoff = Backoff::default();
+        while self.regions.is_paused.load(SeqCst) {
+            self.counter.fetch_sub(1, Release);
+            while self.regions.is_paused.load(Relaxed) {
+                backoff.pause();
+            }
+            self.counter.fetch_add(1, SeqCst);
+        }
+    }
+
+    /// Whether the `length` bytes at `start` are still the pages that `region` was registered with.
+    ///
+    /// # Safety
+    /// The region must stay tracked during the call.
+    #[inline(always)]
+    pub(crate) unsafe fn is_intact(
+        &self,
+        region: RegionId,
+        start: *const u8,
+        length: usize,
+    ) -> bool {
+        #[cold]
+        unsafe fn avoids_holes(entry: &Entry, addresses: Range<usize>) -> bool {
+            // SAFETY: passed on from the caller.
+            unsafe { entry.hole_bits(&addresses) }.all(|(word, bit)| word.load(Relaxed) & bit == 0)
+        }
+        self.regions.entry(region).is_some_and(|entry| {
+            // SAFETY: passed on from the caller.
+            !entry.has_holes.load(Relaxed)
+                || unsafe { avoids_holes(entry, start.addr()..start.addr() + length) }
+        })
+    }
+}
+
+impl Drop for Access {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // Release pairs with the load in `Paused::new`: the copy is over.
+        self.counter.fetch_sub(1, Release);
+    }
+}
+
+/// No copy runs on the program's memory, by any process, until this value is dropped.
+pub(super) struct Paused {
+    regions: &'static Regions,
+    peers: MutexGuard<'static, Option<Arc<dyn PeerCopies>>>,
+}
+
+impl Paused {
+    /// Gives `None` if the process has never had a region.
+    pub(super) fn new() -> Option<Self> {
+        let regions = REGIONS.peek()?;
+        let (peers, start, mut backoff) =
+            (lock(&regions.peers), Instant::now(), Backoff::default());
+        regions.is_paused.store(true, SeqCst);
+        peers.as_ref().inspect(|peers| peers.pause());
+        for CopyCounter(count) in &regions.copies {
+            while count.load(SeqCst) != 0 && start.elapsed() < LONGEST_COPY {
+                backoff.pause();
+            }
+        }
+        Some(Self { regions, peers })
+    }
+
+    /// Records `addresses` as a hole in every region.
+    pub(super) fn add_hole(&self, addresses: &Range<usize>) {
+        self.add_hole_if(addresses, |_| true);
+    }
+
+    fn add_hole_if(&self, addresses: &Range<usize>, applies: impl Fn(&Entry) -> bool) {
+        for (id, entry) in self.regions.overlapping(addresses).filter(|(_, entry)| applies(entry)) {
+            // SAFETY: the lock keeps the region tracked.
+            for (word, bit) in unsafe { entry.hole_bits(addresses) } {
+                word.store(word.load(Relaxed) | bit, Relaxed);
+            }
+            entry.has_holes.store(true, Relaxed);
+            self.peers.as_ref().inspect(|peers| peers.set_has_holes(id, true));
+        }
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        self.peers.as_ref().inspect(|peers| peers.resume());
+        // SeqCst pairs with the load in `Access::begin`, which then sees the holes.
+        self.regions.is_paused.store(false, SeqCst);
+    }
+}
+
+fn any_region(addresses: &Range<usize>, applies: impl Fn(&Entry) -> bool) -> bool {
+    let regions = REGIONS.peek().filter(|_| !addresses.is_empty());
+    regions.is_some_and(|regions| regions.overlapping(addresses).any(|(_, entry)| applies(entry)))
+}
+
+fn add_hole_if(addresses: &Range<usize>, applies: impl Fn(&Entry) -> bool) {
+    if any_region(addresses, &applies) {
+        let errno = nix::errno::Errno::last_raw();
+        Paused::new().inspect(|paused| paused.add_hole_if(addresses, applies));
+        nix::errno::Errno::set_raw(errno);
+    }
+}
+
+/// Whether some of these addresses are in a region of the program's memory.
+pub fn is_registered(addresses: Range<usize>) -> bool {
+    any_region(&addresses, |_| true)
+}
+
+/// Call it before these pages are unmapped. On return, no present key reaches them any more.
+pub fn before_unmapping(addresses: Range<usize>) {
+    add_hole_if(&addresses, |_| true);
+}
+
+/// The same before `MADV_DONTNEED`, which replaces only anonymous pages.
+pub(super) fn before_discarding(addresses: Range<usize>) {
+    add_hole_if(&addresses, |entry| entry.is_anonymous.load(Relaxed));
+}
+
+/// For a call that tells only afterwards which pages it has unmapped. Another thread may have
+/// mapped and registered those addresses again by then, and its region is left alone.
+#[inline]
+pub fn unmapping_by(call: impl FnOnce() -> Range<usize>) {
+    let before = REGIONS.peek().map_or(0, |regions| regions.registrations.load(Relaxed));
+    let unmapped = call();
+    if !unmapped.is_empty() {
+        add_hole_if(&unmapped, |entry| entry.serial.load(Relaxed) < before);
+    }
+}
