@@ -1,11 +1,14 @@
 //! Tagged messages, and calls of handlers.
 
 use super::issue::Borrowed;
-use crate::engine::{Context, Filter, Header, Kind, OpId, PAYLOAD_BYTES, SENT, Ticket, UNBOUNDED};
+use crate::engine::{
+    Context, Filter, Header, Kind, LinkId, OpId, PAYLOAD_BYTES, SENT, Ticket, UNBOUNDED, Unsent,
+};
 use crate::memory::{Local, Shape};
 use crate::station::Turn;
 use crate::{Address, Element, Endpoint, Envelope, Error, ErrorKind, Posted, Result, Sink, Source};
 use ferroce::Access;
+use smallvec::smallvec;
 
 const SEND: &str = "send";
 const RECEIVE: &str = "receive";
@@ -16,6 +19,10 @@ impl Endpoint {
     ///
     /// Up to 8 KiB travel at once, and have completed when they have arrived. A larger message
     /// completes when it has been received. Those of one sender are matched in order.
+    ///
+    /// A receiver keeps up to 512 KiB of one sender's messages that have no receive yet. Beyond that
+    /// limit the call still returns, but the message stays here and completes only when the
+    /// receiver has made room or has a receive for it. So wait for sends to keep pace with a receiver.
     #[inline(always)]
     pub fn send<T: Element>(
         &mut self,
@@ -123,11 +130,48 @@ impl Turn<'_> {
             return self.send_large(name, context, to, tag, from);
         }
         let link = self.reach(to)?;
-        if !self.has_credit(link) {
-            self.expect(to.rank, |engine| engine.has_credit(link))?;
+        if !self.take_credits(link, context, to.rank, from.len())? {
+            return Ok(self.defer_eager(name, link, context, to.rank, tag, from));
         }
         let header = Header::new(Kind::Eager, context as u32, tag);
         self.send_eager(link, header, from.len(), |payload| from.read(0, payload))
+    }
+
+    /// Waits until the link has a message credit. Then takes the message's buffer credit, and
+    /// returns whether there was enough.
+    #[inline(always)]
+    fn take_credits(
+        &mut self,
+        link: LinkId,
+        context: Context,
+        rank: usize,
+        bytes: usize,
+    ) -> Result<bool> {
+        if self.has_credit(link) && self.take_buffer_credit(link, context, bytes) {
+            return Ok(true);
+        }
+        // Credit may have returned. If so, deferred messages go first, or their queue would grow
+        // even though the receiver keeps up.
+        self.step();
+        self.expect(rank, |engine| engine.has_credit(link) && !engine.is_draining(link, context))?;
+        Ok(self.take_buffer_credit(link, context, bytes))
+    }
+
+    #[cold]
+    fn defer_eager(
+        &mut self,
+        name: &'static str,
+        link: LinkId,
+        context: Context,
+        rank: usize,
+        tag: u64,
+        from: &Borrowed<'_>,
+    ) -> Ticket {
+        let mut payload = smallvec![0; from.len()];
+        from.read(0, &mut payload);
+        let op = self.operations.begin(name, UNBOUNDED, rank);
+        self.defer(link, context, op, tag, Unsent::Eager(payload));
+        Ticket::Newest
     }
 
     #[inline(never)]
@@ -143,13 +187,20 @@ impl Turn<'_> {
         let lanes = self.widen(link, |_| to, length)?;
         let is_in_place = from.is_one_run();
         let local = if is_in_place { from.keep() } else { self.spare(length)? };
-        self.expect(to.rank, |engine| engine.has_credit(link))?;
+        self.check(to.rank)?;
+        let has_buffer_credit = self.take_credits(link, context, to.rank, length)?;
         let op = self.operations.begin(name, UNBOUNDED, to.rank);
         (self.operations[op].local, self.operations[op].has_spare) = (local, !is_in_place);
         let header = Header::new(Kind::Offer, context as u32, tag);
-        match is_in_place {
-            true => self.offer(link, header, op, lanes),
-            false => self.offer_copy(link, header, op, lanes, from),
+        match (has_buffer_credit, is_in_place) {
+            (true, true) => self.offer(link, header, op, lanes),
+            (true, false) => self.offer_copy(link, header, op, lanes, from),
+            (false, _) => {
+                if !is_in_place {
+                    self.fill_spare(op, from, 0..length);
+                }
+                self.defer(link, context, op, tag, Unsent::Offer(lanes));
+            }
         }
         Ok(Ticket::Newest)
     }

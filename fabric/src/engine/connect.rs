@@ -3,6 +3,7 @@
 //! The end that needs a link repeats its hello until the other says that it is connected. Both may
 //! start at once: a link is named by its two endpoints and its lane, so there is only ever one.
 
+use super::flow::Flow;
 use super::link::{ENTRIES, INLINE_BYTES, Link, RECEIVE_DEPTH, SEND_DEPTH};
 use super::message::Conversation;
 use super::{Engine, LinkId};
@@ -56,6 +57,7 @@ impl Engine {
             pulled: None,
             unfilled: None,
             talk,
+            flow: Flow::default(),
         });
         self.directory.insert((number, lane), id);
         self.replenish(id);
@@ -163,7 +165,7 @@ impl Engine {
                 let reset = ferroce::QpAttributes::to(ferroce::QpState::Reset);
                 let is_done = link.qp.take().is_none_or(|mut qp| qp.modify(&reset).is_ok());
                 link.transfers.clear();
-                link.unfilled = None;
+                (link.unfilled, link.flow) = (None, Flow::default());
                 let slots = std::mem::take(&mut link.talk).into_slots();
                 slots.filter(|_| is_done).for_each(|slot| self.staging.give_back(slot));
                 self.ground(id, error);

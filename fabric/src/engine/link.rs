@@ -1,5 +1,6 @@
 //! A queue pair to one endpoint of a peer, and the requests that are in flight on it.
 
+use super::flow::Flow;
 use super::message::Conversation;
 use super::offer::Unfilled;
 use super::staging::Slot;
@@ -49,6 +50,7 @@ pub(crate) struct Link {
     pub(super) pulled: Option<OpId>,
     pub(super) unfilled: Option<Unfilled>,
     pub(super) talk: Conversation,
+    pub(super) flow: Flow,
 }
 
 #[derive(Clone, Copy)]

@@ -18,7 +18,7 @@ pub(crate) const PAYLOAD_BYTES: usize = 8192;
 const HEADER_BYTES: usize = size_of::<Header>();
 pub(super) const MESSAGE_BYTES: usize = HEADER_BYTES + PAYLOAD_BYTES;
 
-const CREDITS: usize = 12;
+pub(super) const CREDITS: usize = 12;
 /// What can be sent before the peer has to answer.
 pub(crate) const WINDOW_BYTES: usize = CREDITS * PAYLOAD_BYTES;
 /// So many receives can be used before any has to be posted again.
@@ -38,6 +38,17 @@ pub(crate) enum Kind {
     Eager,
     /// The same, but the payload says where to read it.
     Offer,
+    /// A context, and the bytes of buffer credit that return. [`flow`](super::flow) explains this
+    /// kind and the next four.
+    Credit,
+    /// A context.
+    Deferred,
+    /// A context, and the number of the first message to look at.
+    Query,
+    /// A context, and the number at which the next query goes on.
+    Envelopes,
+    /// A context.
+    Matched,
     /// The newest offer may be read up to the address `word`.
     Filled,
     /// The offer of operation `key` has been read.
@@ -67,7 +78,8 @@ pub(crate) enum Kind {
 #[repr(C)]
 pub(crate) struct Header {
     pub(crate) kind: Kind,
-    /// An [`Op`](crate::Op), whether a lock is exclusive, or whether an instalment is the last.
+    /// An [`Op`](crate::Op), whether a lock is exclusive, whether an instalment is the last, or
+    /// one of the codes of [`flow`](super::flow).
     pub(crate) code: u8,
     /// How many more of the peer's requests have been handled.
     acknowledged: u16,
@@ -106,6 +118,8 @@ pub(super) struct Conversation {
     /// For each request that has not been acknowledged: the operation that waits for that, and
     /// where in its sink a result goes.
     awaited: VecDeque<Option<(OpId, usize)>>,
+    /// How many requests have left `awaited`.
+    acknowledged: u64,
     /// The peer's requests that have not been acknowledged, and whether it waits for that.
     owed: usize,
     is_urgent: bool,
@@ -153,6 +167,12 @@ impl Engine {
     pub(super) fn credits(&self, link: LinkId) -> usize {
         let talk = &self.links[link].talk;
         CREDITS.saturating_sub(talk.awaited.len() + talk.held.len())
+    }
+
+    /// How many of the link's requests have been acknowledged, and how many have been sent.
+    pub(super) fn request_counts(&self, link: LinkId) -> (u64, u64) {
+        let talk = &self.links[link].talk;
+        (talk.acknowledged, talk.acknowledged + talk.awaited.len() as u64)
     }
 
     /// Sends a request that is a new part of `op`, until the peer has handled it. A result goes to
@@ -297,6 +317,9 @@ impl Engine {
         {
             self.tell(link, header, &[]);
         }
+        if self.links[link].flow.is_due {
+            self.send_flow(link);
+        }
         let talk = &self.links[link].talk;
         if talk.is_urgent || talk.owed >= CREDITS / 2 {
             self.reply(link, Kind::Ack, 0, |_| {});
@@ -339,9 +362,9 @@ impl Engine {
             Ok((header, payload)) => self.handle(id, header, payload),
             Err(_) => self.garbled(id),
         }
-        let talk = &mut self.links[id].talk;
+        let Link { talk, flow, .. } = &mut self.links[id];
         (talk.next, talk.spent) = ((talk.next + 1) % RECEIVE_DEPTH, talk.spent + 1);
-        if talk.owed >= CREDITS / 2 || !talk.held.is_empty() {
+        if talk.owed >= CREDITS / 2 || !talk.held.is_empty() || flow.is_due {
             self.touch(id);
         }
         if self.links[id].talk.spent == SLACK {
@@ -351,6 +374,7 @@ impl Engine {
 
     #[inline(always)]
     fn handle(&mut self, link: LinkId, header: Header, payload: &[u8]) {
+        self.links[link].talk.acknowledged += u64::from(header.acknowledged);
         for left in (0..header.acknowledged).rev() {
             if let Some(Some((op, position))) = self.links[link].talk.awaited.pop_front() {
                 if left == 0 && matches!(header.kind, Kind::Reply | Kind::Refusal) {
@@ -370,6 +394,9 @@ impl Engine {
                 Ok(offer) => self.take_offer(link, header, offer),
                 Err(_) => self.garbled(link),
             },
+            Kind::Credit | Kind::Deferred | Kind::Query | Kind::Envelopes | Kind::Matched => {
+                self.take_flow(link, header, payload)
+            }
             Kind::Filled => self.take_instalment(link, header),
             Kind::Accumulate | Kind::Fetch | Kind::Swap => self.apply(link, header, payload),
             Kind::Call => self.run_handler(link, header.key, payload),

@@ -2,6 +2,7 @@
 //! state of its operations. Nothing here waits. Whoever holds the engine calls [`Engine::step`].
 
 mod connect;
+mod flow;
 mod link;
 mod locks;
 mod message;
@@ -12,6 +13,7 @@ mod tagged;
 mod target;
 mod transfer;
 
+pub(crate) use flow::Unsent;
 pub(crate) use link::{INLINE_BYTES, LinkId, Ticket};
 pub(crate) use message::{Header, Kind, PAYLOAD_BYTES, WINDOW_BYTES};
 pub(crate) use operations::{Claim, FIRST_WINDOW, OpId, Outcome, SENT, UNBOUNDED};

@@ -6,6 +6,7 @@ use super::{Engine, Header, Kind, LinkId, OpId, Transfer};
 use crate::memory::{Local, Shape, Side};
 use ferroce::raw::Opcode;
 use ferroce::{ExposedMemory, RemoteKey};
+use std::ops::Range;
 use std::slice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -60,14 +61,13 @@ impl Engine {
         let Local::Array { memory, .. } = &self.operations[op].local else {
             unreachable!("a spare is an array")
         };
-        // No step is taken meanwhile, so the credits stay free, and the operation keeps the spare.
-        let (spare, addr, length) = (memory.as_ptr(), memory.remote().addr(), from.len());
+        // No step is taken meanwhile, so the credits stay free.
+        let (addr, length) = (memory.remote().addr(), from.len());
         let most = self.credits(link).div_ceil(2);
         let size = length.div_ceil(most).next_multiple_of(LEAST_INSTALMENT);
         for start in (0..length).step_by(size) {
             let end = length.min(start + size);
-            // SAFETY: the spare has that many bytes, and the peer has not been told of these.
-            from.read(start, unsafe { slice::from_raw_parts_mut(spare.add(start), end - start) });
+            self.fill_spare(op, from, start..end);
             if start == 0 {
                 let filled = if end == length { ALL } else { end.min(ALL as usize - 1) as u32 };
                 self.offer_part(link, header, op, lanes, filled);
@@ -76,6 +76,18 @@ impl Engine {
                 self.tell(link, header.code((end == length).into()), &[]);
             }
         }
+    }
+
+    /// Copies a range of `from` into the operation's spare. The range must not have been offered.
+    pub(crate) fn fill_spare(&self, op: OpId, from: &Side<&ExposedMemory>, range: Range<usize>) {
+        let Local::Array { memory, .. } = &self.operations[op].local else {
+            unreachable!("a spare is an array")
+        };
+        assert!(range.end <= memory.len());
+        // SAFETY: the range is within the spare, and the peer has not been told to read it.
+        let into =
+            unsafe { slice::from_raw_parts_mut(memory.as_ptr().add(range.start), range.len()) };
+        from.read(range.start, into);
     }
 
     fn offer_part(&mut self, link: LinkId, header: Header, op: OpId, lanes: usize, filled: u32) {

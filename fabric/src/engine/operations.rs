@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 /// The tally of the messages that complete whatever the peer's program does.
 pub(crate) const SENT: u32 = 0;
-/// The tally of receives, and of sends that wait for one.
+/// The tally of receives, and of the sends that may wait for one: large or deferred messages.
 pub(crate) const UNBOUNDED: u32 = 1;
 /// A window's number is that of its tally.
 pub(crate) const FIRST_WINDOW: u32 = 2;

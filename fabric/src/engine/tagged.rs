@@ -1,7 +1,9 @@
 //! Matching tagged messages with receives.
 //!
 //! A message that fits travels at once. A larger one is offered, and read when it has a receive.
+//! Both kinds wait as unexpected messages until then, within the limit that [`flow`](super::flow) sets.
 
+use super::flow::{BY_MATCH, ENTRY_CHARGE};
 use super::offer::Offer;
 use super::{Engine, Header, LinkId, OpId};
 use crate::memory::Local;
@@ -16,6 +18,13 @@ pub(crate) enum Context {
     Collective,
 }
 
+impl Context {
+    #[inline(always)]
+    pub(super) fn of(header: Header) -> Self {
+        if header.key == Self::Program as u32 { Self::Program } else { Self::Collective }
+    }
+}
+
 /// The messages that a receive takes. `None` is any.
 #[derive(Clone, Copy)]
 pub(crate) struct Filter {
@@ -27,6 +36,8 @@ pub(crate) struct Filter {
 struct Wanted {
     op: OpId,
     filter: Filter,
+    /// How many receives were posted before it.
+    number: u64,
 }
 
 /// A call that waits for a message when nothing else is in the mailbox. It needs no operation.
@@ -41,20 +52,37 @@ enum Catcher {
 impl Filter {
     #[inline]
     fn matches(&self, envelope: &Envelope) -> bool {
-        self.rank.is_none_or(|rank| rank == envelope.from.rank)
-            && self.tag.is_none_or(|tag| tag == envelope.tag)
+        self.takes_from(envelope.from.rank) && self.tag.is_none_or(|tag| tag == envelope.tag)
+    }
+
+    #[inline]
+    fn takes_from(&self, rank: usize) -> bool {
+        self.rank.is_none_or(|wanted| wanted == rank)
     }
 }
 
 enum Body {
     Here(SmallVec<[u8; 32]>),
-    Offered(LinkId, Offer),
+    Offered(Offer),
 }
+
+struct Unexpected {
+    link: LinkId,
+    envelope: Envelope,
+    body: Body,
+}
+
+// The charge covers an entry in a queue that has just doubled, and the allocator's header.
+const _: () = assert!(2 * size_of::<Unexpected>() + 32 <= ENTRY_CHARGE);
 
 #[derive(Default)]
 struct Mailbox {
     wanted: VecDeque<Wanted>,
-    unexpected: VecDeque<(Envelope, Body)>,
+    /// How many receives have gone into `wanted`.
+    posted: u64,
+    unexpected: VecDeque<Unexpected>,
+    /// The links whose senders may have deferred messages.
+    deferring: Vec<LinkId>,
 }
 
 #[derive(Default)]
@@ -66,12 +94,30 @@ pub(super) struct Tagged {
     catcher: Catcher,
 }
 
+impl Tagged {
+    pub(super) fn deferring(&mut self, context: Context) -> &mut Vec<LinkId> {
+        &mut self.mailboxes[context as usize].deferring
+    }
+
+    /// The number and the tag of each posted receive that `rank` could match, oldest first.
+    pub(super) fn receives_for(
+        &self,
+        context: Context,
+        rank: usize,
+    ) -> impl DoubleEndedIterator<Item = (u64, Option<u64>)> + Clone {
+        (self.mailboxes[context as usize].wanted.iter())
+            .filter(move |wanted| wanted.filter.takes_from(rank))
+            .map(|wanted| (wanted.number, wanted.filter.tag))
+    }
+}
+
 impl Engine {
     /// Whether a message of the program's could go straight to a call that waits for it.
     #[inline(always)]
     fn is_clear(&self) -> bool {
-        let Mailbox { wanted, unexpected } = &self.tagged.mailboxes[Context::Program as usize];
-        wanted.is_empty() && unexpected.is_empty() && self.failed.is_empty()
+        let Mailbox { wanted, unexpected, deferring, .. } =
+            &self.tagged.mailboxes[Context::Program as usize];
+        wanted.is_empty() && unexpected.is_empty() && deferring.is_empty() && self.failed.is_empty()
     }
 
     /// [`Self::stop_catching`] must follow, before the sink's borrow ends.
@@ -97,25 +143,37 @@ impl Engine {
     /// Posts a receive, which is the only part of its operation.
     #[inline]
     pub(crate) fn want(&mut self, context: Context, op: OpId, filter: Filter) {
-        let (wanted, unexpected) =
-            (Wanted { op, filter }, &mut self.tagged.mailboxes[context as usize].unexpected);
-        if let Some(index) =
-            unexpected.iter().position(|(envelope, _)| wanted.filter.matches(envelope))
+        let unexpected = &self.tagged.mailboxes[context as usize].unexpected;
+        if let Some(index) = unexpected.iter().position(|message| filter.matches(&message.envelope))
         {
-            let envelope = unexpected[index].0;
-            if self.accept(op, envelope) {
-                match self.tagged.mailboxes[context as usize].unexpected.remove(index) {
-                    Some((_, Body::Here(bytes))) => self.fill(op, &bytes),
-                    Some((_, Body::Offered(link, offer))) => self.fetch(op, link, offer),
-                    None => {}
+            if self.accept(op, unexpected[index].envelope)
+                && let Some(Unexpected { link, envelope, body }) =
+                    self.tagged.mailboxes[context as usize].unexpected.remove(index)
+            {
+                self.free_buffer_credit(link, context, envelope.bytes);
+                match body {
+                    Body::Here(bytes) => self.fill(op, &bytes),
+                    Body::Offered(offer) => self.fetch(op, link, offer),
                 }
             }
         } else if !self.failed.is_empty()
-            && let Some(error) = self.hopeless(context, wanted.filter.rank)
+            && let Some(error) = self.hopeless(context, filter.rank)
         {
             self.operations.fail(op, error);
         } else {
-            self.tagged.mailboxes[context as usize].wanted.push_back(wanted);
+            let mailbox = &mut self.tagged.mailboxes[context as usize];
+            mailbox.wanted.push_back(Wanted { op, filter, number: mailbox.posted });
+            mailbox.posted += 1;
+            for index in 0..mailbox.deferring.len() {
+                let link = self.tagged.deferring(context)[index];
+                if filter.takes_from(self.links[link].peer.rank) {
+                    self.schedule_flow(link);
+                }
+            }
+        }
+        // No step need follow this call, and a sender may be waiting for the credit or the query.
+        if !self.touched.is_empty() {
+            self.attend();
         }
     }
 
@@ -149,9 +207,10 @@ impl Engine {
                 }
                 !is_collective && wanted.filter.rank.is_some_and(|other| other != rank)
             });
-            mailbox.unexpected.retain(|(envelope, body)| {
+            mailbox.unexpected.retain(|Unexpected { envelope, body, .. }| {
                 envelope.from.rank != rank || matches!(body, Body::Here(_))
             });
+            mailbox.deferring.retain(|link| self.links[*link].peer.rank != rank);
         }
     }
 
@@ -159,22 +218,20 @@ impl Engine {
     pub(super) fn take_eager(&mut self, link: LinkId, header: Header, payload: &[u8]) {
         let envelope =
             Envelope { from: self.links[link].peer, tag: header.word, bytes: payload.len() };
-        let context = header.key as usize % 2;
         if let Catcher::Waiting(filter, into) = &self.tagged.catcher
-            && context == Context::Program as usize
+            && Context::of(header) == Context::Program
+            && header.code == 0
             && filter.matches(&envelope)
             && payload.len() <= into.len()
             && self.is_clear()
         {
             into.write(0, payload);
             self.tagged.catcher = Catcher::Caught(envelope);
-            return;
+            return self.free_buffer_credit(link, Context::Program, payload.len());
         }
-        match self.find_receive(context, envelope) {
-            Some(op) => self.fill(op, payload),
-            None => self.tagged.mailboxes[context]
-                .unexpected
-                .push_back((envelope, Body::Here(SmallVec::from_slice(payload)))),
+        let body = || Body::Here(SmallVec::from_slice(payload));
+        if let Some(op) = self.match_arrival(link, header, envelope, body) {
+            self.fill(op, payload);
         }
     }
 
@@ -182,20 +239,51 @@ impl Engine {
         self.note_offer(link, offer);
         let envelope =
             Envelope { from: self.links[link].peer, tag: header.word, bytes: offer.len() };
-        let context = header.key as usize % 2;
-        match self.find_receive(context, envelope) {
-            Some(op) => self.fetch(op, link, offer),
-            None => self.tagged.mailboxes[context]
-                .unexpected
-                .push_back((envelope, Body::Offered(link, offer))),
+        if let Some(op) = self.match_arrival(link, header, envelope, || Body::Offered(offer)) {
+            self.fetch(op, link, offer);
         }
     }
 
+    /// The receive for a message that has arrived. A message without one is kept as unexpected.
     #[inline(always)]
-    fn find_receive(&mut self, context: usize, envelope: Envelope) -> Option<OpId> {
+    fn match_arrival(
+        &mut self,
+        link: LinkId,
+        header: Header,
+        envelope: Envelope,
+        body: impl FnOnce() -> Body,
+    ) -> Option<OpId> {
+        let context = Context::of(header);
+        if header.code != 0 {
+            // The sender of a deferred message waits for the acknowledgement.
+            self.acknowledge(link);
+            if header.code == BY_MATCH {
+                return self.take_expected(link, context, envelope.bytes);
+            }
+        }
+        let op = self.find_receive(context, envelope, u64::MAX);
+        if op.is_some() {
+            self.free_buffer_credit(link, context, envelope.bytes);
+        } else {
+            let message = Unexpected { link, envelope, body: body() };
+            self.tagged.mailboxes[context as usize].unexpected.push_back(message);
+        }
+        op
+    }
+
+    /// Takes the oldest matching receive out of those whose numbers are below `horizon`.
+    #[inline(always)]
+    pub(super) fn find_receive(
+        &mut self,
+        context: Context,
+        envelope: Envelope,
+        horizon: u64,
+    ) -> Option<OpId> {
         loop {
-            let wanted = &mut self.tagged.mailboxes[context].wanted;
-            let op = match wanted.iter().position(|wanted| wanted.filter.matches(&envelope))? {
+            let wanted = &mut self.tagged.mailboxes[context as usize].wanted;
+            let matches =
+                |wanted: &Wanted| wanted.filter.matches(&envelope) && wanted.number < horizon;
+            let op = match wanted.iter().position(matches)? {
                 0 => wanted.pop_front()?.op,
                 index => wanted.remove(index)?.op,
             };

@@ -6,7 +6,7 @@ use ferroce::{Device, DeviceKind, QpAddress};
 use std::fs;
 
 /// Of the notes, the messages and this card. The ranks of a job must have the same.
-const PROTOCOL: &str = "1";
+const PROTOCOL: &str = "2";
 
 /// How far a soft NIC at a loopback address reaches: one network namespace of one running kernel.
 fn reach(device: &Device) -> u32 {

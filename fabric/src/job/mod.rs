@@ -171,7 +171,8 @@ impl Job {
     }
 
     /// Completes this rank's operations and releases its locks, and then serves the other ranks until
-    /// they have all called this. Receives and large sends that are not matched by then are dropped.
+    /// they have all called this. Receives, large sends and deferred sends that are not matched by
+    /// then are dropped.
     /// First it waits for the calls that other threads are in.
     ///
     /// # Errors

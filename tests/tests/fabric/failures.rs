@@ -1,6 +1,8 @@
 //! Ranks that die. The harness checks that `finish` then fails too.
 
-use crate::harness::{LONG, await_signal, cases, die, refused, signal, sleep_until};
+use crate::harness::{
+    LONG, await_signal, cases, die, exhaust_buffer_credit, refused, signal, sleep_until,
+};
 use ferroce_fabric::{Endpoint, ErrorKind, Job, JobBuilder, Lock, Op, Progress, Result};
 use std::time::Duration;
 
@@ -10,6 +12,8 @@ cases! {
     the_lock_of_a_dead_holder_is_refused: 4, impatient;
     a_rank_that_was_never_connected_is_found_dead: 3, impatient;
     a_transfer_fails_when_its_peer_dies_midway: 2, impatient;
+    deferred_sends_fail_when_their_receiver_dies: 2, impatient;
+    deferred_messages_are_lost_with_their_sender: 3, impatient;
 }
 
 fn impatient(job: JobBuilder) -> JobBuilder {
@@ -143,5 +147,39 @@ fn a_transfer_fails_when_its_peer_dies_midway(job: &Job, endpoint: &mut Endpoint
         endpoint.get(window.at(1, 0), &mut bytes[1..]).map(drop)
     };
     blames(1, (0..1_000_000).try_for_each(|_| round()));
+    Ok(())
+}
+
+fn deferred_sends_fail_when_their_receiver_dies(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    if job.rank() == 1 {
+        die_if(job, 1);
+    }
+    exhaust_buffer_credit(endpoint, 1, 0)?;
+    let requests =
+        [endpoint.send(1, 0, &[0u8])?.request(), endpoint.send(1, 0, &[0u8; 10_000])?.request()];
+    die_if(job, 1);
+    requests.into_iter().for_each(|request| blames(1, endpoint.wait(request)));
+    Ok(())
+}
+
+/// Ranks 1 and 2 have both run out of credit at rank 0 when rank 1 dies.
+fn deferred_messages_are_lost_with_their_sender(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    if job.rank() > 0 {
+        endpoint.send(0, 1, &[1u8])?.wait()?;
+        exhaust_buffer_credit(endpoint, 0, 0)?;
+        endpoint.send(0, 2, &[job.rank() as u8])?;
+    }
+    let (array, mut byte) = (job.array::<u8>(1)?, [0u8]);
+    let unsent = endpoint.receive(1, 3, &array)?.request();
+    die_if(job, 1);
+    blames(1, endpoint.wait(unsent));
+    if job.rank() == 0 {
+        blames(1, endpoint.receive(1, 2, &mut byte));
+        endpoint.receive(1, 1, &mut byte)?;
+        assert_eq!(byte, [1]);
+        blames(1, endpoint.receive(None, 2, &mut byte));
+        endpoint.receive(None, 2, &mut byte)?;
+        assert_eq!(byte, [2]);
+    }
     Ok(())
 }

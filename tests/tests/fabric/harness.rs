@@ -148,6 +148,11 @@ pub(crate) fn refused<T>(result: Result<T>, kind: ErrorKind, words: &str) -> Err
     error
 }
 
+/// Starts more sends than `to` keeps as unexpected messages, so that later sends are deferred.
+pub(crate) fn exhaust_buffer_credit(endpoint: &mut Endpoint, to: usize, tag: u64) -> Result<()> {
+    (0..70).try_for_each(|_| endpoint.send(to, tag, &[tag as u8; 8192]).map(drop))
+}
+
 pub(crate) fn resident_bytes() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));

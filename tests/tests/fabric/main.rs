@@ -10,6 +10,7 @@ mod litmus;
 mod messages;
 mod progress;
 mod reports;
+mod unexpected;
 mod windows;
 
 fn main() -> std::process::ExitCode {
@@ -18,6 +19,7 @@ fn main() -> std::process::ExitCode {
         atomics::cases(),
         reports::cases(),
         messages::cases(),
+        unexpected::cases(),
         collectives::cases(),
         lanes::cases(),
         progress::cases(),

@@ -1,0 +1,209 @@
+//! The sender's half: buffer credit, and the queue of deferred messages.
+
+use super::{
+    BUFFER_CREDIT, BY_CREDIT, BY_MATCH, Listed, MOST_LISTED, QUEUE_ENDS, QUEUE_GOES_ON,
+    QUEUE_IS_EMPTY, charge,
+};
+use crate::engine::message::CREDITS;
+use crate::engine::{Context, Engine, Header, Kind, LinkId, OpId};
+use smallvec::SmallVec;
+use std::collections::{BTreeMap, VecDeque};
+use zerocopy::IntoBytes;
+
+/// Deferred messages leave the rest of a link's message credits to other operations.
+const MOST_IN_FLIGHT: usize = CREDITS * 2 / 3;
+
+/// What a deferred message will carry.
+pub(crate) enum Unsent {
+    Eager(SmallVec<[u8; 32]>),
+    /// An offer of the operation's local side, over so many lanes.
+    Offer(usize),
+}
+
+struct Deferred {
+    op: OpId,
+    tag: u64,
+    bytes: usize,
+    unsent: Unsent,
+}
+
+struct Query {
+    /// The number from which to list.
+    start: u64,
+    most: usize,
+    /// Sorted. If there are none, every tag is wanted.
+    tags: Vec<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Outbound {
+    /// The credit that the receiver has not returned.
+    charged: usize,
+    /// By their numbers.
+    deferred: BTreeMap<u64, Deferred>,
+    next_number: u64,
+    /// The messages that the receiver has matched, in the order in which it expects them.
+    matched: VecDeque<Deferred>,
+    /// For each deferred message that is in flight: the link's count of requests after sending it.
+    in_flight: VecDeque<u64>,
+    /// Whether messages have been deferred since a scan last reached the end of the queue, and
+    /// whether the receiver has been told so.
+    has_unseen: bool,
+    is_announced: bool,
+    query: Option<Query>,
+    /// From `Envelopes` until `Matched`.
+    is_listed: bool,
+}
+
+impl Outbound {
+    #[inline(always)]
+    fn has_credit_for(&self, bytes: usize) -> bool {
+        self.charged + charge(bytes) <= BUFFER_CREDIT
+    }
+
+    fn has_credit_for_oldest(&self) -> bool {
+        self.deferred.first_key_value().is_some_and(|(_, oldest)| self.has_credit_for(oldest.bytes))
+    }
+
+    /// Whether a deferred message waits only for a message credit.
+    pub(super) fn can_send(&self) -> bool {
+        !self.matched.is_empty() || (!self.is_listed && self.has_credit_for_oldest())
+    }
+
+    /// The next message to send, with its header's code. [`Self::can_send`] must hold.
+    fn pop(&mut self) -> (Deferred, u8) {
+        if let Some(message) = self.matched.pop_front() {
+            return (message, BY_MATCH);
+        }
+        let (_, oldest) = self.deferred.pop_first().expect("the oldest message has credit");
+        self.charged += charge(oldest.bytes);
+        (oldest, BY_CREDIT)
+    }
+
+    pub(super) fn take_credit(&mut self, bytes: usize) -> Option<()> {
+        self.charged = self.charged.checked_sub(bytes)?;
+        Some(())
+    }
+
+    pub(super) fn take_query(&mut self, start: u64, words: &[u64]) -> Option<()> {
+        let (&most, tags) = words.split_first()?;
+        let most = (most as usize).clamp(1, MOST_LISTED);
+        self.query = Some(Query { start, most, tags: tags.to_vec() });
+        Some(())
+    }
+
+    pub(super) fn take_matches(&mut self, numbers: &[u64]) -> Option<()> {
+        self.is_listed = false;
+        for number in numbers {
+            self.matched.push_back(self.deferred.remove(number)?);
+        }
+        Some(())
+    }
+
+    /// The answer to a query.
+    fn list(&mut self, context: Context, query: Query) -> (Header, Vec<Listed>) {
+        let is_wanted = |tag| query.tags.is_empty() || query.tags.binary_search(tag).is_ok();
+        let listed: Vec<_> = (self.deferred.range(query.start..))
+            .filter(|(_, message)| is_wanted(&message.tag))
+            .map(|(&number, &Deferred { tag, bytes, .. })| Listed {
+                number,
+                tag,
+                bytes: bytes as u64,
+            })
+            .take(query.most)
+            .collect();
+        let (code, next) = match listed.get(query.most - 1) {
+            Some(last) => (QUEUE_GOES_ON, last.number + 1),
+            None if self.deferred.is_empty() => (QUEUE_IS_EMPTY, self.next_number),
+            None => (QUEUE_ENDS, self.next_number),
+        };
+        if code != QUEUE_GOES_ON {
+            (self.has_unseen, self.is_announced) = (false, false);
+        }
+        self.is_listed = !listed.is_empty();
+        (Header::new(Kind::Envelopes, context as u32, next).code(code), listed)
+    }
+}
+
+impl Engine {
+    /// Takes the credit for a new message, unless the message must be deferred.
+    #[inline(always)]
+    pub(crate) fn take_buffer_credit(
+        &mut self,
+        link: LinkId,
+        context: Context,
+        bytes: usize,
+    ) -> bool {
+        let outbound = &mut self.links[link].flow.outbound[context as usize];
+        let is_granted = outbound.deferred.is_empty() && outbound.has_credit_for(bytes);
+        if is_granted {
+            outbound.charged += charge(bytes);
+        }
+        is_granted
+    }
+
+    /// Whether deferred messages have buffer credit, and will leave whatever the peer's program does.
+    pub(crate) fn is_draining(&self, link: LinkId, context: Context) -> bool {
+        self.links[link].flow.outbound[context as usize].has_credit_for_oldest()
+    }
+
+    /// Queues a message, which is the only part of its operation.
+    pub(crate) fn defer(
+        &mut self,
+        link: LinkId,
+        context: Context,
+        op: OpId,
+        tag: u64,
+        unsent: Unsent,
+    ) {
+        let bytes = match &unsent {
+            Unsent::Eager(payload) => payload.len(),
+            Unsent::Offer(_) => self.operations[op].local.len(),
+        };
+        let outbound = &mut self.links[link].flow.outbound[context as usize];
+        outbound.deferred.insert(outbound.next_number, Deferred { op, tag, bytes, unsent });
+        (outbound.next_number, outbound.has_unseen) = (outbound.next_number + 1, true);
+        self.schedule_flow(link);
+        self.attend();
+    }
+
+    /// Sends one message if one is due, and says whether it has. The link must have a credit.
+    pub(super) fn send_as_sender(&mut self, link: LinkId, context: Context) -> bool {
+        let outbound = &mut self.links[link].flow.outbound[context as usize];
+        if outbound.can_send() {
+            // A query waits meanwhile: these messages may be the ones that it is looking for.
+            return self.send_deferred(link, context);
+        }
+        if let Some(query) = outbound.query.take() {
+            let (header, listed) = outbound.list(context, query);
+            self.tell(link, header, listed.as_bytes());
+        } else if outbound.has_unseen && !outbound.is_announced {
+            outbound.is_announced = true;
+            self.tell(link, Header::new(Kind::Deferred, context as u32, 0), &[]);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn send_deferred(&mut self, link: LinkId, context: Context) -> bool {
+        let (acknowledged, sent) = self.request_counts(link);
+        let outbound = &mut self.links[link].flow.outbound[context as usize];
+        outbound.in_flight.retain(|count| *count > acknowledged);
+        if outbound.in_flight.len() == MOST_IN_FLIGHT {
+            return false;
+        }
+        outbound.in_flight.push_back(sent + 1);
+        let (Deferred { op, tag, bytes, unsent }, code) = outbound.pop();
+        let header = |kind| Header::new(kind, context as u32, tag).code(code);
+        match unsent {
+            Unsent::Eager(payload) => {
+                let fill = |into: &mut [u8]| into.copy_from_slice(&payload);
+                self.ask(link, header(Kind::Eager), (op, 0), bytes, fill);
+                self.operations.end_part(op);
+            }
+            Unsent::Offer(lanes) => self.offer(link, header(Kind::Offer), op, lanes),
+        }
+        true
+    }
+}
