@@ -236,24 +236,33 @@ fn random_receives_never_overtake_with_manual_progress(
     random_receives_never_overtake(job, endpoint)
 }
 
-/// The wanted messages lie behind more unwanted ones than one list of envelopes holds.
+/// So the sender lists all its messages, in several parts. A receive that is posted between two
+/// parts must not take a message from the second part ahead of a message from the first.
 fn more_tags_are_awaited_than_a_query_can_name(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
     const COUNT: usize = 1200;
     let tag = |index: usize| 1000 + index as u64;
     let (values, received) = (job.array::<u64>(COUNT)?, endpoint.counter());
-    if job.rank() == 0 {
-        for index in 0..COUNT {
-            endpoint.receive(1, tag(index), values.part(index..=index))?.to_counter(&received);
-        }
-        signal("posted");
-        endpoint.wait_counter(&received, COUNT as u64)?;
-        assert!(values.to_vec().into_iter().eq((0..COUNT).map(tag)));
-        return Ok(());
+    if job.rank() == 1 {
+        exhaust_buffer_credit(endpoint, 0, FLOOD)?;
+        (0..5000u64).try_for_each(|number| endpoint.send(0, LATER, &[number]).map(drop))?;
+        endpoint.barrier()?;
+        endpoint.barrier()?;
+        let mut tags = (0..COUNT).rev().map(tag);
+        return tags.try_for_each(|tag| endpoint.send(0, tag, &[tag]).map(drop));
     }
-    await_signal("posted");
-    exhaust_buffer_credit(endpoint, 0, FLOOD)?;
-    (0..1000).try_for_each(|_| endpoint.send(0, FLOOD, &[0u8]).map(drop))?;
-    (0..COUNT).rev().try_for_each(|index| endpoint.send(0, tag(index), &[tag(index)]).map(drop))
+    endpoint.barrier()?;
+    for index in 0..COUNT {
+        endpoint.receive(1, tag(index), values.part(index..=index))?.to_counter(&received);
+    }
+    for number in 0..5u64 {
+        let mut found = [0];
+        endpoint.receive(1, LATER, &mut found)?;
+        assert_eq!(found, [number]);
+    }
+    endpoint.barrier()?;
+    endpoint.wait_counter(&received, COUNT as u64)?;
+    assert!(values.to_vec().into_iter().eq((0..COUNT).map(tag)));
+    Ok(())
 }
 
 fn a_deferred_message_is_received_while_both_ranks_sleep(
