@@ -1,5 +1,9 @@
 //! The ways of measuring that the benchmarks share.
 
+mod comparison;
+
+pub use comparison::{Comparison, Target, Verdict, three_digits};
+
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use ferroce::{Access, QpAddress, RemoteSlice, Request};
 use ferroce_benches::{NAP, WAKES, median, monotonic_ns, pin, typical, with_warm_up};
-use ferroce_fabric::{Endpoint, Job, Op, Progress, launch};
+use ferroce_fabric::{Array, Endpoint, Job, Op, Progress, Sink, Source, launch};
 use nix::time::{ClockId, clock_gettime};
 use std::process::Command;
 use std::sync::atomic::AtomicUsize;
@@ -66,64 +66,146 @@ fn main() -> Result<()> {
         Test::Write => write(&job, endpoint)?,
         Test::Wake => wake(&job, endpoint)?,
         Test::Idle => idle(endpoint)?,
-        _ => transfer(&job, endpoint, &options)?,
+        _ if options.slices => transfer::<Vec<f64>>(&job, endpoint, &options)?,
+        _ => transfer::<Array<f64>>(&job, endpoint, &options)?,
     };
-    if job.rank() == 0 {
+    // A figure is printed only once both ranks have passed their checks.
+    let rank = job.rank();
+    job.finish()?;
+    if rank == 0 {
         println!("{}", seconds * 1e9);
     }
-    Ok(job.finish()?)
+    Ok(())
 }
 
-fn transfer(job: &Job, endpoint: &mut Endpoint, options: &Options) -> Result<f64> {
-    let (len, peer, is_first) = (options.bytes / 8, 1 - job.rank(), job.rank() == 0);
-    let count = if options.bytes > 4096 { 1500 } else { 200_000 };
-    let (window, array, mut plain) =
-        (endpoint.window::<f64>(len)?, job.array(len)?, vec![1.0; len]);
-    let (inbox, mut plain_inbox, at) = (job.array::<f64>(len)?, vec![0.0; len], window.at(peer, 0));
-    array.write(0, &plain);
-    window.local().write(0, &plain);
-    endpoint.barrier()?;
-    macro_rules! timed {
-        ($from:expr, $into:expr) => {
-            match options.test {
-                Test::PingPong => {
-                    typical(count, |_| {
-                        if is_first {
-                            endpoint.send(peer, 0, $from).unwrap();
-                        }
-                        endpoint.receive(peer, 0, $into).unwrap().wait().unwrap();
-                        if !is_first {
-                            endpoint.send(peer, 0, $from).unwrap();
-                        }
-                    }) / 2.0
-                }
-                _ if !is_first => 0.0,
-                test => typical(count, |_| {
-                    match test {
-                        Test::Put => endpoint.put($from, at).unwrap(),
-                        Test::Get => endpoint.get(at, $into).unwrap(),
-                        _ => endpoint.accumulate($from, at, Op::Sum).unwrap(),
-                    };
-                    endpoint.flush(&window, peer).unwrap();
-                }),
-            }
-        };
+/// The local side of a transfer: the program's own memory, or the library's.
+trait Elements: Sized {
+    fn new(job: &Job, values: Vec<f64>) -> Result<Self>;
+    fn source(&self) -> impl Source<f64>;
+    fn sink(&mut self) -> impl Sink<f64>;
+    fn first(&self) -> f64;
+    fn set_first(&mut self, value: f64);
+    fn into_vec(self) -> Vec<f64>;
+}
+
+impl Elements for Vec<f64> {
+    fn new(_: &Job, values: Vec<f64>) -> Result<Self> {
+        Ok(values)
     }
-    let seconds =
-        if options.slices { timed!(&plain, &mut plain_inbox) } else { timed!(&array, &inbox) };
+
+    fn source(&self) -> impl Source<f64> {
+        self
+    }
+
+    fn sink(&mut self) -> impl Sink<f64> {
+        self
+    }
+
+    fn first(&self) -> f64 {
+        self[0]
+    }
+
+    fn set_first(&mut self, value: f64) {
+        self[0] = value;
+    }
+
+    fn into_vec(self) -> Vec<f64> {
+        self
+    }
+}
+
+impl Elements for Array<f64> {
+    fn new(job: &Job, values: Vec<f64>) -> Result<Self> {
+        let array = job.array(values.len())?;
+        array.write(0, &values);
+        Ok(array)
+    }
+
+    fn source(&self) -> impl Source<f64> {
+        self
+    }
+
+    fn sink(&mut self) -> impl Sink<f64> {
+        &*self
+    }
+
+    fn first(&self) -> f64 {
+        self.get(0)
+    }
+
+    fn set_first(&mut self, value: f64) {
+        self.write(0, &[value]);
+    }
+
+    fn into_vec(self) -> Vec<f64> {
+        self.to_vec()
+    }
+}
+
+/// Every buffer starts with values of its own, so no check passes without the transfer. The first
+/// element of a put or a message is the step's stamp, so the warm-up cannot stand in for a later step.
+fn transfer<E: Elements>(job: &Job, endpoint: &mut Endpoint, options: &Options) -> Result<f64> {
+    let (len, peer, is_first) = (options.bytes / 8, 1 - job.rank(), job.rank() == 0);
+    ensure!(len > 0, "a transfer needs at least 8 bytes");
+    let count = if options.bytes > 4096 { 1500 } else { 200_000 };
+    let values = |rank: usize, factor: f64| {
+        Vec::from_iter((1..=len).map(|index| factor * (rank * len + index) as f64))
+    };
+    let stamp = |step: usize| step as f64 + 0.5;
+    let (window, exposed) = (endpoint.window::<f64>(len)?, values(peer, -1.0));
+    let (mut from, mut into) =
+        (E::new(job, values(job.rank(), 1.0))?, E::new(job, vec![0.0; len])?);
+    window.local().write(0, &values(job.rank(), -1.0));
     endpoint.barrier()?;
 
-    let (found, expected) = match options.test {
-        Test::Accumulate if !is_first => {
-            (window.local().to_vec(), (1 + with_warm_up(count)) as f64)
+    let at = window.at(peer, 0);
+    let seconds = match options.test {
+        Test::PingPong => {
+            let trip = typical(count, |step| {
+                for sends in [is_first, !is_first] {
+                    if sends {
+                        from.set_first(stamp(step));
+                        endpoint.send(peer, 0, from.source()).unwrap();
+                    } else {
+                        endpoint.receive(peer, 0, into.sink()).unwrap().wait().unwrap();
+                        assert!(into.first() == stamp(step), "message {step} has not arrived");
+                    }
+                }
+            });
+            trip / 2.0
         }
-        Test::Get | Test::PingPong if is_first => {
-            (if options.slices { plain_inbox } else { inbox.to_vec() }, 1.0)
-        }
-        _ => (window.local().to_vec(), 1.0),
+        _ if !is_first => 0.0,
+        Test::Put => typical(count, |step| {
+            from.set_first(stamp(step));
+            endpoint.put(from.source(), at).unwrap();
+            endpoint.flush(&window, peer).unwrap();
+        }),
+        Test::Get => typical(count, |step| {
+            into.set_first(0.0);
+            endpoint.get(at, into.sink()).unwrap();
+            endpoint.flush(&window, peer).unwrap();
+            assert!(into.first() == exposed[0], "get {step} has not arrived");
+        }),
+        _ => typical(count, |_| {
+            endpoint.accumulate(from.source(), at, Op::Sum).unwrap();
+            endpoint.flush(&window, peer).unwrap();
+        }),
     };
-    plain.fill(expected);
-    ensure!(found == plain, "the elements are wrong");
+    endpoint.barrier()?;
+
+    let (steps, mut last_sent) = (with_warm_up(count), values(peer, 1.0));
+    last_sent[0] = stamp(steps - 1);
+    let (found, expected) = match (options.test, is_first) {
+        (Test::PingPong, _) => (into.into_vec(), last_sent),
+        (Test::Get, true) => (into.into_vec(), exposed),
+        (Test::Put, false) => (window.local().to_vec(), last_sent),
+        (Test::Accumulate, false) => {
+            let sums = values(1, -1.0).into_iter().zip(values(0, steps as f64));
+            (window.local().to_vec(), sums.map(|(start, added)| start + added).collect())
+        }
+        _ => (window.local().to_vec(), values(job.rank(), -1.0)),
+    };
+    ensure!(found == expected, "the elements of rank {} are wrong", job.rank());
     Ok(seconds)
 }
 
@@ -142,6 +224,11 @@ fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
     const COUNT: usize = 3_000_000;
     let (window, start) = (endpoint.window::<u64>(1024)?, Barrier::new(job.endpoints()));
     if job.rank() == 1 {
+        endpoint.barrier()?;
+        for index in 0..job.endpoints() {
+            let found = window.local().get(512 * index) as usize;
+            ensure!(found == with_warm_up(COUNT), "thread {index} has left {found} in the window");
+        }
         return Ok(0.0);
     }
     let work = |endpoint: &mut Endpoint| {
@@ -149,7 +236,8 @@ fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
         pin(endpoint.index());
         endpoint.put(&[0], at).unwrap().wait().unwrap();
         start.wait();
-        let seconds = typical(COUNT, |index| _ = endpoint.put(&[index as u64], at).unwrap());
+        // Puts of one size to one rank take one queue pair, so the last to be posted lands last.
+        let seconds = typical(COUNT, |index| _ = endpoint.put(&[index as u64 + 1], at).unwrap());
         endpoint.flush(&window, 1).unwrap();
         seconds
     };
@@ -159,10 +247,12 @@ fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
         let own = work(endpoint);
         others.into_iter().map(|other| other.join().unwrap()).fold(own, f64::max)
     });
+    endpoint.barrier()?;
     Ok(slowest / job.endpoints() as f64)
 }
 
 fn write(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
+    const COUNT: usize = 2_000_000;
     let (pd, mut cq) = (job.device().protection_domain()?, job.device().completion_queue(256)?);
     let (mut qp, board) =
         (pd.queue_pair(&cq).build()?, pd.expose(Access::REMOTE_WRITE).allocate(8)?);
@@ -176,11 +266,13 @@ fn write(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
     endpoint.barrier()?;
     let remote = RemoteSlice::from_bytes(remote);
     let mut one = |index: usize| {
-        qp.post(Request::write(&index.to_ne_bytes(), remote)).unwrap();
+        qp.post(Request::write(&(index + 1).to_ne_bytes(), remote)).unwrap();
         while cq.poll().unwrap().next().map(|end| end.check().unwrap()).is_none() {}
     };
-    let seconds = if job.rank() == 0 { typical(2_000_000, &mut one) } else { 0.0 };
+    let seconds = if job.rank() == 0 { typical(COUNT, &mut one) } else { 0.0 };
     endpoint.barrier()?;
+    let found = board.atomic(0).load(Relaxed) as usize;
+    ensure!(job.rank() == 0 || found == with_warm_up(COUNT), "the writes have left {found}");
     Ok(seconds)
 }
 

@@ -2,12 +2,13 @@
 
 use crate::{floors, hosts};
 use anyhow::{Context, Result, ensure};
+use ferroce_benches::three_digits;
 use serde_json::Value;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Unit {
@@ -21,15 +22,17 @@ pub(crate) enum Unit {
 }
 
 impl Unit {
+    /// Prints all of a figure's three significant digits.
     pub(crate) fn show(self, figure: f64) -> String {
-        match self {
-            Self::Latency if figure >= 1e6 => format!("{:.1} ms", figure / 1e6),
-            Self::Latency if figure >= 1e4 => format!("{:.1} µs", figure / 1e3),
-            Self::Latency => format!("{figure:.0} ns"),
-            Self::Rate => format!("{:.2} M/s", figure / 1e6),
-            Self::Bandwidth => format!("{:.2} GB/s", figure / 1e9),
-            Self::Bytes => format!("{:.1} KiB", figure / 1024.0),
-        }
+        let (scale, name) = match self {
+            Self::Latency if figure >= 1e6 => (1e6, "ms"),
+            Self::Latency if figure >= 1e3 => (1e3, "µs"),
+            Self::Latency => (1.0, "ns"),
+            Self::Rate => (1e6, "M/s"),
+            Self::Bandwidth => (1e9, "GB/s"),
+            Self::Bytes => (1e3, "kB"),
+        };
+        format!("{} {name}", three_digits(figure / scale))
     }
 }
 
@@ -37,7 +40,9 @@ impl Unit {
 pub(crate) enum Contender {
     /// The arguments of `ferroce bench`.
     Ferroce(&'static str),
-    /// The same, with `process_vm_writev` forbidden.
+    /// The same, for a run on the heap that must copy by `process_vm_writev` or `process_vm_readv`.
+    Heap(&'static str),
+    /// The same, with those calls forbidden.
     Sandboxed(&'static str),
     /// The same, while `ferroce top` takes ten samples a second.
     Watched(&'static str),
@@ -45,8 +50,6 @@ pub(crate) enum Contender {
     Across(&'static str, &'static str),
     /// The arguments of `time_scale`.
     Scale(&'static str),
-    /// The size of the messages of libfabric's `fi_pingpong`, over shared memory.
-    Libfabric(&'static str),
     /// A size.
     Memcpy(usize),
     /// The arguments of `ucx_perftest`.
@@ -57,8 +60,8 @@ pub(crate) enum Contender {
     Perftest(&'static str),
     /// The arguments of `time_fabric`.
     Fabric(&'static str),
-    /// Open MPI's one-sided components, and the arguments of `mpi`.
-    Mpi(&'static str, &'static str),
+    /// The arguments of `mpi`, which are those of `time_fabric`.
+    Mpi(&'static str),
     Floor(fn() -> f64),
 }
 
@@ -66,10 +69,11 @@ impl Contender {
     pub(crate) fn run(self, unit: Unit) -> Result<f64> {
         match self {
             Self::Ferroce(arguments) => ferroce(arguments, unit),
+            Self::Heap(arguments) => ferroce_by("process_vm", arguments, unit),
             Self::Sandboxed(arguments) => {
                 let sandboxed = thread::spawn(move || {
                     crate::sandbox::forbid_process_vm();
-                    ferroce(arguments, unit)
+                    ferroce_by("ring", arguments, unit)
                 });
                 sandboxed.join().expect("it does not panic")
             }
@@ -78,6 +82,7 @@ impl Contender {
                 let mut top =
                     top.args(["top", "--json", "-i", "100ms"]).stdout(Stdio::null()).spawn()?;
                 let figure = ferroce(arguments, unit);
+                ensure!(top.try_wait()?.is_none(), "`ferroce top` has ended before the benchmark");
                 top.kill().and_then(|()| top.wait())?;
                 figure
             }
@@ -85,7 +90,6 @@ impl Contender {
             Self::Scale(arguments) => {
                 each_time(&mut Command::new(beside("time_scale")?), arguments, Unit::Latency)
             }
-            Self::Libfabric(bytes) => libfabric(bytes),
             Self::Memcpy(bytes) => Ok(floors::memcpy(bytes)),
             Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
@@ -93,13 +97,13 @@ impl Contender {
             Self::Fabric(arguments) => {
                 each_time(&mut Command::new(beside("time_fabric")?), arguments, unit)
             }
-            Self::Mpi(osc, arguments) => {
+            Self::Mpi(arguments) => {
                 let mut command = Command::new("mpirun");
                 command.args(
                     "--allow-run-as-root -np 2 --bind-to core --mca oob_tcp_if_include lo"
                         .split(' '),
                 );
-                command.args("--mca pml ob1 --mca btl self,vader --mca osc".split(' ')).arg(osc);
+                command.args("--mca pml ob1 --mca btl self,vader --mca osc sm".split(' '));
                 each_time(command.arg(beside("mpi")?), arguments, unit)
             }
             Self::Floor(floor) => Ok(floor()),
@@ -125,10 +129,25 @@ fn each_time(command: &mut Command, arguments: &str, unit: Unit) -> Result<f64> 
 }
 
 fn ferroce(arguments: &str, unit: Unit) -> Result<f64> {
+    figure(&bench(arguments)?, unit)
+}
+
+/// A run on the heap, which must have reached the other process's memory by `path`.
+fn ferroce_by(path: &str, arguments: &str, unit: Unit) -> Result<f64> {
+    let report = bench(&format!("{arguments} --memory heap"))?;
+    ensure!(report["path"] == path, "{arguments} took the path {}, not {path}", report["path"]);
+    figure(&report, unit)
+}
+
+/// The report of `ferroce bench`, which fails unless the right bytes have landed.
+fn bench(arguments: &str) -> Result<Value> {
     let mut command = Command::new(beside("ferroce")?);
     command.args("bench --json --cpus 0,1".split(' ').chain(arguments.split(' ')));
     command.args((!arguments.contains("-D")).then_some("-D0.3"));
-    let report: Value = serde_json::from_str(&output(&mut command)?)?;
+    Ok(serde_json::from_str(&output(&mut command)?)?)
+}
+
+fn figure(report: &Value, unit: Unit) -> Result<f64> {
     let field = match unit {
         Unit::Latency => &report["latency_ns"]["mean"],
         Unit::Rate => &report["messages_per_second"],
@@ -142,8 +161,10 @@ fn finish<T>(mut server: Child, client: Result<T>) -> Result<T> {
     if client.is_err() {
         server.kill()?;
     }
-    server.wait()?;
-    client
+    let status = server.wait()?;
+    let figure = client?;
+    ensure!(status.success(), "the server has ended with {status}");
+    Ok(figure)
 }
 
 fn across(link: &str, arguments: &str, unit: Unit) -> Result<f64> {
@@ -155,27 +176,6 @@ fn across(link: &str, arguments: &str, unit: Unit) -> Result<f64> {
     says.read_line(&mut String::new())?;
     let arguments = format!("{arguments} --link {link} --addr 192.0.2.1 192.0.2.2");
     finish(server, hosts::on(0, || ferroce(&arguments, unit)))
-}
-
-/// Bytes a second, in one direction at a time.
-fn libfabric(bytes: &str) -> Result<f64> {
-    let command = |cpu| {
-        let mut command = Command::new("taskset");
-        command
-            .args(["-c", cpu])
-            .args("fi_pingpong -p shm -e rdm -I 2000 -S".split(' '))
-            .arg(bytes);
-        command
-    };
-    let server = command("1").stdout(Stdio::null()).spawn()?;
-    // It does not say when it listens.
-    let is_listening = || {
-        fs::read_to_string("/proc/net/tcp").is_ok_and(|all| all.contains(":B9E8 00000000:0000 0A"))
-    };
-    (0..500).take_while(|_| !is_listening()).for_each(|_| thread::sleep(Duration::from_millis(10)));
-    let table = finish(server, output(command("0").arg("127.0.0.1")))?;
-    let figure = table.lines().nth(1).and_then(|line| line.split_whitespace().nth(5));
-    Ok(figure.with_context(|| format!("no MB/sec in {table:?}"))?.parse::<f64>()? * 1e6)
 }
 
 fn ucx(transports: &str, arguments: &str, unit: Unit) -> Result<f64> {

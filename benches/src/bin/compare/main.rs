@@ -1,7 +1,7 @@
 //! Runs Ferroce beside its peers and floors. `benches/compare` builds and starts it.
 //!
 //! On a shared machine figures drift by large factors, so each ratio is taken between neighbouring
-//! runs, and the median over the rounds is reported.
+//! runs, and the round with the median ratio is reported.
 
 mod contenders;
 mod floors;
@@ -13,21 +13,22 @@ mod rows;
 mod sandbox;
 mod sizes;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
-use ferroce_benches::median;
-use rows::{Row, Target};
+use ferroce_benches::{Comparison, Target, three_digits};
+use rows::Row;
 use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Instant;
 
 #[derive(Debug, Parser)]
 struct Options {
-    /// Run only the rows whose names contain this
+    /// Run only the rows whose names or sections contain this
     #[arg(default_value = "")]
     filter: String,
     /// How often each row is run
-    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Draw latency.svg and bandwidth.svg into this folder, from the runs at "every size"
     #[arg(long, value_name = "FOLDER")]
@@ -50,60 +51,75 @@ fn run(row: &Row, round: u32) -> Result<Vec<f64>> {
     Ok(figures)
 }
 
-/// Prints a row, and says whether its targets are met.
+/// Prints a line for each rival, and says whether all targets are met.
 fn print(row: &Row, rounds: &[Vec<f64>]) -> bool {
-    let figure = |index: usize| row.unit.show(median(rounds.iter().map(|round| round[index])));
     let mut all_met = true;
-    for (index, (name, _, target)) in (1..).zip(&row.rivals) {
-        let ratio = median(rounds.iter().map(|round| round[0] / round[index]));
-        let (goal, met) = match *target {
-            Target::None => (String::new(), true),
-            Target::AtMost(limit) => (format!("≤ {limit}"), ratio <= limit),
-            Target::AtLeast(limit) => (format!("≥ {limit}"), ratio >= limit),
+    for (index, &(name, _, target)) in (1..).zip(&row.rivals) {
+        let comparison = Comparison::new(rounds.iter().map(|round| (round[0], round[index])));
+        let [ours, theirs] = comparison.figures().map(|figure| row.unit.show(figure));
+        let [ratio, least, most] =
+            [comparison.ratio(), comparison.least(), comparison.most()].map(three_digits);
+        let (work, verdict) = (if index == 1 { row.name } else { "" }, comparison.judge(target));
+        let judgement = match target {
+            Target::None => verdict.to_string(),
+            _ => format!("{target}: {verdict}"),
         };
-        all_met &= met;
-        let (work, ours) = if index == 1 { (row.name, figure(0)) } else { Default::default() };
-        let (theirs, missed) = (figure(index), if met { "" } else { " MISSED" });
-        let digits = if ratio < 0.02 { 4 } else { 2 };
-        println!("| {work} | {ours} | {name} | {theirs} | {ratio:.digits$} | {goal}{missed} |");
+        all_met &= target == Target::None || verdict.is_met();
+        println!(
+            "| {work} | {ours} | {name} | {theirs} | {ratio} | {least} to {most} | {judgement} |"
+        );
     }
     all_met
 }
 
 fn main() -> Result<ExitCode> {
     let options = Options::parse();
-    let mut rows = rows::all();
-    rows.retain(|row| row.name.contains(&options.filter));
-    if !fs::read_to_string("/proc/self/uid_map")?.contains(&u32::MAX.to_string())
-        && rows.extract_if(.., |row| row.name.starts_with("xdp")).count() > 0
-    {
-        eprintln!("compare: the rows of xdp need root, and are left out");
-    }
-    let mut sweep = sizes::NAME.contains(&options.filter).then(sizes::Sweep::default);
+    let is_root = fs::read_to_string("/proc/self/uid_map")?.contains(&u32::MAX.to_string());
+    let filter = options.filter.to_lowercase();
+    let mut rows: Vec<_> = rows::sections()
+        .into_iter()
+        .flat_map(|(section, rows)| rows.into_iter().map(move |row| (section, row, Vec::new())))
+        .filter(|(section, row, _)| {
+            format!("{section}: {}", row.name).to_lowercase().contains(&filter)
+        })
+        .collect();
+    let left_out =
+        rows.extract_if(.., |(_, row, _)| !is_root && row.name.starts_with("xdp")).count();
+    let mut sweep = sizes::NAME.contains(&filter).then(sizes::Sweep::default);
     anyhow::ensure!(
-        !rows.is_empty() || sweep.is_some(),
-        "no row's name contains {:?}",
-        options.filter
+        left_out > 0 || !rows.is_empty() || sweep.is_some(),
+        "no row's name contains {filter:?}"
     );
-    let mut results = vec![Vec::new(); rows.len()];
+    let start = Instant::now();
     for round in 0..options.rounds {
-        let distance = floors::cache_line();
-        eprintln!("round {} of {}: a cache line takes {distance:.0} ns", round + 1, options.rounds);
-        for (row, results) in rows.iter().zip(&mut results) {
-            results.push(run(row, round)?);
+        let (distance, seconds) = (floors::cache_line(), start.elapsed().as_secs());
+        eprintln!(
+            "round {} of {}, at {seconds} s: a cache line takes {distance:.0} ns",
+            round + 1,
+            options.rounds
+        );
+        for (_, row, results) in &mut rows {
+            results.push(run(row, round).with_context(|| format!("in the row {:?}", row.name))?);
         }
         // A sweep takes as long as all the rows.
-        sweep
-            .iter_mut()
-            .filter(|_| rows.is_empty() || round % 2 == 0)
-            .try_for_each(sizes::Sweep::add_round)?;
+        if let Some(sweep) = sweep.as_mut().filter(|_| rows.is_empty() || round % 2 == 0) {
+            sweep.add_round()?;
+        }
     }
-    println!("| work | Ferroce | beside | its figure | ratio | target |");
-    println!("| --- | --- | --- | --- | --- | --- |");
-    let mut missed = rows.iter().zip(&results).filter(|(row, rounds)| !print(row, rounds)).count();
+
+    let mut all_met = left_out == 0;
+    for section in rows.chunk_by(|a, b| a.0 == b.0) {
+        println!("\n## {}\n", section[0].0);
+        println!("| work | Ferroce | beside | its figure | ratio | in all rounds | target |");
+        println!("| --- | --- | --- | --- | --- | --- | --- |");
+        section.iter().for_each(|(_, row, rounds)| all_met &= print(row, rounds));
+    }
+    if left_out > 0 {
+        println!("\n{left_out} rows of xdp have not been run: they need root.");
+    }
     if let Some(sweep) = sweep {
-        missed += usize::from(!sweep.print());
+        all_met &= sweep.print();
         options.plots.iter().try_for_each(|folder| sweep.draw(folder))?;
     }
-    Ok(if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

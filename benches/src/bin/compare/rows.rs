@@ -1,19 +1,15 @@
 //! What is compared with what, and the targets.
+//!
+//! A peer gets the same work as Ferroce: one message for each call, the same number in flight, and
+//! the same kind of memory. A row's name states any difference that remains.
 
 use crate::contenders::Contender::{
-    self, Across, Fabric, Ferroce, Floor, Libfabric, Memcpy, Mpi, Perftest, Sandboxed, Scale, Ucx,
+    self, Across, Fabric, Ferroce, Floor, Heap, Memcpy, Mpi, Perftest, Sandboxed, Scale, Ucx,
     UcxTcp, Watched,
 };
 use crate::contenders::Unit::{self, Bandwidth, Bytes, Latency, Rate};
 use crate::floors;
-use Target::{AtLeast, AtMost};
-
-#[derive(Clone, Copy)]
-pub(crate) enum Target {
-    None,
-    AtMost(f64),
-    AtLeast(f64),
-}
+use ferroce_benches::Target::{self, AtLeast, AtMost};
 
 pub(crate) struct Row {
     pub(crate) name: &'static str,
@@ -31,88 +27,82 @@ fn row(
     Row { name, unit, ours, rivals: rivals.to_vec() }
 }
 
-pub(crate) fn all() -> Vec<Row> {
-    [verbs(), scale(), xdp(), fabric()].into_iter().flatten().collect()
+/// The arguments for a stream of `ferroce bench` that is like one of [`ucx_stream`].
+pub(crate) fn one_by_one(arguments: &str) -> &'static str {
+    format!("{arguments} -l 1 -t {DEPTH}").leak()
 }
 
-fn verbs() -> Vec<Row> {
+/// `ucx_perftest` makes one call for each message.
+pub(crate) fn ucx_stream(arguments: &str) -> &'static str {
+    format!("{arguments} -O {DEPTH}").leak()
+}
+
+/// The messages in flight in a stream that is compared with UCX's.
+const DEPTH: usize = 32;
+
+/// The headings are those of `docs/performance.md`.
+pub(crate) fn sections() -> [(&'static str, Vec<Row>); 5] {
+    [
+        ("Small messages", small()),
+        ("Large messages", large()),
+        ("At scale", scale()),
+        ("Packets", udp().into_iter().chain(xdp()).collect()),
+        ("The fabric", fabric()),
+    ]
+}
+
+/// No peer posts lists, so a batch is compared only with Ferroce's own single posts.
+fn batched(name: &'static str, arguments: &'static str) -> Row {
+    let single = ("Ferroce, one by one", Ferroce(one_by_one(arguments)), Target::None);
+    row(name, Rate, Ferroce(arguments), &[single])
+}
+
+fn small() -> Vec<Row> {
     let line = |target| ("a cache line", Floor(floors::cache_line), target);
     let raw = |name, test: &str, target| {
         (name, Ucx(format!("-x posix -d memory -s 8 -t {test}").leak()), target)
     };
-    let raw_am_lat = raw("UCX's raw `am_lat`", "am_lat -n 2000000", AtMost(1.0));
-    let raw_put_bw = raw("UCX's raw `put_bw`", "put_bw -n 20000000", AtLeast(1.0));
-    let raw_am_bw = raw("UCX's raw `am_bw`", "am_bw -n 7000000", AtLeast(1.0));
-    let heap_sends = |name, bytes: &'static str, count: u32, target| {
-        let tag_bw =
-            ("UCX `tag_bw`", Ucx(format!("-t tag_bw -s {bytes} -n {count} -w 200").leak()), target);
-        let ours = Ferroce(format!("send-bw -s {bytes} --memory heap").leak());
-        row(name, Bandwidth, ours, &[tag_bw, ("libfabric shm", Libfabric(bytes), target)])
-    };
-    let memcpy = ("memcpy", Memcpy(1 << 20), AtLeast(0.95));
-    let process_vm = ("`process_vm_writev`", Floor(floors::process_vm), AtLeast(0.9));
-    let ring = ("a bare two-copy ring", Floor(floors::two_copy_ring), AtLeast(0.9));
-    let put_lat = ("UCX `ucp_put_lat`", Ucx("-t ucp_put_lat -s 8 -n 2000000"), AtMost(1.0));
-    let am_lat = ("UCX `ucp_am_lat`", Ucx("-t ucp_am_lat -s 8 -n 1500000"), AtMost(1.0));
-    let put_bw = |target| ("UCX `ucp_put_bw`", Ucx("-t ucp_put_bw -s 8 -n 10000000"), target);
-    let tag_bw = |target| ("UCX `tag_bw`", Ucx("-t tag_bw -s 8 -n 5000000"), target);
-    let ping_pong = ("raw UDP", Floor(floors::udp_latency), AtMost(1.25));
-    let over_tcp =
-        ("UCX `ucp_put_bw` over TCP", UcxTcp("-t ucp_put_bw -s 8 -n 80000"), AtLeast(10.0));
-    let with_gso = ("raw UDP with GSO", Floor(floors::udp_bulk::<false>), AtLeast(0.8));
-    let with_crc = ("the same with a CRC", Floor(floors::udp_bulk::<true>), Target::None);
-    let lossless = Ferroce("write-bw -s 1M --link udp");
+    let stream = |name, arguments| (name, Ucx(ucx_stream(arguments)), AtLeast(1.0));
     vec![
         row(
             "8 B write latency",
             Latency,
             Ferroce("write-lat -s 8"),
-            &[line(AtMost(1.15)), put_lat],
+            &[
+                ("UCX `ucp_put_lat`", Ucx("-t ucp_put_lat -s 8 -n 2000000"), AtMost(1.0)),
+                line(AtMost(1.15)),
+            ],
         ),
         row(
             "8 B send latency",
             Latency,
             Ferroce("send-lat -s 8"),
-            &[am_lat, raw_am_lat, line(Target::None)],
+            &[
+                ("UCX `ucp_am_lat`", Ucx("-t ucp_am_lat -s 8 -n 1500000"), AtMost(1.0)),
+                raw("UCX's raw `am_lat`", "am_lat -n 2000000", AtMost(1.0)),
+                line(Target::None),
+            ],
         ),
-        row("8 B write rate", Rate, Ferroce("write-bw -s 8"), &[put_bw(AtLeast(1.0)), raw_put_bw]),
         row(
-            "8 B write rate, unbatched",
+            "8 B write rate, one by one",
             Rate,
-            Ferroce("write-bw -s 8 -l 1"),
-            &[put_bw(Target::None)],
+            Ferroce(one_by_one("write-bw -s 8")),
+            &[
+                stream("UCX `ucp_put_bw`", "-t ucp_put_bw -s 8 -n 10000000"),
+                raw("UCX's raw `put_bw`", "put_bw -n 20000000", AtLeast(1.0)),
+            ],
         ),
-        row("8 B send rate", Rate, Ferroce("send-bw -s 8"), &[tag_bw(AtLeast(1.0)), raw_am_bw]),
         row(
-            "8 B send rate, unbatched",
+            "8 B send rate, one by one",
             Rate,
-            Ferroce("send-bw -s 8 -l 1"),
-            &[tag_bw(Target::None)],
+            Ferroce(one_by_one("send-bw -s 8")),
+            &[
+                stream("UCX `tag_bw`", "-t tag_bw -s 8 -n 5000000"),
+                raw("UCX's raw `am_bw`", "am_bw -n 7000000", AtLeast(1.0)),
+            ],
         ),
-        row("1 MiB write", Bandwidth, Ferroce("write-bw -s 1M"), &[memcpy]),
-        row("1 MiB read", Bandwidth, Ferroce("read-bw -s 1M"), &[memcpy]),
-        row("1 MiB write, heap", Bandwidth, Ferroce("write-bw -s 1M --memory heap"), &[process_vm]),
-        row("1 MiB read, heap", Bandwidth, Ferroce("read-bw -s 1M --memory heap"), &[process_vm]),
-        heap_sends("64 KiB send, heap", "65536", 40_000, AtLeast(1.0)),
-        heap_sends("1 MiB send, heap", "1048576", 3000, AtLeast(1.5)),
-        row(
-            "1 MiB write, heap, call forbidden",
-            Bandwidth,
-            Sandboxed("write-bw -s 1M --memory heap"),
-            &[ring],
-        ),
-        row(
-            "1 MiB read, heap, call forbidden",
-            Bandwidth,
-            Sandboxed("read-bw -s 1M --memory heap"),
-            &[ring],
-        ),
-        row(
-            "1 MiB send, heap, call forbidden",
-            Bandwidth,
-            Sandboxed("send-bw -s 1M --memory heap"),
-            &[ring],
-        ),
+        batched("8 B write rate, in batches of 32", "write-bw -s 8"),
+        batched("8 B send rate, in batches of 32", "send-bw -s 8"),
         row(
             "`ib_send_lat` at 8 B",
             Latency,
@@ -125,8 +115,49 @@ fn verbs() -> Vec<Row> {
             Watched("send-lat -s 8"),
             &[("unwatched", Ferroce("send-lat -s 8"), AtMost(1.05))],
         ),
+    ]
+}
+
+fn large() -> Vec<Row> {
+    let memcpy = [("memcpy", Memcpy(1 << 20), AtLeast(0.95))];
+    let process_vm = [("`process_vm_writev`", Floor(floors::process_vm), AtLeast(0.9))];
+    let heap_sends = |name, bytes: u32, count: u32, target| {
+        let theirs = Ucx(ucx_stream(&format!("-t tag_bw -s {bytes} -n {count} -w 200")));
+        let ours = Heap(one_by_one(&format!("send-bw -s {bytes}")));
+        row(name, Bandwidth, ours, &[("UCX `tag_bw`, one core copies", theirs, target)])
+    };
+    let forbidden = |name, arguments| {
+        let ring = ("a bare ring, two cores copy", Floor(floors::two_copy_ring), AtLeast(0.9));
+        row(name, Bandwidth, Sandboxed(arguments), &[ring])
+    };
+    vec![
+        row("1 MiB write, library memory", Bandwidth, Ferroce("write-bw -s 1M"), &memcpy),
+        row("1 MiB read, library memory", Bandwidth, Ferroce("read-bw -s 1M"), &memcpy),
+        row("1 MiB write, heap", Bandwidth, Heap("write-bw -s 1M"), &process_vm),
+        row("1 MiB read, heap", Bandwidth, Heap("read-bw -s 1M"), &process_vm),
+        heap_sends("64 KiB send, heap, two cores copy", 64 << 10, 40_000, AtLeast(1.0)),
+        heap_sends("1 MiB send, heap, two cores copy", 1 << 20, 3000, AtLeast(1.5)),
+        forbidden("1 MiB write, heap, call forbidden, two cores copy", "write-bw -s 1M"),
+        forbidden("1 MiB read, heap, call forbidden, two cores copy", "read-bw -s 1M"),
+        forbidden("1 MiB send, heap, call forbidden, two cores copy", "send-bw -s 1M"),
+    ]
+}
+
+fn udp() -> Vec<Row> {
+    let ping_pong = ("raw UDP", Floor(floors::udp_latency), AtMost(1.25));
+    let over_tcp = UcxTcp(ucx_stream("-t ucp_put_bw -s 8 -n 80000"));
+    let with_gso = ("raw UDP with GSO", Floor(floors::udp_bulk::<false>), AtLeast(0.8));
+    let with_crc = ("the same with a CRC", Floor(floors::udp_bulk::<true>), Target::None);
+    let (small, lossless) = ("write-bw -s 8 --link udp", Ferroce("write-bw -s 1M --link udp"));
+    vec![
         row("udp: 8 B send latency", Latency, Ferroce("send-lat -s 8 --link udp"), &[ping_pong]),
-        row("udp: 8 B write rate", Rate, Ferroce("write-bw -s 8 --link udp"), &[over_tcp]),
+        row(
+            "udp: 8 B write rate, one by one",
+            Rate,
+            Ferroce(one_by_one(small)),
+            &[("UCX `ucp_put_bw` over TCP", over_tcp, AtLeast(1.0))],
+        ),
+        batched("udp: 8 B write rate, in batches of 32", small),
         row("udp: 1 MiB write", Bandwidth, lossless, &[with_gso, with_crc]),
         row(
             "udp: 1 MiB write, 1% loss",
@@ -140,15 +171,10 @@ fn verbs() -> Vec<Row> {
 fn scale() -> Vec<Row> {
     let one = [("with one", Scale("latency"), AtMost(1.2))];
     vec![
-        row("scale: latency with 10,000 idle QPs", Latency, Scale("latency --qps 10001"), &one),
+        row("latency with 10,000 idle QPs", Latency, Scale("latency --qps 10001"), &one),
+        row("latency with 100,000 regions", Latency, Scale("latency --regions 100000"), &one),
         row(
-            "scale: latency with 100,000 regions",
-            Latency,
-            Scale("latency --regions 100000"),
-            &one,
-        ),
-        row(
-            "scale: an idle QP, resident",
+            "an idle QP, resident",
             Bytes,
             Scale("resident --qps 10000"),
             &[
@@ -157,7 +183,7 @@ fn scale() -> Vec<Row> {
             ],
         ),
         row(
-            "scale: connecting 1,000 QPs",
+            "connecting 1,000 QPs",
             Latency,
             Scale("connect --qps 1000"),
             &[("100 QPs", Scale("connect --qps 100"), AtMost(12.0))],
@@ -178,7 +204,7 @@ fn xdp() -> Vec<Row> {
             ],
         ),
         row(
-            "xdp: 8 B send rate, unbatched",
+            "xdp: 8 B send rate, one by one",
             Rate,
             Across("xdp", rate),
             &[
@@ -196,49 +222,43 @@ fn xdp() -> Vec<Row> {
 }
 
 fn fabric() -> Vec<Row> {
-    let mpi = |name, ours, theirs| {
-        row(name, Latency, Fabric(ours), &[("Open MPI", Mpi("rdma", theirs), AtMost(1.0))])
+    let beside = |name, rival, arguments| {
+        row(name, Latency, Fabric(arguments), &[(rival, Mpi(arguments), AtMost(1.0))])
     };
-    let sum = |name, both, shared| {
-        let messages = ("Open MPI, `osc pt2pt`", Mpi("pt2pt", both), AtMost(1.0));
-        row(name, Latency, Fabric(both), &[messages, ("`osc sm`", Mpi("sm", shared), Target::None)])
-    };
+    let mpi = |name, arguments| beside(name, "Open MPI", arguments);
+    let two_cores = |name, arguments| beside(name, "Open MPI, one core", arguments);
     let write = ("a verbs write and its completion", Fabric("write"), Target::None);
     let one_way = ("verbs write latency", Ferroce("write-lat -s 8"), AtMost(1.25));
-    let writes = ("verbs writes, unbatched", Ferroce("write-bw -s 8 -l 1"), AtLeast(0.8));
+    let writes = ("verbs writes, one by one", Ferroce("write-bw -s 8 -l 1"), AtLeast(0.8));
     vec![
-        mpi("fabric: 8 B put and flush", "put 8 --slices", "put 8"),
-        mpi("fabric: 8 B get and flush", "get 8 --slices", "get 8"),
-        mpi("fabric: 8 B ping-pong", "ping-pong 8 --slices", "ping-pong 8"),
-        mpi("fabric: 1 MiB put and flush", "put 1048576", "put 1048576"),
-        mpi("fabric: 1 MiB get and flush", "get 1048576", "get 1048576"),
-        mpi("fabric: 1 MiB ping-pong", "ping-pong 1048576", "ping-pong 1048576"),
-        mpi("fabric: 1 MiB put and flush, slices", "put 1048576 --slices", "put 1048576"),
-        mpi("fabric: 1 MiB get and flush, slices", "get 1048576 --slices", "get 1048576"),
-        mpi("fabric: 1 MiB ping-pong, slices", "ping-pong 1048576 --slices", "ping-pong 1048576"),
-        sum("fabric: 8 B accumulate and flush", "accumulate 8", "accumulate 8 allocate"),
-        sum(
-            "fabric: 1 MiB accumulate and flush",
-            "accumulate 1048576",
-            "accumulate 1048576 allocate",
-        ),
-        row("fabric: cost of an 8 B put and flush", Latency, Fabric("put 8 --slices"), &[write]),
-        row("fabric: 8 B put latency", Latency, Fabric("put-ping-pong"), &[one_way]),
-        row("fabric: 8 B put rate", Rate, Fabric("puts"), &[writes]),
+        mpi("8 B put and flush, own memory", "put 8 --slices"),
+        mpi("8 B get and flush, own memory", "get 8 --slices"),
+        mpi("8 B ping-pong, own memory", "ping-pong 8 --slices"),
+        mpi("1 MiB put and flush, library memory", "put 1048576"),
+        mpi("1 MiB get and flush, library memory", "get 1048576"),
+        mpi("1 MiB ping-pong, library memory", "ping-pong 1048576"),
+        mpi("1 MiB put and flush, own memory", "put 1048576 --slices"),
+        mpi("1 MiB get and flush, own memory", "get 1048576 --slices"),
+        two_cores("1 MiB ping-pong, own memory, two cores copy", "ping-pong 1048576 --slices"),
+        two_cores("8 B accumulate and flush, library memory, two cores", "accumulate 8"),
+        two_cores("1 MiB accumulate and flush, library memory, two cores", "accumulate 1048576"),
+        row("cost of an 8 B put and flush", Latency, Fabric("put 8 --slices"), &[write]),
+        row("8 B put latency", Latency, Fabric("put-ping-pong"), &[one_way]),
+        row("8 B put rate, one by one", Rate, Fabric("puts"), &[writes]),
         row(
-            "fabric: 8 B put rate, two threads",
+            "8 B put rate, two threads on two cores",
             Rate,
             Fabric("puts --threads 2"),
-            &[("one thread", Fabric("puts"), AtLeast(1.7))],
+            &[("one thread on one core", Fabric("puts"), AtLeast(1.7))],
         ),
         row(
-            "fabric: blocking, wake-up",
+            "blocking, wake-up",
             Latency,
             Fabric("wake"),
             &[("a bare eventfd", Floor(floors::wake_up), AtMost(2.0))],
         ),
         row(
-            "fabric: blocking, idle for a second",
+            "blocking, idle for a second",
             Latency,
             Fabric("idle"),
             &[("a core", Floor(|| 1e9), AtMost(0.01))],

@@ -1,22 +1,25 @@
 //! Every power of two from 1 B to 64 MiB: looks for cliffs, and draws the plots.
 //!
-//! Each figure is the best of its rounds. When the host moves the cores apart a time trebles, and a
-//! median would show that as a cliff.
+//! A plot shows the best of the rounds: when the host moves the cores apart a time trebles, and a
+//! median would show that as a cliff. The table compares neighbouring runs, as the rows do.
 
 use crate::contenders::Contender::{self, Ferroce, Memcpy, Ucx};
 use crate::contenders::Unit;
 use crate::plot::{self, Curve};
+use crate::rows::{one_by_one, ucx_stream};
 use anyhow::{Context, Result};
+use ferroce_benches::{Comparison, Target, three_digits};
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 
 pub(crate) const NAME: &str = "every size";
 const POWERS: usize = 27;
-/// What doubling may cost, and the least that is not taken for noise.
-const MOST: f64 = 2.5;
-const LEAST: f64 = 0.9;
-/// From 64 KiB on, writes and reads must reach this share of memcpy.
-const OF_MEMCPY: f64 = 0.95;
+/// What doubling the size may cost, and the least: a larger message should not be quicker.
+const MOST: Target = Target::AtMost(2.5);
+const LEAST: Target = Target::AtLeast(0.9);
+/// From 64 KiB on, writes and reads must reach this share of memcpy's speed.
+const OF_MEMCPY: Target = Target::AtLeast(0.95);
 
 struct Series {
     name: &'static str,
@@ -25,12 +28,14 @@ struct Series {
 }
 
 fn ours(test: &str, bytes: usize) -> Contender {
-    Ferroce(format!("{test} -s {bytes} -D 0.02").leak())
+    let arguments = format!("{test} -s {bytes} -D 0.02");
+    Ferroce(if test.ends_with("bw") { one_by_one(&arguments) } else { arguments.leak() })
 }
 
 fn ucx(test: &str, bytes: usize) -> Contender {
     let count = (150_000_000 / bytes).clamp(5, 100_000);
-    Ucx(format!("-t {test} -s {bytes} -n {count} -w {}", count / 5).leak())
+    let arguments = format!("-t {test} -s {bytes} -n {count} -w {}", count / 5);
+    Ucx(if test.ends_with("bw") { ucx_stream(&arguments) } else { arguments.leak() })
 }
 
 /// The floor runs between the two that are held to it.
@@ -76,49 +81,42 @@ impl Sweep {
         self.0.iter().map(|round| round[power][series]).fold(f64::INFINITY, f64::min)
     }
 
-    fn ratio(&self, one: [usize; 2], other: [usize; 2]) -> f64 {
-        self.time(one) / self.time(other)
+    fn compare(&self, one: [usize; 2], other: [usize; 2]) -> Comparison {
+        Comparison::new(
+            self.0.iter().map(|round| (round[one[0]][one[1]], round[other[0]][other[1]])),
+        )
     }
 
     /// Prints a table, and says whether its targets are met.
     pub(crate) fn print(&self) -> bool {
         let mut all_met = true;
-        let mut cell = |(ratio, power): (f64, usize), is_met: bool| {
-            all_met &= is_met;
-            format!("{ratio:.2} at {}{}", plot::size(power), if is_met { "" } else { " MISSED" })
-        };
-        let least = |ratios: &[(f64, usize)]| {
-            *ratios.iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are sizes")
-        };
+        // A cell shows the size with the worst verdict, and among those the worst ratio.
+        let mut cell =
+            |target: Target, sizes: Range<usize>, compare: &dyn Fn(usize) -> Comparison| {
+                let sign = if matches!(target, Target::AtMost(_)) { 1.0 } else { -1.0 };
+                let (verdict, ratio, power) = sizes
+                    .map(|power| (compare(power).judge(target), compare(power).ratio(), power))
+                    .max_by(|a, b| a.0.cmp(&b.0).then((sign * a.1).total_cmp(&(sign * b.1))))
+                    .expect("there are sizes");
+                all_met &= verdict.is_met();
+                format!("{} at {}: {verdict}", three_digits(ratio), plot::size(power))
+            };
+        println!("\n## By size\n");
         println!(
-            "\n| work | doubling, at most (≤ {MOST}) | at least (≥ {LEAST}) | from 64 KiB, of memcpy (≥ {OF_MEMCPY}) |"
+            "| work | doubling, at most ({MOST}) | at least ({LEAST}) | from 64 KiB, of memcpy ({OF_MEMCPY}) |"
         );
         println!("| --- | --- | --- | --- |");
         for (index, Series { name, unit, .. }) in SERIES.iter().enumerate() {
             if index == FLOOR || name.starts_with("UCX") {
                 continue;
             }
-            let step = |series, power| self.ratio([power, series], [power - 1, series]);
-            // A step counts for less by as much as the floor's is above 2.
-            let jumps = (1..POWERS)
-                .map(|power| (step(index, power) / (step(FLOOR, power) / 2.0).max(1.0), power));
-            let most = jumps.max_by(|a, b| a.0.total_cmp(&b.0)).expect("there are sizes");
-            let saving =
-                least(&Vec::from_iter((1..POWERS).map(|power| (step(index, power), power))));
-            let share = least(&Vec::from_iter(
-                (16..POWERS).map(|power| (self.ratio([power, FLOOR], [power, index]), power)),
-            ));
-            let share = if index.abs_diff(FLOOR) == 1 {
-                cell(share, share.0 >= OF_MEMCPY)
-            } else {
-                String::new()
-            };
+            let step = |power| self.compare([power, index], [power - 1, index]);
+            let (most, least) = (cell(MOST, 1..POWERS, &step), cell(LEAST, 1..POWERS, &step));
+            let of_memcpy = |power| self.compare([power, FLOOR], [power, index]);
+            let share =
+                (index.abs_diff(FLOOR) == 1).then(|| cell(OF_MEMCPY, 16..POWERS, &of_memcpy));
             let kind = if *unit == Unit::Latency { "latency" } else { "in a stream" };
-            println!(
-                "| {name}, {kind} | {} | {} | {share} |",
-                cell(most, most.0 <= MOST),
-                cell(saving, saving.0 >= LEAST)
-            );
+            println!("| {name}, {kind} | {most} | {least} | {} |", share.unwrap_or_default());
         }
         all_met
     }
@@ -126,7 +124,7 @@ impl Sweep {
     pub(crate) fn draw(&self, folder: &Path) -> Result<()> {
         for (unit, file, title) in [
             (Unit::Latency, "latency.svg", "Latency, one way; of a read, until it completes"),
-            (Unit::Bandwidth, "bandwidth.svg", "Bandwidth"),
+            (Unit::Bandwidth, "bandwidth.svg", "Bandwidth, posted one by one"),
         ] {
             let curve = |(index, series): (usize, &Series)| {
                 let figure = |power: usize| {
