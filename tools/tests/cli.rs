@@ -1,6 +1,6 @@
 //! The command, as users and scripts run it.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::{Command, Output, Stdio};
@@ -68,20 +68,29 @@ fn bench_reports_every_field_that_scripts_read() {
 
 #[test]
 fn bench_takes_perftests_flags() {
-    for flags in [
-        "write-bw -q 4 -t 16 -l 4 -m 1024 -b -n 100",
-        "send-bw -b -e -q 2 -s 100K -n 100",
-        "send-bw -c uc -n 5000",
-        "send-bw -c UD -n 5000",
-        "SEND_LAT -c UD -e -I 0 -n 100",
-        "ib_write_lat -s 1 -I 0 -n 300",
-        "atomic-bw -b -q 3 -t 1 -n 100",
-        "read-bw -s 0 -D 0.05",
-        "send-bw -R -q 3 -b -n 100 --sl 3 --tclass 0x60 --pkey 0xffff --gid-type v2",
+    for (flags, fields) in [
+        (
+            "write-bw -q 4 -t 16 -l 4 -m 1024 -b -n 100",
+            json!({"qps": 4, "post_list": 4, "bidirectional": true, "iterations": 100}),
+        ),
+        ("send-bw -b -e -q 2 -s 100K -n 100", json!({"qps": 2, "bytes": 102_400})),
+        ("send-bw -c uc -n 5000", json!({"connection": "UC"})),
+        ("send-bw -c UD -n 5000", json!({"connection": "UD"})),
+        ("SEND_LAT -c UD -e -I 0 -n 100", json!({"test": "send-lat", "inline": false})),
+        ("ib_write_lat -s 1 -I 0 -n 300", json!({"test": "write-lat", "bytes": 1})),
+        ("atomic-bw -b -q 3 -t 1 -n 100", json!({"qps": 3, "post_list": 1})),
+        ("read-bw -s 0 -D 0.05", json!({"bytes": 0})),
+        (
+            "send-bw -R -q 3 -b -n 100 --sl 3 --tclass 0x60 --pkey 0xffff --gid-type v2",
+            json!({"qps": 3, "lost": 0}),
+        ),
     ] {
         let reports = objects(&format!("bench {flags}"));
+        let is_as_asked = |report: &Value| {
+            fields.as_object().unwrap().iter().all(|(name, value)| report[name] == *value)
+        };
         assert!(
-            matches!(&reports[..], [report] if report["verified"] == true),
+            matches!(&reports[..], [report] if report["verified"] == true && is_as_asked(report)),
             "{flags}: {reports:?}"
         );
     }
@@ -92,8 +101,26 @@ fn bench_takes_perftests_flags() {
 
 #[test]
 fn bench_prints_a_table_with_no_test_named() {
-    let table = text(&ferroce("bench -n 3").output().unwrap().stdout);
-    assert_eq!(table.matches("verified").count(), 9, "{table}");
+    let output = ferroce("bench -n 3").output().unwrap();
+    let verified = text(&output.stdout).matches("verified").count();
+    assert!(output.status.success() && verified == 9, "{output:?}");
+}
+
+#[test]
+fn bench_verifies_nothing_that_has_not_arrived() {
+    for (flags, flaw) in [
+        ("write-bw -c UC -s 8", "byte 0 is 0x00"),
+        ("send-bw -c UD -s 8", "no message has arrived"),
+        ("send-bw -c UD -s 0", "no message has arrived"),
+    ] {
+        let address = ferroce_tests::private_loopback();
+        let mut bench =
+            ferroce(&format!("bench {flags} -n 10 --json --loss 100% --addr {address}"));
+        let output = bench.output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(report["verified"] == false && output.status.code() == Some(1), "{output:?}");
+        assert!(text(&output.stderr).contains(flaw), "{output:?}");
+    }
 }
 
 #[test]
@@ -102,6 +129,7 @@ fn wrong_usage_exits_with_2_and_a_failure_with_1() {
         ("wirte-lat", 2, "is no test"),
         ("read-bw -c UD", 2, "-c RC"),
         ("write-lat -e", 2, "watches memory"),
+        ("write-bw -c UC -s 0", 2, "leaves nothing to check"),
         ("atomic-lat -s 16", 2, "8 bytes"),
         ("send-bw -s 3G", 2, "at most 2 GiB"),
         ("send-bw -l 200", 2, "-t 200"),
@@ -167,7 +195,8 @@ fn every_variable_in_the_manual_is_known() {
         manual.lines().filter_map(|line| line.strip_prefix("| `FERROCE_")?.split('`').next());
     let names: Vec<_> = rows.map(|name| (format!("FERROCE_{name}"), "")).collect();
     assert_eq!(names.len(), 21, "all but the one that `run` sets for itself");
-    assert_eq!(text(&ferroce("devices").envs(names).output().unwrap().stderr), "");
+    let output = ferroce("devices").envs(names).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
 
 #[test]

@@ -43,7 +43,9 @@ fn finds(arguments: &str, codes: &[&str]) -> Value {
         .filter(|finding| finding["severity"] == "fault")
         .map(|finding| &finding["code"]);
     assert!(faults.eq(codes) && status == i32::from(!codes.is_empty()), "{status}: {report}");
-    assert!(findings.iter().all(|finding| finding["remedy"] != ""), "{report}");
+    let has_remedy =
+        |finding: &Value| finding["remedy"].as_str().is_some_and(|text| !text.is_empty());
+    assert!(findings.iter().all(has_remedy), "{report}");
     report
 }
 
@@ -183,8 +185,10 @@ fn ping_measures_every_pair_of_ranks_and_draws_them() {
     let folder = tempfile::tempdir().unwrap();
     let (picture, printed) = (folder.path().join("map.svg"), folder.path().join("printed"));
     let mut command = ferroce("ping -c 5 -W 60 --json --svg");
-    ferroce_fabric::launch(10, command.arg(&picture).stdout(fs::File::create(&printed).unwrap()))
-        .unwrap();
+    command.arg(&picture).stdout(fs::File::create(&printed).unwrap());
+    let statuses = ferroce_fabric::launch(10, &mut command).unwrap();
+    // The scheduler may make a rank look slow, which is a finding.
+    assert!(statuses.iter().all(|status| matches!(status.code(), Some(0 | 1))), "{statuses:?}");
     let matrix: Value = serde_json::from_str(&fs::read_to_string(printed).unwrap()).unwrap();
     for (from, to) in (0..10).flat_map(|from| (0..10).map(move |to| (from, to))) {
         let pair = &matrix["pairs"][from][to];

@@ -231,6 +231,9 @@ impl Options {
             _ if test.latency && self.post_list > Some(1) => "posts singly; -l is for bandwidth",
             _ if watches_memory && self.events => "watches memory, so -e has nothing to sleep on",
             _ if watches_memory && self.size == Some(0) => "needs a byte to watch; use -s 1",
+            Verb::Write if self.connection == Connection::Uc && self.size == Some(0) => {
+                "of no bytes leaves nothing to check on UC; use -s 1"
+            }
             _ => return Ok(()),
         };
         Err(format!("{test} {mistake}"))

@@ -255,6 +255,10 @@ impl Rig {
             Verb::Atomic => (plan.posts(self.side)
                 && !(self.rounds_total - 1..total).contains(&word(&self.landing)))
             .then(|| format!("the last of {total} additions found {}", word(&self.landing))),
+            // Empty messages leave no bytes to compare.
+            Verb::Send if plan.posts(peer) && self.received == 0 => {
+                Some("no message has arrived".to_owned())
+            }
             verb if plan.posts(if verb.fetches() { self.side } else { peer }) => self.compare(),
             _ => None,
         }

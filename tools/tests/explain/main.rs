@@ -137,8 +137,10 @@ fn examine(role: &str, codes: &[&str], words: &str) {
         let report: Value = serde_json::from_str(&json).expect(&json);
         let findings = report["findings"].as_array().unwrap();
         assert!(
-            findings.iter().all(|finding| finding["remedy"] != ""
-                && (finding["qp"].is_u64() || finding["code"] == "stopped")),
+            findings
+                .iter()
+                .all(|finding| finding["remedy"].as_str().is_some_and(|text| !text.is_empty())
+                    && (finding["qp"].is_u64() || finding["code"] == "stopped")),
             "{json}"
         );
         assert!(
