@@ -81,11 +81,13 @@ fn finishing_by_hand_serves_every_endpoint() {
 fn a_panic_in_one_rank_comes_out_of_the_call() {
     let run = || {
         Job::builder().run(3, |job| {
-            assert_ne!(job.rank(), 2);
+            if job.rank() == 2 {
+                std::panic::panic_any(job.rank());
+            }
             job.endpoint(0)?.barrier()
         })
     };
-    assert!(std::panic::catch_unwind(run).is_err());
+    assert_eq!(std::panic::catch_unwind(run).unwrap_err().downcast_ref(), Some(&2usize));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use std::{env, fs, thread};
 
 const CASE: &str = "FERROCE_TEST_CASE";
 const FOLDER: &str = "FERROCE_TEST_FOLDER";
+const LINK: &str = "FERROCE_TEST_LINK";
 /// A case that hangs is ended after this long.
 const ALARM_SECONDS: u32 = 300;
 pub(crate) const LONG: Duration = Duration::from_secs(200);
@@ -62,7 +63,7 @@ pub(crate) fn main(cases: Vec<Case>) -> ExitCode {
 fn direct(name: &str, ranks: usize, link: &str) -> Result<(), Failed> {
     let (folder, seed) = (tempfile::tempdir()?, fastrand::u32(..));
     let mut command = Command::new(env::current_exe()?);
-    command.env(CASE, name).env(FOLDER, folder.path());
+    command.env(CASE, name).env(FOLDER, folder.path()).env(LINK, link);
     if link == "lossy" {
         let address = ferroce_tests::private_loopback().to_string();
         command.envs([
@@ -88,6 +89,9 @@ fn play(case: &Case) -> Result<()> {
     nix::unistd::alarm::set(ALARM_SECONDS);
     let job = (case.settings)(Job::builder().patience(Duration::from_secs(60))).join()?;
     assert_eq!(job.size(), case.ranks);
+    if env::var(LINK).unwrap() == "lossy" {
+        assert_eq!(job.device().link(), Some(Link::Udp), "the loss has not taken effect");
+    }
     (case.body)(&job, &mut job.endpoint(0)?)?;
     if !case.name.starts_with("failures::") {
         return job.finish();

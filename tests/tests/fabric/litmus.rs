@@ -128,15 +128,14 @@ fn m4_one_endpoints_atomics_keep_their_order(job: &Job, endpoint: &mut Endpoint)
 }
 
 fn m5_atomics_never_tear_an_element(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
-    let (window, mut old) = (endpoint.window::<u64>(1500)?, vec![0; 1500]);
-    let mark = |rank: usize| u64::from_ne_bytes([rank as u8; 8]);
+    let window = endpoint.window::<u64>(1500)?;
+    let mark = |rank: usize| u64::from_ne_bytes([1 + rank as u8; 8]);
+    let ours = [mark(job.rank()); 1500];
+    // From here on every element holds a mark, and no mark is zero.
+    endpoint.accumulate(&ours, window.at(0, 0), Op::Replace)?;
     for _ in 0..ROUNDS {
-        endpoint.get_accumulate(
-            &[mark(job.rank()); 1500],
-            window.at(0, 0),
-            Op::Replace,
-            &mut old,
-        )?;
+        let mut old = vec![0; 1500];
+        endpoint.get_accumulate(&ours, window.at(0, 0), Op::Replace, &mut old)?;
         assert!(old.iter().all(|value| (0..3).any(|rank| *value == mark(rank))));
     }
     Ok(())

@@ -17,6 +17,8 @@ fn every_kind_of_operation_comes_to_the_queue_once(
 ) -> Result<()> {
     endpoint.handle(1, |_, payload| payload.repeat(2));
     let (peer, window, array) = (1 - job.rank(), endpoint.window::<u16>(8)?, job.array::<u16>(8)?);
+    window.local().write(1, &[6]);
+    endpoint.barrier()?;
     endpoint.accumulate(&[0x0505], window.at(peer, 3), Op::Replace)?;
     endpoint.put(&[1], window.at(peer, 0))?.to_queue(0);
     endpoint.get(window.at(peer, 1), array.part(..1))?.to_queue(1);
@@ -37,8 +39,10 @@ fn every_kind_of_operation_comes_to_the_queue_once(
     assert_eq!([4, 5, 8].map(|tag| ends[tag].data()), [&[5, 5][..], &[5, 5], b"abab"]);
     let envelope = ends[6].envelope().unwrap();
     assert_eq!((envelope.from.rank, envelope.tag, envelope.bytes), (peer, 77, 4));
-    assert_eq!(array.to_vec(), [0, 1, 0, 0, 8, 9, 0, 0]);
+    assert_eq!(array.to_vec(), [6, 1, 0, 0, 8, 9, 0, 0]);
     assert!(endpoint.next_completion(Duration::from_millis(5)).is_none());
+    endpoint.barrier()?;
+    assert_eq!(window.local().to_vec()[..4], [1, 6, 2, 0x0505]);
     Ok(())
 }
 
@@ -53,6 +57,8 @@ fn a_counter_counts_both_ends(job: &Job, endpoint: &mut Endpoint) -> Result<()> 
     endpoint.call(peer, 1, &[])?.to_counter(&counter);
     refused(endpoint.wait_counter(&counter, 301), ErrorKind::Handler, "no handler 1");
     assert_eq!((counter.succeeded(), counter.failed()), (300, 1));
+    endpoint.barrier()?;
+    assert_eq!(window.local().to_vec(), [1; 300]);
     Ok(())
 }
 
