@@ -72,6 +72,15 @@ fn print(row: &Row, rounds: &[Vec<f64>]) -> bool {
     all_met
 }
 
+/// The processor and the kernel, to go with the tables.
+fn machine() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let model = model.map_or(std::env::consts::ARCH, |(_, name)| name.trim());
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    Ok(format!("Measured on {model} with Linux {}", kernel.trim()))
+}
+
 fn main() -> Result<ExitCode> {
     let options = Options::parse();
     let is_root = fs::read_to_string("/proc/self/uid_map")?.contains(&u32::MAX.to_string());
@@ -107,6 +116,7 @@ fn main() -> Result<ExitCode> {
         }
     }
 
+    println!("{}, in {} rounds.", machine()?, options.rounds);
     let mut all_met = left_out == 0;
     for section in rows.chunk_by(|a, b| a.0 == b.0) {
         println!("\n## {}\n", section[0].0);
