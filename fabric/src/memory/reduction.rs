@@ -2,7 +2,8 @@
 //!
 //! Other threads and the device may touch the same bytes meanwhile, so plain references to them
 //! cannot exist, and atomics would not be vectorised. The loop therefore moves each vector in
-//! assembly, which acts as a relaxed atomic access to each of its bytes.
+//! assembly, as `ExposedMemory`'s copies do. The processor defines a race between those accesses
+//! and an atomic of any size: each byte is old or new.
 
 use super::{Element, Op};
 use ferroce::ExposedMemory;

@@ -1,12 +1,12 @@
 //! Registered bytes that peers can reach.
 
 use super::registration::{Piece, RegisterError};
-use super::{RemoteSlice, within};
+use super::{RemoteSlice, copy, within};
 use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result, Sge};
 use std::ops::RangeBounds;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64, fence};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU64, fence};
 use std::{fmt, slice};
 
 /// Makes [`ExposedMemory`].
@@ -96,19 +96,8 @@ impl ExposedMemory {
     /// If they are out of bounds.
     #[track_caller]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
-        let (head, words, tail) = self.cells(offset, into.len());
-        // SAFETY: both have that many bytes, and only `into` is lent.
-        if unsafe { copy_fast(self.as_ptr().add(offset), into.as_mut_ptr(), into.len()) } {
-            return fence(Acquire);
-        }
-        let (into_head, rest) = into.split_at_mut(head.len());
-        let (into_words, into_tail) = rest.as_chunks_mut();
-        for (to, from) in into_words.iter_mut().zip(words) {
-            *to = from.load(Relaxed).to_ne_bytes();
-        }
-        for (to, from) in into_head.iter_mut().zip(head).chain(into_tail.iter_mut().zip(tail)) {
-            *to = from.load(Relaxed);
-        }
+        // SAFETY: the range is ours, and exposed memory is never lent mutably, as `into` is.
+        unsafe { copy::read(self.pointer(offset, into.len()), into) };
         // Pairs with the fence in `write`, and the device's store of a write's last word.
         fence(Acquire);
     }
@@ -119,21 +108,11 @@ impl ExposedMemory {
     /// If that is out of bounds.
     #[track_caller]
     pub fn write(&self, offset: usize, from: &[u8]) {
-        let (head, words, tail) = self.cells(offset, from.len());
+        let to = self.pointer(offset, from.len());
         // Pairs with the fence in `read`: a flag that is written after its data is seen after it.
         fence(Release);
-        // SAFETY: both have that many bytes, and ours are atomics.
-        if unsafe { copy_fast(from.as_ptr(), self.as_ptr().add(offset), from.len()) } {
-            return;
-        }
-        let (from_head, rest) = from.split_at(head.len());
-        let (from_words, from_tail) = rest.as_chunks();
-        for (to, from) in words.iter().zip(from_words) {
-            to.store(u64::from_ne_bytes(*from), Relaxed);
-        }
-        for (to, from) in head.iter().zip(from_head).chain(tail.iter().zip(from_tail)) {
-            to.store(*from, Relaxed);
-        }
+        // SAFETY: the range is ours, and safe code has references to it only as atomics.
+        unsafe { copy::write(from, to) };
     }
 
     /// A copy of all of it.
@@ -150,23 +129,18 @@ impl ExposedMemory {
     #[inline]
     #[track_caller]
     pub fn atomic(&self, offset: usize) -> &AtomicU64 {
-        match self.cells(offset, 8) {
-            (_, [word], _) => word,
-            _ => panic!("the bytes at offset {offset} are not aligned to 8"),
-        }
+        let word = self.pointer(offset, 8).cast::<u64>();
+        assert!(word.is_aligned(), "the bytes at offset {offset} are not aligned to 8");
+        // SAFETY: the word is ours and aligned. Safe code reaches it only as this atomic, or through
+        // the assembly of `copy`.
+        unsafe { AtomicU64::from_ptr(word) }
     }
 
-    /// The bytes before the first aligned word, the words, and the bytes after them.
+    /// The first of the `length` bytes at `offset`. It panics if they are out of bounds.
     #[inline]
     #[track_caller]
-    fn cells(&self, offset: usize, length: usize) -> (&[AtomicU8], &[AtomicU64], &[AtomicU8]) {
-        let range = within(offset..offset.saturating_add(length), self.len());
-        // SAFETY: the range is ours, safe code reaches it only through atomics, and any 8 aligned
-        // bytes are an atomic word.
-        unsafe {
-            let start = self.piece.start.add(range.start).cast::<AtomicU8>();
-            slice::from_raw_parts(start.as_ptr(), length).align_to()
-        }
+    fn pointer(&self, offset: usize, length: usize) -> *mut u8 {
+        self.as_ptr().wrapping_add(within(offset..offset.saturating_add(length), self.len()).start)
     }
 
     pub(crate) fn belongs_to(&self, pd: &ProtectionDomain) -> bool {
@@ -197,26 +171,6 @@ impl ExposedMemory {
     pub fn into_owner<T: 'static>(mut self) -> Result<T, Self> {
         self.piece.take_owner().ok_or(self)
     }
-}
-
-/// Copies if it has a faster way than word by word, and says whether it has. Unlike `memcpy`, the
-/// instruction acts as a relaxed atomic access to each byte.
-///
-/// # Safety
-/// Both sides must have `length` bytes.
-#[inline]
-unsafe fn copy_fast(from: *const u8, to: *mut u8, length: usize) -> bool {
-    #[cfg(target_arch = "x86_64")]
-    if length >= 512 {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            std::arch::asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _,
-                inout("rcx") length => _, options(nostack, preserves_flags));
-        }
-        return true;
-    }
-    _ = (from, to, length);
-    false
 }
 
 impl fmt::Debug for ExposedMemory {

@@ -1,6 +1,7 @@
 //! Registered memory, local and remote.
 
 mod buffer;
+mod copy;
 mod exposed;
 mod local;
 mod parcel;
