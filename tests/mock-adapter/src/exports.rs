@@ -1,19 +1,21 @@
 //! The functions of libibverbs that the driver loads. Objects are never freed.
 
 use crate::provider::{self, Cq, Device, Qp, With};
-use crate::{Adapter, Port, Record};
+use crate::{Adapter, Port, Record, Registration};
 use ferroce_driver::abi::*;
-use ferroce_driver::{Gid, Transport};
+use ferroce_driver::{Access, Gid, Status, Transport};
 use libc::{c_int, c_void};
 use nix::errno::Errno;
 use nix::sys::eventfd::EventFd;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::ptr;
 
 thread_local! {
     static HOST: Cell<&'static [Adapter]> = const { Cell::new(&[]) };
     static LAST_QP: Cell<*mut Qp> = const { Cell::new(ptr::null_mut()) };
+    static REGISTRATIONS: RefCell<Vec<Registration>> = const { RefCell::new(Vec::new()) };
+    static LAST_KEY: Cell<u32> = const { Cell::new(0) };
 }
 
 #[unsafe(no_mangle)]
@@ -25,6 +27,17 @@ fn mock_install(adapters: &'static [Adapter]) {
 unsafe fn mock_record() -> Record {
     // SAFETY: passed on from the caller of `record`.
     unsafe { (*LAST_QP.get()).1.clone() }
+}
+
+#[unsafe(no_mangle)]
+unsafe fn mock_set_completions(completions: &[(u64, Status)]) {
+    // SAFETY: passed on from the caller of `set_completions`.
+    unsafe { (*(*LAST_QP.get()).0.send_cq.cast::<Cq>()).1 = completions.to_vec().into() }
+}
+
+#[unsafe(no_mangle)]
+fn mock_registrations() -> Vec<Registration> {
+    REGISTRATIONS.with_borrow(Vec::clone)
 }
 
 fn leak<T>(object: T) -> *mut T {
@@ -116,18 +129,20 @@ extern "C" fn ibv_reg_mr_iova2(
     pd: *mut ibv_pd,
     addr: *mut c_void,
     length: usize,
-    _iova: u64,
+    iova: u64,
     access: u32,
 ) -> *mut ibv_mr {
-    // The keys tell a test what the region allows.
-    leak(ibv_mr {
-        pd,
-        addr,
-        length,
-        lkey: 0x100 | access,
-        rkey: 0x100 | access,
-        ..Default::default()
-    })
+    LAST_KEY.set(LAST_KEY.get() + 1);
+    let (key, access) = (LAST_KEY.get(), Access::from_bits_retain(access));
+    let registration = Registration { addr: addr as u64, length, iova, access, key };
+    REGISTRATIONS.with_borrow_mut(|all| all.push(registration));
+    leak(ibv_mr { pd, addr, length, lkey: key, rkey: key, ..Default::default() })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_dereg_mr(region: &ibv_mr) -> c_int {
+    REGISTRATIONS.with_borrow_mut(|all| all.retain(|other| other.key != region.lkey));
+    0
 }
 
 #[unsafe(no_mangle)]
@@ -194,8 +209,8 @@ macro_rules! the_rest {
 }
 
 the_rest! {
-    ibv_free_device_list ibv_close_device ibv_dealloc_pd ibv_dereg_mr ibv_destroy_comp_channel
-    ibv_destroy_cq ibv_destroy_qp;
+    ibv_free_device_list ibv_close_device ibv_dealloc_pd ibv_destroy_comp_channel ibv_destroy_cq
+    ibv_destroy_qp;
     ibv_get_async_event ibv_ack_async_event ibv_attach_mcast ibv_detach_mcast ibv_create_ah ibv_destroy_ah ibv_resize_cq
     ibv_get_cq_event ibv_ack_cq_events ibv_create_srq ibv_modify_srq ibv_destroy_srq
 }

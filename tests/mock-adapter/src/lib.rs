@@ -8,7 +8,7 @@ mod provider;
 pub mod tables;
 
 use ferroce_driver::abi::{ibv_device_attr, ibv_port_attr, ibv_qp_attr};
-use ferroce_driver::{SendFlags, Sge};
+use ferroce_driver::{Access, SendFlags, Sge, Status};
 use libloading::Library;
 use std::net::IpAddr;
 use std::sync::LazyLock;
@@ -48,6 +48,25 @@ pub struct Record {
     pub changes: Vec<ibv_qp_attr>,
     /// The flags and the first entry of the last request.
     pub request: (SendFlags, Sge),
+    /// The `wr_id` of the last request.
+    pub wr_id: u64,
+    /// The first entry of the last receive.
+    pub receive: Sge,
+}
+
+/// The arguments of one `ibv_reg_mr_iova2`, and the key that it gave.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Registration {
+    /// The virtual address of the first byte.
+    pub addr: u64,
+    /// The length in bytes.
+    pub length: usize,
+    /// The address by which the key names the first byte.
+    pub iova: u64,
+    /// The rights.
+    pub access: Access,
+    /// Both the lkey and the rkey. No other registration has this key.
+    pub key: u32,
 }
 
 /// The copy of this crate that cargo has built as a shared library, beside or below the program.
@@ -74,4 +93,20 @@ pub fn install(adapters: impl Into<Vec<Adapter>>) {
 pub unsafe fn record() -> Record {
     // SAFETY: passed on from the caller, and as in `install`.
     unsafe { LIBRARY.get::<unsafe fn() -> Record>("mock_record").unwrap()() }
+}
+
+/// Replaces the completions in the send CQ of the queue pair that this thread made last.
+///
+/// # Safety
+/// As for [`record`], and no other thread may be using the CQ.
+pub unsafe fn set_completions(completions: &[(u64, Status)]) {
+    type Set = unsafe fn(&[(u64, Status)]);
+    // SAFETY: passed on from the caller, and as in `install`.
+    unsafe { LIBRARY.get::<Set>("mock_set_completions").unwrap()(completions) }
+}
+
+/// The memory that this thread has registered, and not deregistered.
+pub fn registrations() -> Vec<Registration> {
+    // SAFETY: as in `install`.
+    unsafe { LIBRARY.get::<fn() -> Vec<Registration>>("mock_registrations").unwrap()() }
 }

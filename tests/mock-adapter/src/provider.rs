@@ -2,7 +2,7 @@
 
 use crate::{Adapter, Record};
 use ferroce_driver::abi::*;
-use ferroce_driver::{ReceiveRequest, SendFlags, SendRequest, WorkCompletion};
+use ferroce_driver::{ReceiveRequest, SendFlags, SendRequest, Status, WorkCompletion};
 use libc::c_int;
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 pub(crate) struct With<C, T>(pub(crate) C, pub(crate) T);
 
 pub(crate) type Device = With<ibv_device, &'static Adapter>;
-pub(crate) type Cq = With<ibv_cq, VecDeque<u64>>;
+pub(crate) type Cq = With<ibv_cq, VecDeque<(u64, Status)>>;
 pub(crate) type Qp = With<ibv_qp, Record>;
 
 pub(crate) fn ops() -> ibv_context_ops {
@@ -33,8 +33,9 @@ unsafe extern "C" fn post_send(
         let With(qp, record) = &mut *qp.cast::<Qp>();
         while let Some(request) = next.as_ref() {
             record.request = (request.flags, request.sges().first().copied().unwrap_or_default());
+            record.wr_id = request.wr_id;
             if request.flags.contains(SendFlags::SIGNALED) {
-                (*qp.send_cq.cast::<Cq>()).1.push_back(request.wr_id);
+                (*qp.send_cq.cast::<Cq>()).1.push_back((request.wr_id, Status::SUCCESS));
             }
             next = request.next;
         }
@@ -49,8 +50,10 @@ unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: as in `post_send`.
     unsafe {
+        let With(qp, record) = &mut *qp.cast::<Qp>();
         while let Some(request) = next.as_ref() {
-            (*(*qp).recv_cq.cast::<Cq>()).1.push_back(request.wr_id);
+            record.receive = request.sges().first().copied().unwrap_or_default();
+            (*qp.recv_cq.cast::<Cq>()).1.push_back((request.wr_id, Status::SUCCESS));
             next = request.next;
         }
     }
@@ -61,9 +64,9 @@ unsafe extern "C" fn post_recv(
 unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, _: c_int, into: *mut WorkCompletion) -> c_int {
     // SAFETY: the mock has made the queue, and its callers offer room for one or more.
     unsafe {
-        let Some(wr_id) = (*cq.cast::<Cq>()).1.pop_front() else { return 0 };
+        let Some((wr_id, status)) = (*cq.cast::<Cq>()).1.pop_front() else { return 0 };
         into.write(WorkCompletion::default());
-        (*into).wr_id = wr_id;
+        ((*into).wr_id, (*into).status) = (wr_id, status);
     }
     1
 }

@@ -144,3 +144,9 @@ pub fn omni_path(lid: u32) -> Adapter {
     };
     Adapter { name: "hfi1_0", table, ports: vec![port], inline_bytes: None, ..connectx4() }
 }
+
+/// An iWARP adapter. This is not a recording: only the transport and the GID are iWARP's.
+pub fn iwarp() -> Adapter {
+    let adapter = roce("iwarp0", ONE_EDR_LANE, &[(0, "7:4300:1::", V1)]);
+    Adapter { transport: IBV_TRANSPORT_IWARP, has_uc: false, ..adapter }
+}

@@ -7,7 +7,7 @@ use ferroce::{
 };
 use ferroce_driver::abi::{IBV_PORT_INIT, IBV_QPF_GRH_REQUIRED, ibv_qp_attr};
 use ferroce_mock_adapter::tables::*;
-use ferroce_mock_adapter::{Adapter, Record, install};
+use ferroce_mock_adapter::{Adapter, Record, install, registrations};
 
 fn open_with(host: impl Into<Vec<Adapter>>, wishes: DeviceBuilder) -> ferroce::Result<Device> {
     install(host);
@@ -226,6 +226,7 @@ fn omni_path_gets_inline_data_from_registered_memory() {
     let (pd, mut cq) = (device.protection_domain().unwrap(), device.completion_queue(256).unwrap());
     let mut qp = pd.queue_pair(&cq).build().unwrap();
     qp.connect(&qp.address()).unwrap();
+    let [staging] = registrations()[..] else { panic!("{:?}", registrations()) };
     let mut in_flight = std::collections::VecDeque::new();
     for number in 0..1000u32 {
         if qp.send_room() == 0 {
@@ -236,7 +237,7 @@ fn omni_path_gets_inline_data_from_registered_memory() {
         }
         qp.post(Request::send(&number.to_le_bytes())).unwrap();
         let (flags, sge) = record(&qp).request;
-        assert_eq!((flags, sge.length, sge.lkey.0), (SendFlags::SIGNALED, 4, 0x100));
+        assert_eq!((flags, sge.length, sge.lkey.0), (SendFlags::SIGNALED, 4, staging.key));
         in_flight.push_back((number, sge.addr));
     }
 }
