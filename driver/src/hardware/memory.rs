@@ -21,8 +21,14 @@ pub struct Region {
     /// On iWARP the answer to a read arrives as a write, so the key that this process uses must
     /// let peers write. Where the key that peers are given must not, this is the former.
     sink: Option<Owned<ibv_mr>>,
+    /// With a custom iova, the same bytes at their virtual address, for local entries. mlx5 copies
+    /// a small message to a receive's address as to a pointer, and rdmavt measures every local
+    /// entry from the virtual address.
+    alias: Option<Owned<ibv_mr>>,
     memory: NonNull<[u8]>,
     lkey: LocalKey,
+    /// The key that goes with the virtual address.
+    virtual_lkey: LocalKey,
     rkey: RemoteKey,
 }
 
@@ -42,6 +48,8 @@ fn map(length: usize) -> Result<MmapRaw> {
 
 impl Region {
     pub(super) const REGISTER: &str = "register memory";
+    /// The rights that the sink of a read needs on iWARP.
+    const READ_SINK: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
 
     pub(super) fn allocate(
         pd: &ProtectionDomain,
@@ -80,7 +88,7 @@ impl Region {
             iova = start as u64;
         }
         let (verbs, pages) = (context.verbs, Arc::new(pages));
-        let register = |access: Access| {
+        let register = |access: Access, iova: u64| {
             // SAFETY: passed on from the caller.
             let raw = unsafe {
                 let (start, length) = (start.cast(), length.max(1));
@@ -103,16 +111,27 @@ impl Region {
             if !access.intersects(Access::REMOTE) {
                 access |= Access::REMOTE_WRITE;
             } else if !access.contains(Access::REMOTE_WRITE) {
-                sink = Some(register(Access::LOCAL_WRITE | Access::REMOTE_WRITE)?);
+                sink = Some(register(Self::READ_SINK, iova)?);
             }
         }
-        let raw = register(access)?;
-        // SAFETY: both have just been made.
-        let (lkey, rkey) =
-            unsafe { ((*sink.as_ref().unwrap_or(&raw).get()).lkey, (*raw.get()).rkey) };
+        let raw = register(access, iova)?;
+        let is_sink = context.is_iwarp && (sink.is_some() || access.contains(Self::READ_SINK));
+        let local_access = if is_sink { Self::READ_SINK } else { access & Access::LOCAL_WRITE };
+        let alias = (iova != start as u64).then(|| register(local_access, start as u64));
+        let alias = alias.transpose()?;
+
+        // SAFETY: each region has just been made.
+        let keys = |region: &Owned<ibv_mr>| unsafe { ((*region.get()).lkey, (*region.get()).rkey) };
+        let lkey = LocalKey(keys(sink.as_ref().unwrap_or(&raw)).0);
+        let virtual_lkey = alias.as_ref().map_or(lkey, |alias| LocalKey(keys(alias).0));
         // The key that only reads need is not for the program to give out.
-        let rkey = if access == asked { rkey } else { 0 };
-        Ok(Self { raw, sink, memory, lkey: LocalKey(lkey), rkey: RemoteKey(rkey) })
+        let rkey = RemoteKey(if access == asked { keys(&raw).1 } else { 0 });
+        Ok(Self { raw, sink, alias, memory, lkey, virtual_lkey, rkey })
+    }
+
+    /// The key for a local entry that names the bytes by their virtual address, whatever the iova.
+    pub fn virtual_lkey(&self) -> LocalKey {
+        self.virtual_lkey
     }
 }
 
@@ -135,8 +154,9 @@ impl contract::Region for Region {
 
     fn deregister(&mut self) -> Result<()> {
         const OPERATION: &str = "deregister the memory";
-        let result =
-            self.raw.destroy().and_then(|()| self.sink.as_mut().map_or(Ok(()), Owned::destroy));
+        // Only `raw` can have a window, so after `Busy` every key still works.
+        let all = [Some(&mut self.raw), self.sink.as_mut(), self.alias.as_mut()];
+        let result = all.into_iter().flatten().try_for_each(Owned::destroy);
         result.map_err(|error| match error.raw_os_error() {
             Some(libc::EBUSY | libc::EINVAL) => {
                 Error::new(ErrorKind::Busy, OPERATION, "a window is bound to it")

@@ -125,7 +125,16 @@ fn an_iova_replaces_the_address(run: &Run) {
         end.finish(Work::new(Opcode::READ, &block, 6000..10_000));
         block.holds_theirs(6000..10_000);
     });
-    run.b(|| block.holds_theirs(5..5000));
+    run.b(|| {
+        block.holds_theirs(5..5000);
+        end.try_receive(1, &[block.sge(5000..5008)]).unwrap();
+    });
+    // mlx5 delivers so small a message inside its completion, and copies it with the CPU.
+    run.a(|| _ = end.finish(Work::new(Opcode::SEND, &block, 5000..5008)));
+    run.b(|| {
+        end.expect(1, Status::SUCCESS);
+        block.holds_theirs(5000..5008);
+    });
 }
 
 fn atomics_return_the_old_value(run: &Run) {

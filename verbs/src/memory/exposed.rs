@@ -25,6 +25,8 @@ impl<'a> Exposure<'a> {
 
     /// Sets the address by which peers name the first byte, which is otherwise its own. It must be
     /// as far into a page as that byte is; allocated memory starts a page.
+    ///
+    /// An adapter then registers the memory twice, as local entries need the virtual address.
     pub fn iova(mut self, iova: u64) -> Self {
         self.iova = Some(iova);
         self

@@ -11,9 +11,11 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 pub(super) struct Registration {
-    pub(super) lkey: LocalKey,
-    /// What to add to a pointer to get the address that requests use.
-    shift: u64,
+    lkey: LocalKey,
+    /// What to add to a pointer to get the address of a local entry.
+    local_shift: u64,
+    /// What to add to a pointer to get the address that peers use.
+    iova_shift: u64,
     pub(super) pd: ProtectionDomain,
     pub(super) region: ManuallyDrop<raw::Region>,
     /// What the caller's memory belongs to. It is a pointer, not a box, because its bytes are
@@ -116,10 +118,12 @@ impl Piece {
         region: raw::Region,
         owner: Option<(TypeId, NonNull<dyn Any + Send>)>,
     ) -> Self {
-        let (memory, lkey) = (region.memory(), region.lkey());
-        let shift = region.iova().wrapping_sub(memory.addr().get() as u64);
-        let region = ManuallyDrop::new(region);
-        let registration = Share::new(Registration { lkey, shift, pd: pd.clone(), region, owner });
+        let (memory, Sge { addr, lkey, .. }) = (region.memory(), region.sge(0, 0));
+        let [local_shift, iova_shift] =
+            [addr, region.iova()].map(|start| start.wrapping_sub(memory.addr().get() as u64));
+        let (pd, region) = (pd.clone(), ManuallyDrop::new(region));
+        let registration =
+            Share::new(Registration { lkey, local_shift, iova_shift, pd, region, owner });
         Self { start: memory.cast(), length: memory.len(), registration }
     }
 
@@ -140,17 +144,18 @@ impl Piece {
         Self { start, length: range.len(), registration: self.registration.clone() }
     }
 
-    /// The address that requests use for its first byte.
+    /// The address by which peers and windows name its first byte.
     #[inline]
     pub(super) fn iova(&self) -> u64 {
-        (self.start.addr().get() as u64).wrapping_add(self.registration.shift)
+        (self.start.addr().get() as u64).wrapping_add(self.registration.iova_shift)
     }
 
     /// Its length saturates, at a value that is too long for any message.
     #[inline]
     pub(super) fn sge(&self) -> Sge {
         let length = self.length.min(u32::MAX as usize) as u32;
-        Sge { addr: self.iova(), length, lkey: self.registration.lkey }
+        let addr = (self.start.addr().get() as u64).wrapping_add(self.registration.local_shift);
+        Sge { addr, length, lkey: self.registration.lkey }
     }
 }
 

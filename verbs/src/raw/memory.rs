@@ -1,15 +1,16 @@
 //! Regions and windows.
 
 use crate::ProtectionDomain;
-use crate::backend::{self, create, dispatch};
+use crate::backend::{self, Backend, create, dispatch};
 use ferroce_driver::contract::{Device as _, Region as _, Window as _};
 use ferroce_driver::{Access, Handle, LocalKey, RemoteKey, Result, Sge, WindowType};
 use std::ptr::NonNull;
 
 /// Registered memory. Dropping it deregisters it.
 ///
-/// In both constructors, `iova` is the address that requests use for the first byte. By default it
-/// is the byte's own; another must be as far into its page.
+/// In both constructors, `iova` is the address by which peers and windows name the first byte. By
+/// default it is the byte's own; another must be as far into its page. An adapter registers a
+/// region with another iova twice, so that the entries of [`sge`](Self::sge) have virtual addresses.
 #[derive(Debug)]
 pub struct Region {
     backend: backend::Region,
@@ -75,12 +76,14 @@ impl Region {
         dispatch!(&self.backend, region => region.memory())
     }
 
-    /// The address that requests use for the first byte.
+    /// The address of the first byte under [`rkey`](Self::rkey) and [`lkey`](Self::lkey).
     pub fn iova(&self) -> u64 {
         self.iova
     }
 
-    /// The key for this process's own requests.
+    /// The local key that goes with [`iova`](Self::iova), as `ibv_reg_mr_iova` gives it. With a
+    /// custom iova, take entries from [`sge`](Self::sge): mlx5 uses a receive's address as a
+    /// pointer, and Omni-Path takes every local address for a virtual address.
     pub fn lkey(&self) -> LocalKey {
         dispatch!(&self.backend, region => region.lkey())
     }
@@ -90,9 +93,16 @@ impl Region {
         dispatch!(&self.backend, region => region.rkey())
     }
 
-    /// An entry for `length` bytes from `offset` on. The device checks the range when it is used.
+    /// A local entry for `length` bytes from `offset` on, which suits every device whatever the
+    /// iova. The device checks the range when the entry is used.
     pub fn sge(&self, offset: usize, length: u32) -> Sge {
-        Sge { addr: self.iova.wrapping_add(offset as u64), length, lkey: self.lkey() }
+        let (start, lkey) = match &self.backend {
+            Backend::Soft(region) => (self.iova, region.lkey()),
+            Backend::Hardware(region) => {
+                (region.memory().addr().get() as u64, region.virtual_lkey())
+            }
+        };
+        Sge { addr: start.wrapping_add(offset as u64), length, lkey }
     }
 
     /// Its name in a [`Binding`](super::Binding).
