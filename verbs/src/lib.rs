@@ -9,13 +9,13 @@
 //! - **Buffers move.** Posting a [`Request`] moves its [`Buffer`] into the queue pair. The
 //!   [`Completion`] hands it back, and so does a [`Refused`] post.
 //! - **Memory that peers can reach is its own type.** [`ExposedMemory`] is copied in and out, and
-//!   never lends out its bytes. Only on iWARP can a peer, once it has been read from, also write to
-//!   the buffer that was read into.
+//!   never lends out its bytes.
 //! - **Every request completes**, unless it is made [unsignaled](Request::unsignaled). A queue pair
 //!   reserves its room in the [`CompletionQueue`], which therefore cannot overflow.
 //! - **Objects drop in any order.** Each keeps what it needs alive.
 //!
-//! Posting and polling allocate nothing. The [`raw`] layer takes addresses and keys instead.
+//! Posting and polling allocate nothing, unless a sink must be registered first. The [`raw`] layer
+//! takes addresses and keys instead.
 //!
 //! The `tokio` feature adds `AsyncCompletionQueue`, and async ways to connect and accept.
 

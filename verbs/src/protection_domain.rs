@@ -45,6 +45,9 @@ impl ProtectionDomain {
 
     /// Registers memory that the program already has, such as a `Vec<u8>`, without copying it.
     /// [`Buffer::into_owner`] gives it back.
+    ///
+    /// An adapter pins a shared mapping for writing only when a request first has it as its sink, so
+    /// a file that is only sent stays clean.
     pub fn register<T>(&self, owner: T) -> Result<Buffer, RegisterError<T>>
     where
         T: AsMut<[u8]> + Send + 'static,

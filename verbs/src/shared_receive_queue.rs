@@ -1,7 +1,7 @@
 //! Receives for many queue pairs.
 
 use crate::ledger::{self, Facts, Pool, Slot};
-use crate::memory::{Intake, Parcel, SgeList};
+use crate::memory::{Intake, SgeList};
 use crate::{ProtectionDomain, Refused, Sink, raw};
 use ferroce_driver::{Error, QueueId, ReceiveRequest, Result, Sge};
 use std::fmt;
@@ -61,7 +61,7 @@ impl SharedReceiveQueue {
         let refuse = |error, slot: Option<Slot>| {
             Refused::new(error, slot.into_iter().map(|slot| (tag, slot.memory.open())).collect())
         };
-        let slot = Slot { memory: Parcel::new(memory), tag, facts: Facts::receive(false) };
+        let slot = Slot::new(memory, tag, Facts::receive(false));
         let wr_id = self.pool.put(slot).map_err(|slot| {
             refuse(Error::queue_full(POST, "depth", self.pool.depth()), Some(slot))
         })?;

@@ -4,7 +4,8 @@ use super::context::Context;
 use super::failures::{failed, failed_on_path};
 use super::library::{Owned, outcome};
 use super::{
-    Channel, CompletionQueue, Connection, Listener, QueuePair, Region, SharedReceiveQueue, Window,
+    Channel, CompletionQueue, Connection, Listener, QueuePair, Region, Rights, SharedReceiveQueue,
+    Window,
 };
 use crate::abi::*;
 use crate::contract::{self, Call, Offer, QpParts};
@@ -163,7 +164,7 @@ impl contract::Device for Device {
         access: Access,
         iova: Option<u64>,
     ) -> Result<Region> {
-        Region::allocate(self.own(Region::REGISTER, pd)?, length, access, iova)
+        Region::allocate(self.own(Region::REGISTER, pd)?, length, access, Rights::ForReads, iova)
     }
 
     unsafe fn register(
@@ -174,7 +175,15 @@ impl contract::Device for Device {
         iova: Option<u64>,
     ) -> Result<Region> {
         // SAFETY: passed on from the caller.
-        unsafe { Region::register(self.own(Region::REGISTER, pd)?, memory, None, access, iova) }
+        unsafe {
+            Region::register(
+                self.own(Region::REGISTER, pd)?,
+                memory,
+                access,
+                Rights::ForReads,
+                iova,
+            )
+        }
     }
 
     fn window(&self, pd: &ProtectionDomain, kind: WindowType) -> Result<Window> {

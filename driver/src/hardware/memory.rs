@@ -37,6 +37,16 @@ unsafe impl Send for Region {}
 // SAFETY: as above.
 unsafe impl Sync for Region {}
 
+/// Whether a region gets more rights than were asked for, where a read needs them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rights {
+    /// As the contract says: with `LOCAL_WRITE`, the region can be the sink of a read. On iWARP,
+    /// a peer that has been read from can then write to all of the region.
+    ForReads,
+    /// On iWARP, the region can be the sink of a read only if `access` has `REMOTE_WRITE`.
+    Exact,
+}
+
 fn map(length: usize) -> Result<MmapRaw> {
     let pages = MmapMut::map_anon(length.max(1));
     let pages = pages.map_err(|error| Error::system(Region::REGISTER, "mmap", error))?;
@@ -51,10 +61,12 @@ impl Region {
     /// The rights that the sink of a read needs on iWARP.
     const READ_SINK: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
 
-    pub(super) fn allocate(
+    /// As the contract's [`allocate`](contract::Device::allocate), with a choice of `rights`.
+    pub fn allocate(
         pd: &ProtectionDomain,
         length: usize,
         access: Access,
+        rights: Rights,
         iova: Option<u64>,
     ) -> Result<Self> {
         check_limit(Self::REGISTER, "length", length as u64, pd.context.info.limits.region_bytes)?;
@@ -62,16 +74,32 @@ impl Region {
         let start = NonNull::new(pages.as_mut_ptr()).expect("a mapping is not at zero");
         let memory = NonNull::slice_from_raw_parts(start, length);
         // SAFETY: the registration holds the pages.
-        unsafe { Self::register(pd, memory, Some(pages), access, iova) }
+        unsafe { Self::new(pd, memory, Some(pages), access, rights, iova) }
+    }
+
+    /// As the contract's [`register`](contract::Device::register), with a choice of `rights`.
+    ///
+    /// # Safety
+    /// As the contract says.
+    pub unsafe fn register(
+        pd: &ProtectionDomain,
+        memory: NonNull<[u8]>,
+        access: Access,
+        rights: Rights,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        // SAFETY: passed on from the caller.
+        unsafe { Self::new(pd, memory, None, access, rights, iova) }
     }
 
     /// # Safety
     /// The memory must stay mapped while it is registered, as it does if it lies in `pages`.
-    pub(super) unsafe fn register(
+    unsafe fn new(
         pd: &ProtectionDomain,
         memory: NonNull<[u8]>,
         mut pages: Option<MmapRaw>,
         mut access: Access,
+        rights: Rights,
         iova: Option<u64>,
     ) -> Result<Self> {
         let (context, mut start, length) = (&pd.context, memory.cast().as_ptr(), memory.len());
@@ -107,7 +135,7 @@ impl Region {
             })
         };
         let (mut sink, asked) = (None, access);
-        if context.is_iwarp && access.contains(Access::LOCAL_WRITE) {
+        if context.is_iwarp && rights == Rights::ForReads && access.contains(Access::LOCAL_WRITE) {
             if !access.intersects(Access::REMOTE) {
                 access |= Access::REMOTE_WRITE;
             } else if !access.contains(Access::REMOTE_WRITE) {

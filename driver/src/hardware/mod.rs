@@ -37,7 +37,7 @@ pub use connection::Connection;
 pub use device::{AddressHandle, Device, ProtectionDomain};
 pub use discovery::{Adapter, Survey, survey};
 pub use listener::Listener;
-pub use memory::{Region, Window};
+pub use memory::{Region, Rights, Window};
 pub use queue_pair::QueuePair;
 pub use shared_receives::SharedReceiveQueue;
 

@@ -6,7 +6,7 @@
 //!   write ahead of earlier reads unless that is fenced, and fails a read that is fenced.
 
 use super::posting::{Chained, SEND, check_request, is_inline};
-use super::{ProtectionDomain, Region};
+use super::{ProtectionDomain, Region, Rights};
 use crate::abi::{Post, ibv_qp};
 use crate::contract::{PostError, Region as _};
 use crate::hardware::posting::Refusal;
@@ -35,7 +35,8 @@ impl Staging {
     pub(super) fn new(pd: &ProtectionDomain, capacity: &Capacity) -> Result<Self> {
         let (places, bytes_each) =
             (capacity.send_depth as usize + BATCH, capacity.inline_bytes as usize);
-        let region = Region::allocate(pd, places * bytes_each, Access::empty(), None)?;
+        let region =
+            Region::allocate(pd, places * bytes_each, Access::empty(), Rights::Exact, None)?;
         Ok(Self { region, bytes_each, places, next: AtomicUsize::new(0) })
     }
 

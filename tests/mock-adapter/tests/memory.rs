@@ -1,6 +1,6 @@
 //! What the safe API registers with an adapter, and which addresses and keys it posts.
 
-use ferroce::raw::{Region, SendFlags, Sge};
+use ferroce::raw::{Region, Sge};
 use ferroce::{
     Access, Capabilities, Completion, CompletionQueue, Device, Memory, ProtectionDomain,
     QpAttributes, QpState, QueuePair, RemoteKey, RemoteSlice, Request, Status,
@@ -122,4 +122,120 @@ fn a_raw_regions_entries_have_the_virtual_address_and_its_lkey_goes_with_its_iov
     assert!(registrations().iter().any(|r| (r.key, r.iova) == (region.lkey().0, region.iova())));
     region.deregister().unwrap();
     assert_eq!(registrations(), []);
+}
+
+#[test]
+fn memory_exposed_for_reading_is_pinned_for_writing_only_once_it_is_a_sink() {
+    for adapter in [connectx4(), iwarp()] {
+        let mut host = Host::with(adapter);
+        let memory = host.pd.expose(Access::REMOTE_READ).register(vec![0u8; 64]).unwrap();
+        let writable = || granting(Access::LOCAL_WRITE, memory.as_ptr(), 64);
+        host.qp.post(Request::send(memory.clone())).unwrap();
+        assert_eq!(writable(), []);
+
+        for _ in 0..2 {
+            host.qp.receive(0, memory.slice(8..)).unwrap();
+            assert_eq!(host.record().receive.addr, memory.as_ptr() as u64 + 8);
+            assert_eq!(writable(), [region_of(host.record().receive)]);
+        }
+        assert_eq!(granting(Access::REMOTE_WRITE, memory.as_ptr(), 64), []);
+        drop(host);
+        assert_eq!(memory.into_owner::<Vec<u8>>().unwrap().len(), 64);
+        assert_eq!(registrations(), []);
+    }
+}
+
+#[test]
+fn the_raw_entry_of_memory_exposed_for_reading_can_be_a_sink() {
+    let of_a_read = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+    for (adapter, needed) in [(connectx4(), Access::LOCAL_WRITE), (iwarp(), of_a_read)] {
+        let host = Host::with(adapter);
+        let exposure = || host.pd.expose(Access::REMOTE_READ);
+        for memory in [exposure().allocate(8).unwrap(), exposure().register([0; 8]).unwrap()] {
+            assert!(region_of(memory.sge()).access.contains(needed));
+        }
+    }
+}
+
+#[test]
+fn a_buffer_over_a_shared_mapping_is_pinned_for_writing_only_once_it_is_a_sink() {
+    let mut host = Host::with(connectx4());
+    let mut head = host.pd.register(shared_page()).unwrap();
+    let tail = head.split_off(8).freeze();
+    host.qp.post(Request::send(tail.clone())).unwrap();
+    assert_eq!(granting(Access::LOCAL_WRITE, head.as_ptr(), 4096), []);
+    host.qp.post(Request::read(head, REMOTE)).unwrap();
+    assert!(region_of(host.record().request.1).access.contains(Access::LOCAL_WRITE));
+}
+
+#[test]
+fn a_buffer_over_private_memory_is_pinned_once() {
+    let mut host = Host::with(connectx4());
+    host.qp.receive(0, host.pd.register(vec![0u8; 64]).unwrap()).unwrap();
+    host.qp.receive(0, host.pd.register([0u8; 64]).unwrap()).unwrap();
+    assert_eq!(registrations().len(), 2);
+}
+
+#[test]
+fn on_iwarp_no_key_lets_a_peer_write_to_a_buffer() {
+    let mut host = Host::with(iwarp());
+    let mut head = host.pd.buffer(64).unwrap();
+    let (start, tail) = (head.as_ptr(), head.split_off(5).freeze());
+    host.qp.post(Request::read(head, REMOTE)).unwrap();
+    assert_eq!(granting(Access::REMOTE_WRITE, start, 64), []);
+    host.answer_read(b"hello");
+    assert_eq!(host.completion().data(), b"hello");
+    assert_eq!(*tail, [0; 59]);
+}
+
+#[test]
+fn on_iwarp_a_read_is_scattered_over_its_buffers_unless_it_fails() {
+    let mut host = Host::with(iwarp());
+    for (status, expected) in [(Status::SUCCESS, b"abcde"), (Status::FLUSHED, &[0; 5])] {
+        let list = [2, 0, 3].map(|length| Memory::from(host.pd.buffer(length).unwrap()));
+        host.qp.post(Request::read(Vec::from(list), REMOTE)).unwrap();
+        host.answer_read(b"abcde");
+        host.set_completions(&[(host.record().wr_id, status)]);
+        let Memory::List(list) = host.completion().into_memory() else { panic!("it is no list") };
+        let bytes = list.into_iter().flat_map(|piece| piece.into_buffer().unwrap().to_vec());
+        assert_eq!(Vec::from_iter(bytes), expected);
+    }
+}
+
+#[test]
+fn on_iwarp_reads_reuse_their_bounce_buffers_but_not_for_the_next_peer() {
+    let mut host = Host::with(iwarp());
+    let read = |host: &mut Host, length| {
+        host.qp.post(Request::read(host.pd.buffer(length).unwrap(), REMOTE)).unwrap();
+        host.record().request.1.lkey
+    };
+    let [small, large] = [8, 1 << 20].map(|length| read(&mut host, length));
+    assert_ne!(small, large);
+    (0..2).for_each(|_| drop(host.completion()));
+    assert_eq!([1 << 19, 8].map(|length| read(&mut host, length)), [large, small]);
+    (0..2).for_each(|_| drop(host.completion()));
+
+    // So large a bounce buffer would keep too much memory pinned.
+    read(&mut host, 1 << 28);
+    drop(host.completion());
+    assert!(registrations().iter().all(|region| region.length <= 1 << 20));
+    host.qp.reset().unwrap();
+    assert_eq!(registrations(), []);
+}
+
+#[test]
+fn on_iwarp_a_read_opens_only_its_own_part_of_exposed_memory_and_only_until_it_completes() {
+    for access in [Access::REMOTE_READ, Access::BIND_WINDOWS] {
+        let mut host = Host::with(iwarp());
+        let memory = host.pd.expose(access).allocate(8).unwrap();
+        let open = || granting(Access::REMOTE_WRITE, memory.as_ptr(), 8);
+        host.qp.post(Request::read(memory.slice(2..4), REMOTE)).unwrap();
+        let ranges = Vec::from_iter(open().iter().map(|region| (region.addr, region.length)));
+        assert_eq!(ranges, [(memory.as_ptr() as u64 + 2, 2)]);
+        // A fenced request behind the read needs the bytes before the completion is polled.
+        host.answer_read(b"ab");
+        assert_eq!(memory.to_vec(), b"\0\0ab\0\0\0\0");
+        let _completion = host.completion();
+        assert_eq!(open(), []);
+    }
 }

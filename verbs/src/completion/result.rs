@@ -25,7 +25,11 @@ pub(super) type Explain = fn(u32) -> Option<&'static str>;
 impl Completion {
     #[inline(always)]
     pub(super) fn new(work: WorkCompletion, slot: Slot, explain: Explain) -> Self {
-        let Slot { memory, tag, facts } = slot;
+        let Slot { mut memory, tag, facts, read_sink } = slot;
+        if let Some(sink) = read_sink {
+            std::hint::cold_path();
+            memory = Parcel::new(sink.finish(memory.open(), work.status));
+        }
         Self { memory, tag, facts, work, explain }
     }
 

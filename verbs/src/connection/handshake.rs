@@ -4,12 +4,12 @@
 use super::greeting::{self, Greeting};
 use super::{Connection, endpoints};
 use crate::backend::{self, create, dispatch};
-use crate::{Device, raw};
+use crate::raw;
 use ferroce_driver::contract::{
     self, ACCEPT_BYTES, CONNECT, Connection as _, Device as _, News, Offer, REQUEST_BYTES,
 };
 use ferroce_driver::{
-    Error, ErrorKind, GidType, QpAttributes, QpState, Result, Transport, check_limit, sleep_on,
+    Error, ErrorKind, QpAttributes, QpState, Result, Transport, check_limit, sleep_on,
 };
 use std::io;
 use std::net::SocketAddr;
@@ -46,10 +46,6 @@ impl sealed::Sealed for crate::QueuePair {
     fn raw(&mut self) -> sealed::Raw<'_> {
         sealed::Raw(&mut self.raw)
     }
-}
-
-fn is_iwarp(device: &Device) -> bool {
-    device.gid().gid_type == GidType::Iwarp
 }
 
 /// Takes `qp` to INIT, and describes it. The data is padded as InfiniBand would.
@@ -90,7 +86,7 @@ impl Dialling {
     ) -> Result<Self> {
         let rest = endpoints::sorted(CONNECT, qp.device(), addresses)?.into_iter();
         let mut offer = offer(qp, private_data, REQUEST_BYTES)?;
-        if is_iwarp(qp.device()) {
+        if qp.device().is_iwarp() {
             offer.private_data.extend(greeting::MARK);
         }
         Ok(Self { offer, rest, failure: None })
@@ -164,7 +160,7 @@ impl<'a> Handshake<'a> {
         ours.max_dest_rd_atomic = ours.max_dest_rd_atomic.min(theirs.max_rd_atomic);
         let note = split(&mut theirs.private_data, REQUEST_BYTES);
         let mut this = Self::new(qp, link, Some(theirs.private_data));
-        if is_iwarp(this.qp.device()) && note.starts_with(greeting::MARK) {
+        if this.qp.device().is_iwarp() && note.starts_with(greeting::MARK) {
             this.greeting = Some(Greeting::invite(&this.qp.pd, &mut ours.private_data)?);
         }
         this.take_steps()?;

@@ -204,6 +204,10 @@ impl Device {
         dispatch!(self.backend(), device => device.next_event(timeout))
     }
 
+    pub(crate) fn is_iwarp(&self) -> bool {
+        self.gid().gid_type == crate::GidType::Iwarp
+    }
+
     pub(crate) fn backend(&self) -> &backend::Device {
         &self.0.backend
     }

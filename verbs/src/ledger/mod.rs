@@ -11,7 +11,8 @@ pub(crate) use pool::Pool;
 pub(crate) use ring::{Ring, RingWriter, Room};
 pub(crate) use roster::{Reservation, Roster};
 
-use crate::memory::Parcel;
+use crate::Memory;
+use crate::memory::{Parcel, ReadSink};
 use ferroce_driver::{Operation, Status};
 
 /// What the library knows of a posted request. It has a cache line to itself.
@@ -20,6 +21,15 @@ pub(crate) struct Slot {
     pub(crate) memory: Parcel,
     pub(crate) tag: u64,
     pub(crate) facts: Facts,
+    /// For a read on iWARP, where the peer's answer goes.
+    pub(crate) read_sink: Option<Box<ReadSink>>,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(crate) fn new(memory: Memory, tag: u64, facts: Facts) -> Self {
+        Self { memory: Parcel::new(memory), tag, facts, read_sink: None }
+    }
 }
 
 /// What a completion needs beside the memory and the tag.

@@ -1,9 +1,10 @@
 //! Registered bytes that only this process can reach.
 
 use super::registration::{Piece, RegisterError};
-use super::within;
+use super::{mapping, within};
 use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result};
+use std::any::TypeId;
 use std::ops::{Deref, DerefMut, RangeBounds};
 use std::{fmt, slice};
 
@@ -28,7 +29,16 @@ impl Buffer {
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        Piece::register(pd, owner, Access::LOCAL_WRITE, None).map(Self::of)
+        // Pinning on first use takes a second registration. That pays only for a shared mapping:
+        // Linux copies the pages of a private mapping for any pin.
+        let is_heap =
+            [TypeId::of::<Vec<u8>>(), TypeId::of::<Box<[u8]>>()].contains(&TypeId::of::<T>());
+        let is_adapter = pd.device().link().is_none();
+        let access = |bytes: &[u8]| match is_adapter && !is_heap && mapping::may_be_shared(bytes) {
+            true => Access::empty(),
+            false => Access::LOCAL_WRITE,
+        };
+        Piece::register(pd, owner, access, None).map(Self::of)
     }
 
     /// The most that its length can be.
@@ -91,7 +101,8 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are this buffer's alone, and no request holds it.
+        // SAFETY: the bytes are this buffer's alone, no request holds it, and no key lets a peer
+        // reach them.
         unsafe { slice::from_raw_parts(self.piece.start.as_ptr(), self.piece.length) }
     }
 }

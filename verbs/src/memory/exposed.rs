@@ -20,7 +20,7 @@ pub struct Exposure<'a> {
 
 impl<'a> Exposure<'a> {
     pub(crate) fn new(pd: &'a ProtectionDomain, access: Access) -> Self {
-        Self { pd, access: access | Access::LOCAL_WRITE, iova: None }
+        Self { pd, access, iova: None }
     }
 
     /// Sets the address by which peers name the first byte, which is otherwise its own. It must be
@@ -39,11 +39,15 @@ impl<'a> Exposure<'a> {
     }
 
     /// Registers memory that the program already has, without copying it.
+    ///
+    /// With no right but `REMOTE_READ`, an adapter pins the memory only for reading, so a mapped
+    /// file stays clean. The first request that has the memory as its sink registers it for writing.
     pub fn register<T>(self, owner: T) -> Result<ExposedMemory, RegisterError<T>>
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        Piece::register(self.pd, owner, self.access, self.iova).map(|piece| ExposedMemory { piece })
+        Piece::register(self.pd, owner, |_| self.access, self.iova)
+            .map(|piece| ExposedMemory { piece })
     }
 }
 
@@ -86,9 +90,20 @@ impl ExposedMemory {
         RemoteSlice::new(self.piece.iova(), self.len(), self.piece.registration.region.rkey())
     }
 
-    /// Its name as the local side of a [raw](crate::raw) request. The length stops at `u32::MAX`.
+    /// Its name as the source or the sink of a [raw](crate::raw) request. The length stops at
+    /// `u32::MAX`.
+    ///
+    /// The first call registers the memory as a raw sink, unless it is one already. If that fails,
+    /// the entry serves only as a source.
     #[inline]
     pub fn sge(&self) -> Sge {
+        self.piece.raw_sge().unwrap_or_else(|_| self.source_sge())
+    }
+
+    /// Its name as the source of a [raw](crate::raw) request. Unlike [`sge`](Self::sge), this never
+    /// pins the memory for writing.
+    #[inline]
+    pub fn source_sge(&self) -> Sge {
         self.piece.sge()
     }
 

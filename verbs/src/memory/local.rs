@@ -1,7 +1,7 @@
 //! What can be the local side of a request.
 
 use super::{Buffer, ExposedMemory, FrozenBuffer};
-use ferroce_driver::{LocalKey, Sge};
+use ferroce_driver::{LocalKey, Result, Sge};
 use sealed::{Intake, Local, SgeList};
 
 /// The memory that a request held, of whatever kind.
@@ -59,6 +59,12 @@ pub(super) mod sealed {
 
         fn into_memory(self) -> Memory;
 
+        /// Registers for writing each piece that is registered only for reading.
+        #[inline(always)]
+        fn prepare_sink(&self) -> Result<()> {
+            Ok(())
+        }
+
         /// The one piece that it is, if a request can take that as it is.
         #[inline(always)]
         fn only_entry(&self, _: &Intake, _written: bool) -> Option<Sge> {
@@ -79,8 +85,12 @@ pub(super) mod sealed {
                 sges.room[0] = sge;
                 return Ok((&sges.room[..1], sge.length));
             }
+            if written {
+                self.prepare_sink()?;
+            }
+            sges.written = written;
             self.list(&mut sges);
-            sges.finish(operation, written)
+            sges.finish(operation)
         }
     }
 
@@ -110,6 +120,7 @@ pub(super) mod sealed {
         pub(super) intake: &'a Intake,
         count: usize,
         length: u64,
+        written: bool,
         foreign: bool,
         pub(super) frozen: bool,
     }
@@ -117,7 +128,15 @@ pub(super) mod sealed {
     impl<'a> SgeList<'a> {
         #[inline(always)]
         pub(crate) fn new(room: &'a mut [Sge], intake: &'a Intake) -> Self {
-            Self { room, intake, count: 0, length: 0, foreign: false, frozen: false }
+            Self {
+                room,
+                intake,
+                count: 0,
+                length: 0,
+                written: false,
+                foreign: false,
+                frozen: false,
+            }
         }
 
         #[inline(always)]
@@ -140,12 +159,13 @@ pub(super) mod sealed {
         #[inline(always)]
         pub(super) fn push_piece(&mut self, piece: &Piece) {
             self.foreign |= !self.intake.takes(piece);
-            self.push(piece.sge());
+            let as_sink = if self.written { piece.sink_sge() } else { None };
+            self.push(as_sink.unwrap_or(piece.sge()));
         }
 
         #[inline(always)]
-        fn finish(self, operation: &'static str, written: bool) -> Result<(&'a [Sge], u32)> {
-            if self.foreign || (self.frozen && written) {
+        fn finish(self, operation: &'static str) -> Result<(&'a [Sge], u32)> {
+            if self.foreign || (self.frozen && self.written) {
                 return Err(flaw(operation, self.foreign));
             }
             let field = "the number of pieces (send_sges or receive_sges)";
@@ -183,10 +203,15 @@ macro_rules! registered {
                     && intake.takes(piece)
                     && !($frozen && written)
                 {
-                    return Some(piece.sge());
+                    return if written { piece.sink_sge() } else { Some(piece.sge()) };
                 }
                 std::hint::cold_path();
                 None
+            }
+
+            #[inline(always)]
+            fn prepare_sink(&self) -> Result<()> {
+                if $frozen { Ok(()) } else { self.piece.prepare_sink() }
             }
 
             #[inline(always)]
@@ -238,6 +263,10 @@ impl Local for Vec<Memory> {
         *sges = each(self, std::mem::replace(sges, empty));
     }
 
+    fn prepare_sink(&self) -> Result<()> {
+        self.iter().try_for_each(Memory::prepare_sink)
+    }
+
     fn into_memory(self) -> Memory {
         Memory::List(self)
     }
@@ -265,6 +294,16 @@ impl Local for Memory {
             Self::Frozen(memory) => memory.only_entry(intake, written),
             Self::Exposed(memory) => memory.only_entry(intake, written),
             Self::None | Self::List(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    fn prepare_sink(&self) -> Result<()> {
+        match self {
+            Self::Buffer(memory) => memory.prepare_sink(),
+            Self::Exposed(memory) => memory.prepare_sink(),
+            Self::List(memory) => memory.prepare_sink(),
+            Self::None | Self::Frozen(_) => Ok(()),
         }
     }
 

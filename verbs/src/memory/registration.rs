@@ -5,10 +5,10 @@ use crate::{ProtectionDomain, raw};
 use ferroce_driver::{Access, Error, LocalKey, Result, Sge};
 use std::any::{Any, TypeId};
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, take};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 pub(super) struct Registration {
     lkey: LocalKey,
@@ -17,7 +17,15 @@ pub(super) struct Registration {
     /// What to add to a pointer to get the address that peers use.
     iova_shift: u64,
     pub(super) pd: ProtectionDomain,
+    /// The rights of `region`.
+    pub(super) access: Access,
     pub(super) region: ManuallyDrop<raw::Region>,
+    /// If `access` lacks `LOCAL_WRITE`, the same bytes with that right, once they have been a sink.
+    sink: OnceLock<raw::Region>,
+    /// Whether `region` can be the sink of any raw request. If not, `raw_sink` is made on demand.
+    is_raw_sink: bool,
+    /// Apart from `sink`, because on iWARP peers can write through the key of `raw_sink`.
+    raw_sink: OnceLock<raw::Region>,
     /// What the caller's memory belongs to. It is a pointer, not a box, because its bytes are
     /// borrowed for as long as they are registered.
     owner: Option<(TypeId, NonNull<dyn Any + Send>)>,
@@ -30,14 +38,15 @@ unsafe impl Sync for Registration {}
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if self.region.deregister().is_ok() {
+        if self.deregister().is_ok() {
             drop(self.take_owner());
             // SAFETY: it is not used again.
             return unsafe { ManuallyDrop::drop(&mut self.region) };
         }
         // SAFETY: as above.
         let region = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.region) });
-        self.pd.orphans().push(Self { pd: self.pd.clone(), region, ..*self });
+        let (sink, raw_sink) = (take(&mut self.sink), take(&mut self.raw_sink));
+        self.pd.orphans().push(Self { pd: self.pd.clone(), region, sink, raw_sink, ..*self });
     }
 }
 
@@ -53,7 +62,7 @@ impl Orphans {
 
     /// Frees those that can be freed now. The others come back.
     pub(crate) fn sweep(&self) {
-        let all = std::mem::take(&mut *self.0.lock().unwrap());
+        let all = take(&mut *self.0.lock().unwrap());
         drop(all);
     }
 }
@@ -64,10 +73,30 @@ impl fmt::Debug for Orphans {
     }
 }
 
+/// The region in `cell`, which `register` makes if there is none yet.
+fn get_or_register(
+    cell: &OnceLock<raw::Region>,
+    register: impl FnOnce() -> Result<raw::Region>,
+) -> Result<&raw::Region> {
+    match cell.get() {
+        Some(region) => Ok(region),
+        // If another thread is faster, this thread's region is dropped unused.
+        None => register().map(|region| cell.get_or_init(|| region)),
+    }
+}
+
 impl Registration {
+    fn deregister(&mut self) -> Result<()> {
+        for cell in [&mut self.sink, &mut self.raw_sink] {
+            cell.get_mut().map_or(Ok(()), raw::Region::deregister)?;
+            cell.take();
+        }
+        self.region.deregister()
+    }
+
     fn take_owner(&mut self) -> Option<Box<dyn Any + Send>> {
         self.owner?;
-        self.region.deregister().ok()?;
+        self.deregister().ok()?;
         // SAFETY: the pointer came from a box, and nothing borrows its bytes any more.
         self.owner.take().map(|(_, owner)| unsafe { Box::from_raw(owner.as_ptr()) })
     }
@@ -93,37 +122,67 @@ impl Piece {
         access: Access,
         iova: Option<u64>,
     ) -> Result<Self> {
-        Ok(Self::whole(pd, raw::Region::allocate(pd, length, access, iova)?, None))
+        let access = access | Access::LOCAL_WRITE;
+        Ok(Self::whole(pd, raw::Region::allocate_exact(pd, length, access, iova)?, access, None))
     }
 
+    /// An adapter pins the bytes for writing only if the rights that `access` gives for them need
+    /// that, or once they are a sink. Such a pin dirties a mapped file.
     pub(super) fn register<T: AsMut<[u8]> + Send + 'static>(
         pd: &ProtectionDomain,
         owner: T,
-        access: Access,
+        access: impl FnOnce(&[u8]) -> Access,
         iova: Option<u64>,
     ) -> Result<Self, RegisterError<T>> {
         let mut owner = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the owner is neither touched nor moved until the region is deregistered, so its
         // bytes stay borrowed and mapped.
         unsafe {
-            match raw::Region::register_owned(pd, owner.as_mut().as_mut().into(), access, iova) {
-                Ok(region) => Ok(Self::whole(pd, region, Some((TypeId::of::<T>(), owner)))),
+            let bytes = owner.as_mut().as_mut();
+            let mut access = access(bytes);
+            // The soft NIC pins nothing. Linux pins for writing wherever a window may be bound.
+            if pd.device().link().is_some() || !Access::REMOTE_READ.contains(access) {
+                access |= Access::LOCAL_WRITE;
+            }
+            match raw::Region::register_exact(pd, bytes.into(), access, iova) {
+                Ok(region) => Ok(Self::whole(pd, region, access, Some((TypeId::of::<T>(), owner)))),
                 Err(error) => Err(RegisterError { error, owner: *Box::from_raw(owner.as_ptr()) }),
             }
         }
     }
 
+    /// Registers the bytes of this piece alone, with `access`. The new piece keeps them alive.
+    pub(super) fn register_again(&self, access: Access) -> Result<Self> {
+        let (pd, bytes) =
+            (&self.registration.pd, NonNull::slice_from_raw_parts(self.start, self.length));
+        // SAFETY: the owner below is a clone of this piece, which keeps the bytes mapped.
+        let region = unsafe { raw::Region::register_exact(pd, bytes, access, None)? };
+        let owner = NonNull::from(Box::leak(Box::new(self.clone())));
+        Ok(Self::whole(pd, region, access, Some((TypeId::of::<Self>(), owner))))
+    }
+
     fn whole(
         pd: &ProtectionDomain,
         region: raw::Region,
+        access: Access,
         owner: Option<(TypeId, NonNull<dyn Any + Send>)>,
     ) -> Self {
         let (memory, Sge { addr, lkey, .. }) = (region.memory(), region.sge(0, 0));
-        let [local_shift, iova_shift] =
-            [addr, region.iova()].map(|start| start.wrapping_sub(memory.addr().get() as u64));
-        let (pd, region) = (pd.clone(), ManuallyDrop::new(region));
-        let registration =
-            Share::new(Registration { lkey, local_shift, iova_shift, pd, region, owner });
+        let shift = |start: u64| start.wrapping_sub(memory.addr().get() as u64);
+        let needed =
+            if pd.device().is_iwarp() { Access::REMOTE_WRITE } else { Access::LOCAL_WRITE };
+        let registration = Share::new(Registration {
+            lkey,
+            local_shift: shift(addr),
+            iova_shift: shift(region.iova()),
+            pd: pd.clone(),
+            access,
+            region: ManuallyDrop::new(region),
+            sink: OnceLock::new(),
+            is_raw_sink: access.contains(needed),
+            raw_sink: OnceLock::new(),
+            owner,
+        });
         Self { start: memory.cast(), length: memory.len(), registration }
     }
 
@@ -150,12 +209,51 @@ impl Piece {
         (self.start.addr().get() as u64).wrapping_add(self.registration.iova_shift)
     }
 
-    /// Its length saturates, at a value that is too long for any message.
+    /// Its entry as a source. The length saturates, at a value that is too long for any message.
     #[inline]
     pub(super) fn sge(&self) -> Sge {
         let length = self.length.min(u32::MAX as usize) as u32;
         let addr = (self.start.addr().get() as u64).wrapping_add(self.registration.local_shift);
         Sge { addr, length, lkey: self.registration.lkey }
+    }
+
+    /// Its entry as a sink, unless `prepare_sink` has to run first.
+    #[inline(always)]
+    pub(super) fn sink_sge(&self) -> Option<Sge> {
+        let mut sge = self.sge();
+        if !self.registration.access.contains(Access::LOCAL_WRITE) {
+            std::hint::cold_path();
+            sge.lkey = self.registration.sink.get()?.lkey();
+        }
+        Some(sge)
+    }
+
+    /// Registers the memory for writing, unless it is already.
+    #[inline]
+    pub(super) fn prepare_sink(&self) -> Result<()> {
+        let Registration { pd, access, region, sink, .. } = &*self.registration;
+        if access.contains(Access::LOCAL_WRITE) || self.length == 0 {
+            return Ok(());
+        }
+        // SAFETY: `sink` is deregistered before `region`, whose bytes stay mapped until then.
+        let register = || unsafe {
+            raw::Region::register_exact(pd, region.memory(), Access::LOCAL_WRITE, None)
+        };
+        get_or_register(sink, register).map(drop)
+    }
+
+    /// Its entry as the source or the sink of any raw request.
+    #[inline]
+    pub(super) fn raw_sge(&self) -> Result<Sge> {
+        let Registration { pd, region, is_raw_sink, raw_sink, .. } = &*self.registration;
+        if *is_raw_sink {
+            return Ok(self.sge());
+        }
+        std::hint::cold_path();
+        // SAFETY: `raw_sink` is deregistered before `region`, whose bytes stay mapped until then.
+        let register =
+            || unsafe { raw::Region::register(pd, region.memory(), Access::LOCAL_WRITE, None) };
+        Ok(Sge { lkey: get_or_register(raw_sink, register)?.lkey(), ..self.sge() })
     }
 }
 

@@ -3,9 +3,9 @@
 use super::QueuePair;
 use super::filling::{POST, address, fill};
 use crate::ledger::{self, Slot};
-use crate::memory::{Parcel, SgeList};
+use crate::memory::SgeList;
 use crate::{Memory, Refused, Request, Sink, Source};
-use ferroce_driver::{Error, ReceiveRequest, Result, SendRequest};
+use ferroce_driver::{Error, Opcode, ReceiveRequest, Result, SendRequest};
 use std::marker::PhantomData;
 
 const RECEIVE: &str = "post a receive";
@@ -64,15 +64,26 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         )
         .and_then(
             #[inline(always)]
-            |()| fill(request, &memory, SgeList::new(sges, &qp.own), &details),
+            |()| fill(request, &memory, SgeList::new(&mut *sges, &qp.own), &details),
         );
         let length = match checked {
             Ok(length) => length,
             Err(error) => return Err(refuse(error, tag, memory.into_memory())),
         };
 
-        let (flags, slot, mark) = qp.signals.slot(memory, &details, length);
-        request.flags = flags;
+        let (memory, mut read_sink) = (memory.into_memory(), None);
+        if details.opcode == Opcode::READ
+            && let Some(read_sinks) = &qp.read_sinks
+        {
+            let sges = &mut sges[..request.sge_count() as usize];
+            match read_sinks.redirect(&memory, sges) {
+                Ok(sink) => read_sink = Some(sink),
+                Err(error) => return Err(refuse(error, tag, memory)),
+            }
+            request.set_sges(sges);
+        }
+        let (flags, mut slot, mark) = qp.signals.slot(memory, M::INLINE, &details, length);
+        (request.flags, slot.read_sink) = (flags, read_sink);
         // SAFETY: `place` found the slot free.
         request.wr_id = unsafe { slots.writer.stage(self.staged, slot) } | mark;
         if let Some(destination) = destination {
@@ -183,7 +194,7 @@ impl<'a> ReceiveBatch<'a> {
             Ok((sges, _)) => sges,
             Err(error) => return Err(refuse(error, tag, into.into_memory())),
         };
-        let slot = Slot { memory: Parcel::new(into.into_memory()), tag, facts: qp.receive_facts };
+        let slot = Slot::new(into.into_memory(), tag, qp.receive_facts);
         // SAFETY: `place` found the slot free.
         let wr_id = unsafe { slots.writer.stage(self.staged, slot) };
         *request = ReceiveRequest::new(wr_id, sges);

@@ -1,9 +1,9 @@
 //! Checks a [`Request`](crate::Request), and turns it into the device's.
 
 use crate::ledger::{Facts, SPECIAL, Slot};
-use crate::memory::{Parcel, SgeList};
+use crate::memory::SgeList;
 use crate::request::Details;
-use crate::{Destination, ProtectionDomain, Source};
+use crate::{Destination, Memory, ProtectionDomain, Source};
 use ferroce_driver::{
     Error, ErrorKind, Opcode, RemoteKey, Result, SendFlags, SendRequest, check_limit,
 };
@@ -30,25 +30,26 @@ impl Signals {
 
     /// The flags of the next request, its slot, and what to add to its `wr_id`.
     #[inline(always)]
-    pub(super) fn slot<M: Source>(
+    pub(super) fn slot(
         &mut self,
-        memory: M,
+        memory: Memory,
+        is_inline: bool,
         details: &Details,
         length: u32,
     ) -> (SendFlags, Slot, u64) {
-        let (mut flags, memory) = (details.flags, Parcel::new(memory.into_memory()));
+        let mut flags = details.flags;
         let signaled = flags.contains(SendFlags::SIGNALED);
-        flags.set(SendFlags::INLINE, M::INLINE);
+        flags.set(SendFlags::INLINE, is_inline);
         if signaled || self.unsignaled >= self.longest_run {
             flags.insert(SendFlags::SIGNALED);
             self.unsignaled = 0;
         } else {
             self.unsignaled += 1;
         }
-        let silent = !signaled && memory.is_empty();
+        let silent = !signaled && matches!(memory, Memory::None);
         let mark = if silent { SPECIAL } else { 0 };
         let facts = Facts::request(details.opcode.operation(), length, signaled, silent);
-        (flags, Slot { memory, tag: details.tag, facts }, mark)
+        (flags, Slot::new(memory, details.tag, facts), mark)
     }
 }
 

@@ -5,7 +5,6 @@ use super::QueuePair;
 use super::filling::{describe, fits};
 use crate::backend::dispatch;
 use crate::ledger::Slot;
-use crate::memory::Parcel;
 use crate::{Refused, Request, Sink, Source};
 use ferroce_driver::contract::QueuePair as _;
 
@@ -14,12 +13,15 @@ impl QueuePair {
     #[inline(always)]
     pub fn post<M: Source>(&mut self, request: Request<M>) -> Result<(), Refused> {
         let Request { memory, destination, details } = request;
+        let fetches = details.opcode.fetches();
+        let intake = if fetches { &self.fetching } else { &self.connected };
         if let (None, None) = (&destination, details.mistake)
-            && let Some(sge) = memory.only_entry(&self.connected, details.opcode.fetches())
+            && let Some(sge) = memory.only_entry(intake, fetches)
             && fits(&details, sge.length)
             && let Some(vacancy) = self.sends.slots.writer.vacancy()
         {
-            let (flags, slot, mark) = self.signals.slot(memory, &details, sge.length);
+            let (flags, slot, mark) =
+                self.signals.slot(memory.into_memory(), M::INLINE, &details, sge.length);
             let wr_id = vacancy.fill(slot);
             let request = self.sends.lone(sge);
             (request.wr_id, request.flags) = (wr_id | mark, flags);
@@ -53,8 +55,7 @@ impl QueuePair {
         if let Some(sge) = into.only_entry(&self.own, true)
             && let Some(vacancy) = self.receives.slots.writer.vacancy()
         {
-            let slot =
-                Slot { memory: Parcel::new(into.into_memory()), tag, facts: self.receive_facts };
+            let slot = Slot::new(into.into_memory(), tag, self.receive_facts);
             let wr_id = vacancy.fill(slot);
             let request = self.receives.lone(sge);
             request.wr_id = wr_id;

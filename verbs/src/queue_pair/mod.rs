@@ -10,7 +10,7 @@ pub use batch::{ReceiveBatch, SendBatch};
 pub use builder::QueuePairBuilder;
 
 use crate::ledger::{Facts, Pool, Room};
-use crate::memory::Intake;
+use crate::memory::{Intake, ReadSinks};
 use crate::{
     Destination, ExposedMemory, Memory, MemoryWindow, ProtectionDomain, QpAddress, RemoteSlice,
     Request, raw,
@@ -42,6 +42,10 @@ pub struct QueuePair {
     own: Intake,
     /// What memory it takes in a request with no destination.
     connected: Intake,
+    /// What memory it takes, with no further step, as the sink of a read or an atomic.
+    fetching: Intake,
+    /// On iWARP, what stands between the peer and the memory of a read.
+    read_sinks: Option<ReadSinks>,
     receive_facts: Facts,
 }
 
@@ -57,6 +61,7 @@ impl QueuePair {
         }
         raw.init()?;
         let own = Intake::new(parts.pd, raw.capacity().inline_bytes);
+        let is_iwarp = parts.pd.device().is_iwarp();
         Ok(Self {
             pool: parts.srq.map(|srq| srq.pool.clone()),
             // SAFETY: a request is numbers and raw pointers.
@@ -82,6 +87,8 @@ impl QueuePair {
             signals: Signals::new(asked.send_depth),
             own,
             connected: if datagrams { Intake::NOTHING } else { own },
+            fetching: if datagrams || is_iwarp { Intake::NOTHING } else { own },
+            read_sinks: is_iwarp.then(|| ReadSinks::new(parts.pd)),
             receive_facts: Facts::receive(datagrams),
             raw,
         })
@@ -236,6 +243,10 @@ impl QueuePair {
     fn reclaim(&mut self) -> Result<Vec<(u64, Memory)>> {
         self.raw.modify(&QpAttributes::to(QpState::Reset))?;
         self.destinations.fill(None);
+        if let Some(read_sinks) = &mut self.read_sinks {
+            // The old peer knows the keys of the bounce buffers.
+            *read_sinks = ReadSinks::new(&self.pd);
+        }
         self.signals = Signals::new(self.sends.slots.writer.depth());
         // SAFETY: in the reset state, the device is done with every request.
         Ok(unsafe { self.sends.reclaim().chain(self.receives.reclaim()) }.collect())

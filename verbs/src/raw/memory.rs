@@ -1,8 +1,9 @@
 //! Regions and windows.
 
 use crate::ProtectionDomain;
-use crate::backend::{self, Backend, create, dispatch};
+use crate::backend::{self, Backend, create, dispatch, soft_part};
 use ferroce_driver::contract::{Device as _, Region as _, Window as _};
+use ferroce_driver::hardware::{self, Rights};
 use ferroce_driver::{Access, Handle, LocalKey, RemoteKey, Result, Sge, WindowType};
 use std::ptr::NonNull;
 
@@ -11,6 +12,9 @@ use std::ptr::NonNull;
 /// In both constructors, `iova` is the address by which peers and windows name the first byte. By
 /// default it is the byte's own; another must be as far into its page. An adapter registers a
 /// region with another iova twice, so that the entries of [`sge`](Self::sge) have virtual addresses.
+///
+/// iWARP needs the sink of a read to be remotely writable. A peer that has been read from can
+/// therefore write to all of a raw region with `LOCAL_WRITE` that the read went into.
 #[derive(Debug)]
 pub struct Region {
     backend: backend::Region,
@@ -47,22 +51,52 @@ impl Region {
         if pd.device().link().is_some() {
             ferroce_soft_nic::expect_unmapping();
         }
-        // SAFETY: passed on from the caller.
-        unsafe { Self::register_owned(pd, memory, access, iova) }
+        let backend = create!(pd.device().backend(), |device, own| {
+            // SAFETY: passed on from the caller.
+            unsafe { device.register(own(pd.backend())?, memory, access, iova)? }
+        });
+        Ok(Self::new(backend, iova))
     }
 
+    /// As `allocate`, but no key lets peers write unless `access` does, even on iWARP.
+    pub(crate) fn allocate_exact(
+        pd: &ProtectionDomain,
+        length: usize,
+        access: Access,
+        iova: Option<u64>,
+    ) -> Result<Self> {
+        let Backend::Hardware(pd) = pd.backend() else {
+            return Self::allocate(pd, length, access, iova);
+        };
+        let region = hardware::Region::allocate(pd, length, access, Rights::Exact, iova)?;
+        Ok(Self::new(Backend::Hardware(region), iova))
+    }
+
+    /// As `allocate_exact`, for the program's memory.
+    ///
     /// # Safety
     /// As for `register`, for memory that the library keeps mapped.
-    pub(crate) unsafe fn register_owned(
+    pub(crate) unsafe fn register_exact(
         pd: &ProtectionDomain,
         memory: NonNull<[u8]>,
         access: Access,
         iova: Option<u64>,
     ) -> Result<Self> {
-        let backend = create!(pd.device().backend(), |device, own| {
-            // SAFETY: passed on from the caller.
-            unsafe { device.register(own(pd.backend())?, memory, access, iova)? }
-        });
+        // SAFETY: passed on from the caller.
+        let backend = unsafe {
+            match pd.backend() {
+                Backend::Soft(own) => Backend::Soft(
+                    soft_part(pd.device().backend())?.register(own, memory, access, iova)?,
+                ),
+                Backend::Hardware(own) => Backend::Hardware(hardware::Region::register(
+                    own,
+                    memory,
+                    access,
+                    Rights::Exact,
+                    iova,
+                )?),
+            }
+        };
         Ok(Self::new(backend, iova))
     }
 

@@ -1,0 +1,140 @@
+//! Keeps a read on iWARP from opening memory to the peer.
+//!
+//! iWARP delivers a Read Response as a tagged write (RFC 5040). The sink must therefore have
+//! `REMOTE_WRITE`, and the Read Request tells the peer its STag. So the safe API never names a
+//! region as a sink unless the program has given peers that right:
+//!
+//! - A `Buffer` is filled from a bounce buffer when its completion is polled. Deregistering the
+//!   buffer's own bytes would not do, as siw does not wait for a write that is in progress.
+//! - `ExposedMemory` is registered for the one read, and only the bytes of the read are. A bounce
+//!   buffer would not do, as a fenced request may need the bytes before the completion is polled.
+
+use super::registration::Piece;
+use super::{Memory, copy};
+use crate::{ProtectionDomain, raw};
+use ferroce_driver::{Access, Result, Sge, Status, page_size};
+use std::sync::{Arc, Mutex, Weak};
+
+const ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
+
+/// The most bytes of bounce buffers that a queue pair keeps pinned while no read uses them.
+const IDLE_BYTES: usize = 16 << 20;
+
+/// The sinks move between this list and slots, so they stay in their boxes.
+type Idle = Mutex<Vec<Box<ReadSink>>>;
+
+/// The read sinks of one connection. No other peer learns their keys.
+pub(crate) struct ReadSinks {
+    pd: ProtectionDomain,
+    idle: Arc<Idle>,
+}
+
+/// What one read has opened to the peer.
+pub(crate) struct ReadSink {
+    /// Room for the read's buffers, one behind the other.
+    bounce: Option<raw::Region>,
+    /// The registrations of the read's exposed memory.
+    registrations: Vec<Piece>,
+    idle: Weak<Idle>,
+}
+
+impl ReadSinks {
+    pub(crate) fn new(pd: &ProtectionDomain) -> Self {
+        Self { pd: pd.clone(), idle: Arc::default() }
+    }
+
+    /// Rewrites `sges`, the entries of a read into `memory`, to name what the peer may write to.
+    pub(crate) fn redirect(&self, memory: &Memory, sges: &mut [Sge]) -> Result<Box<ReadSink>> {
+        let mut sink = self.take(buffer_bytes(memory))?;
+        sink.redirect(memory, &mut sges.iter_mut(), &mut 0)?;
+        Ok(sink)
+    }
+
+    /// The smallest idle sink with room for `bytes`, or else a new sink.
+    fn take(&self, bytes: usize) -> Result<Box<ReadSink>> {
+        let mut idle = self.idle.lock().unwrap();
+        let fitting = (0..idle.len()).filter(|&index| idle[index].room() >= bytes);
+        if let Some(index) = fitting.min_by_key(|&index| idle[index].room()) {
+            return Ok(idle.swap_remove(index));
+        }
+        // They are all too small, and count toward the limit on locked memory.
+        idle.clear();
+        drop(idle);
+        let room = bytes.next_multiple_of(page_size() as usize);
+        let bounce = (room > 0).then(|| raw::Region::allocate(&self.pd, room, ACCESS, None));
+        let (bounce, idle) = (bounce.transpose()?, Arc::downgrade(&self.idle));
+        Ok(Box::new(ReadSink { bounce, registrations: Vec::new(), idle }))
+    }
+}
+
+fn buffer_bytes(memory: &Memory) -> usize {
+    match memory {
+        Memory::Buffer(buffer) => buffer.len(),
+        Memory::List(list) => list.iter().map(buffer_bytes).sum(),
+        _ => 0,
+    }
+}
+
+impl ReadSink {
+    fn room(&self) -> usize {
+        self.bounce.as_ref().map_or(0, |bounce| bounce.memory().len())
+    }
+
+    /// `sges` has an entry for each piece that is not empty. `used` counts bytes of `bounce`.
+    fn redirect<'a>(
+        &mut self,
+        memory: &Memory,
+        sges: &mut impl Iterator<Item = &'a mut Sge>,
+        used: &mut usize,
+    ) -> Result<()> {
+        let mut next = || sges.next().expect("each piece has an entry");
+        match memory {
+            Memory::Buffer(buffer) if !buffer.is_empty() => {
+                let bounce = self.bounce.as_ref().expect("it has room for the buffers");
+                *next() = bounce.sge(*used, buffer.len() as u32);
+                *used += buffer.len();
+            }
+            Memory::Exposed(exposed) if !exposed.is_empty() => {
+                let sge = next();
+                if !exposed.piece.registration.access.contains(ACCESS) {
+                    *sge = self.registrations.push_mut(exposed.piece.register_again(ACCESS)?).sge();
+                }
+            }
+            Memory::List(list) => {
+                list.iter().try_for_each(|memory| self.redirect(memory, sges, used))?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Ends the read into `memory`, which must be what `redirect` was given.
+    #[inline(never)]
+    pub(crate) fn finish(mut self: Box<Self>, mut memory: Memory, status: Status) -> Memory {
+        if status != Status::SUCCESS {
+            return memory;
+        }
+        self.registrations.clear();
+        self.fill(&mut memory, &mut 0);
+        if let Some(idle) = self.idle.upgrade() {
+            let mut idle = idle.lock().unwrap();
+            if idle.iter().map(|sink| sink.room()).sum::<usize>() + self.room() <= IDLE_BYTES {
+                idle.push(self);
+            }
+        }
+        memory
+    }
+
+    fn fill(&self, memory: &mut Memory, used: &mut usize) {
+        match (memory, &self.bounce) {
+            (Memory::Buffer(buffer), Some(bounce)) => {
+                assert!(*used + buffer.len() <= self.room());
+                // SAFETY: the line above. The peer may still write to the bounce buffer.
+                unsafe { copy::read(bounce.memory().cast().add(*used).as_ptr(), buffer) };
+                *used += buffer.len();
+            }
+            (Memory::List(list), _) => list.iter_mut().for_each(|memory| self.fill(memory, used)),
+            _ => {}
+        }
+    }
+}
