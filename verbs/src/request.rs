@@ -100,7 +100,8 @@ impl<M> Request<M> {
     ///
     /// Its slot is freed along with the next signaled request's. If it has memory, that comes back
     /// then too, in a [`Completion`](crate::Completion) of its own. The library signals one request
-    /// in every half of the queue's depth, so polling always makes room.
+    /// in every half of the queue's depth, so polling always makes room. On iWARP it signals every
+    /// read.
     #[inline]
     pub fn unsignaled(mut self) -> Self {
         self.details.flags.remove(SendFlags::SIGNALED);

@@ -1,6 +1,6 @@
 //! What the safe API registers with an adapter, and which addresses and keys it posts.
 
-use ferroce::raw::{Region, Sge};
+use ferroce::raw::{Region, SendFlags, Sge};
 use ferroce::{
     Access, Capabilities, Completion, CompletionQueue, Device, Memory, ProtectionDomain,
     QpAttributes, QpState, QueuePair, RemoteKey, RemoteSlice, Request, Status,
@@ -237,5 +237,34 @@ fn on_iwarp_a_read_opens_only_its_own_part_of_exposed_memory_and_only_until_it_c
         assert_eq!(memory.to_vec(), b"\0\0ab\0\0\0\0");
         let _completion = host.completion();
         assert_eq!(open(), []);
+    }
+}
+
+/// The mock completes the reads as siw does after a failure: the later read first.
+#[test]
+fn on_iwarp_an_unsignaled_read_that_a_failure_overtakes_is_no_success() {
+    for has_memory in [true, false] {
+        for first_had_ended in [true, false] {
+            let mut host = Host::with(iwarp());
+            let into = if has_memory { host.pd.buffer(8).unwrap().into() } else { Memory::None };
+            host.qp.post(Request::read(into, REMOTE).tag(1).unsignaled()).unwrap();
+            let first = host.record();
+            host.qp.post(Request::read((), REMOTE).tag(2)).unwrap();
+            let failure = (host.record().wr_id, Status::LOCAL_OPERATION);
+            let is_signaled = first.request.0.contains(SendFlags::SIGNALED);
+            host.set_completions(&match (first_had_ended, is_signaled) {
+                (true, true) => vec![(first.wr_id, Status::SUCCESS), failure],
+                (true, false) => vec![failure],
+                (false, _) => vec![failure, (first.wr_id, Status::FLUSHED)],
+            });
+
+            let mut expected = match first_had_ended {
+                true => Vec::from_iter(has_memory.then_some((1, Status::SUCCESS))),
+                false => vec![(1, Status::FLUSHED)],
+            };
+            expected.push((2, Status::LOCAL_OPERATION));
+            let ended = std::iter::from_fn(|| host.cq.poll().unwrap().next());
+            assert_eq!(Vec::from_iter(ended.map(|done| (done.tag(), done.status()))), expected);
+        }
     }
 }

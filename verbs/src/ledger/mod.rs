@@ -44,6 +44,7 @@ pub(crate) struct Facts {
 impl Facts {
     const DATAGRAM: u32 = 1 << 8;
     const SILENT: u32 = 1 << 9;
+    /// The device was not asked for a completion, by the program or by the library.
     const UNSIGNALED: u32 = 1 << 10;
 
     #[inline(always)]
@@ -54,8 +55,15 @@ impl Facts {
     }
 
     /// How it has ended, given that a later request's completion came and its own did not.
+    #[inline(always)]
     pub(crate) fn status_when_passed(self) -> Status {
         if self.bits & Self::UNSIGNALED != 0 { Status::SUCCESS } else { Status::FLUSHED }
+    }
+
+    /// Whether there is nothing to report if a later request's completion comes first.
+    #[inline(always)]
+    pub(crate) fn is_silent_when_passed(self) -> bool {
+        self.is_silent() && self.status_when_passed() == Status::SUCCESS
     }
 
     #[inline(always)]

@@ -103,7 +103,7 @@ impl Ring {
         unsafe { &*self.slot(oldest) }
     }
 
-    /// Empties the claimed slots that are silent, from the oldest up to before `until`.
+    /// Empties the claimed slots that need no report, from the oldest up to before `until`.
     ///
     /// # Safety
     /// Only the one completion queue may call this.
@@ -114,7 +114,7 @@ impl Ring {
         while oldest != until
             && oldest != unclaimed
             // SAFETY: the slot is claimed. A silent one has no memory to drop.
-            && unsafe { self.peek(oldest) }.facts.is_silent()
+            && unsafe { self.peek(oldest) }.facts.is_silent_when_passed()
         {
             oldest = oldest.wrapping_add(STEP);
         }

@@ -81,6 +81,9 @@ impl<'a, 'data> SendBatch<'a, 'data> {
                 Err(error) => return Err(refuse(error, tag, memory)),
             }
             request.set_sges(sges);
+            // siw can fail a later request ahead of a read, so only the read's own completion
+            // shows that the read has succeeded.
+            qp.signals.signal_next();
         }
         let (flags, mut slot, mark) = qp.signals.slot(memory, M::INLINE, &details, length);
         (request.flags, slot.read_sink) = (flags, read_sink);

@@ -22,7 +22,8 @@ impl Signals {
         Self { unsignaled: 0, longest_run: (depth / 2).saturating_sub(1) }
     }
 
-    /// For when the request that would have ended a run of unsignaled ones was not posted.
+    /// Signals the next request, as when the request that would have ended a run of unsignaled ones
+    /// was not posted.
     #[inline(always)]
     pub(super) fn signal_next(&mut self) {
         self.unsignaled = self.longest_run;
@@ -38,15 +39,16 @@ impl Signals {
         length: u32,
     ) -> (SendFlags, Slot, u64) {
         let mut flags = details.flags;
-        let signaled = flags.contains(SendFlags::SIGNALED);
+        let is_wanted = flags.contains(SendFlags::SIGNALED);
         flags.set(SendFlags::INLINE, is_inline);
-        if signaled || self.unsignaled >= self.longest_run {
+        let signaled = is_wanted || self.unsignaled >= self.longest_run;
+        if signaled {
             flags.insert(SendFlags::SIGNALED);
             self.unsignaled = 0;
         } else {
             self.unsignaled += 1;
         }
-        let silent = !signaled && matches!(memory, Memory::None);
+        let silent = !is_wanted && matches!(memory, Memory::None);
         let mark = if silent { SPECIAL } else { 0 };
         let facts = Facts::request(details.opcode.operation(), length, signaled, silent);
         (flags, Slot::new(memory, details.tag, facts), mark)
