@@ -36,6 +36,12 @@ unsafe fn mock_set_completions(completions: &[(u64, Status)]) {
 }
 
 #[unsafe(no_mangle)]
+unsafe fn mock_refuse_a_receive(taken: usize) {
+    // SAFETY: passed on from the caller of `refuse_a_receive`.
+    unsafe { (*LAST_QP.get()).1.receives_until_refusal = Some(taken) }
+}
+
+#[unsafe(no_mangle)]
 fn mock_registrations() -> Vec<Registration> {
     REGISTRATIONS.with_borrow(Vec::clone)
 }

@@ -52,6 +52,8 @@ pub struct Record {
     pub wr_id: u64,
     /// The first entry of the last receive.
     pub receive: Sge,
+    /// How many more receives the provider takes before it refuses one, if it is to.
+    pub(crate) receives_until_refusal: Option<usize>,
 }
 
 /// The arguments of one `ibv_reg_mr_iova2`, and the key that it gave.
@@ -103,6 +105,15 @@ pub unsafe fn set_completions(completions: &[(u64, Status)]) {
     type Set = unsafe fn(&[(u64, Status)]);
     // SAFETY: passed on from the caller, and as in `install`.
     unsafe { LIBRARY.get::<Set>("mock_set_completions").unwrap()(completions) }
+}
+
+/// Has the queue pair that this thread made last take `taken` more receives, and refuse the next.
+///
+/// # Safety
+/// As for [`record`].
+pub unsafe fn refuse_a_receive(taken: usize) {
+    // SAFETY: passed on from the caller, and as in `install`.
+    unsafe { LIBRARY.get::<unsafe fn(usize)>("mock_refuse_a_receive").unwrap()(taken) }
 }
 
 /// The memory that this thread has registered, and not deregistered.

@@ -46,12 +46,19 @@ unsafe extern "C" fn post_send(
 unsafe extern "C" fn post_recv(
     qp: *mut ibv_qp,
     mut next: *const ReceiveRequest,
-    _: *mut *const ReceiveRequest,
+    refused: *mut *const ReceiveRequest,
 ) -> c_int {
     // SAFETY: as in `post_send`.
     unsafe {
         let With(qp, record) = &mut *qp.cast::<Qp>();
         while let Some(request) = next.as_ref() {
+            if let Some(left) = record.receives_until_refusal {
+                record.receives_until_refusal = left.checked_sub(1);
+                if left == 0 {
+                    *refused = request;
+                    return libc::EPERM;
+                }
+            }
             record.receive = request.sges().first().copied().unwrap_or_default();
             (*qp.recv_cq.cast::<Cq>()).1.push_back((request.wr_id, Status::SUCCESS));
             next = request.next;

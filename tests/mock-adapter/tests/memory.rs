@@ -1,4 +1,5 @@
-//! What the safe API registers with an adapter, and which addresses and keys it posts.
+//! What the safe API registers with an adapter, which addresses and keys it posts, and how the
+//! memory comes back.
 
 use ferroce::raw::{Region, SendFlags, Sge};
 use ferroce::{
@@ -267,4 +268,23 @@ fn on_iwarp_an_unsignaled_read_that_a_failure_overtakes_is_no_success() {
             assert_eq!(Vec::from_iter(ended.map(|done| (done.tag(), done.status()))), expected);
         }
     }
+}
+
+#[test]
+fn receives_that_are_refused_in_a_dropped_batch_complete_behind_those_that_were_taken() {
+    let mut host = Host::with(connectx4());
+    // SAFETY: this thread has one queue pair, which is alive.
+    unsafe { ferroce_mock_adapter::refuse_a_receive(1) };
+    let mut batch = host.qp.receive_batch();
+    (1..=3).for_each(|tag| batch.push(tag, host.pd.buffer(tag as usize).unwrap()).unwrap());
+    drop(batch);
+    for (tag, status) in [(1, Status::SUCCESS), (2, Status::LOCAL_OPERATION), (3, Status::FLUSHED)]
+    {
+        let done = host.completion();
+        assert_eq!((done.tag(), done.status()), (tag, status));
+        let names_the_cause = done.check().is_err_and(|e| e.to_string().contains("not permitted"));
+        assert_eq!(names_the_cause, tag == 2);
+        assert_eq!(done.into_buffer().unwrap().len(), tag as usize);
+    }
+    assert_eq!((host.cq.poll().unwrap().count(), host.qp.receive_room()), (0, 128));
 }

@@ -7,7 +7,9 @@ use super::Completion;
 use super::fetched::{Fetched, Run};
 use super::result::Explain;
 use crate::backend::dispatch;
-use crate::ledger::{self, Facts, Ring, RingWriter, Room, Roster, SPECIAL};
+use crate::ledger::{
+    self, Facts, Refusal, Refusals, Ring, RingWriter, Room, Roster, SPECIAL, Slot,
+};
 use crate::raw;
 use ferroce_driver::contract::CompletionQueue as _;
 use ferroce_driver::{Result, Status, WorkCompletion};
@@ -22,7 +24,8 @@ pub(crate) struct Matcher {
     /// Rings by the low bits of their names, to spare the roster's lock.
     rings: Box<[Arc<Ring>]>,
     mask: usize,
-    /// A ring of our own, through which shared receives pass. It also fills the gaps in `rings`.
+    /// A ring of our own, through which shared receives and refusals pass. It also fills the gaps
+    /// in `rings`.
     spare: RingWriter,
 }
 
@@ -48,7 +51,22 @@ impl Matcher {
         if !left.is_empty() {
             return Ok(left);
         }
-        dispatch!(&self.raw.backend, cq => self.fetched.refill(#[inline(always)] |into| cq.poll(into)))
+        let left = dispatch!(&self.raw.backend, cq => {
+            self.fetched.refill(#[inline(always)] |into| cq.poll(into))?
+        });
+        if left.is_empty() && self.roster.refusals.any() {
+            return self.fetch_refusals();
+        }
+        Ok(left)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fetch_refusals(&mut self) -> Result<Run> {
+        self.fetched.refill(|into| {
+            into[0].wr_id = Refusals::WR_ID;
+            Ok(1)
+        })
     }
 
     /// Waits for the device. No completion may be left.
@@ -105,6 +123,9 @@ impl Matcher {
     #[inline(never)]
     fn detour(&mut self) {
         let mut work = self.fetched.all()[0];
+        if work.wr_id == Refusals::WR_ID {
+            return self.adopt_refusal();
+        }
         work.wr_id &= !SPECIAL;
         let (name, _) = ledger::split(work.wr_id);
         if self.ring_for(work.wr_id).name != name {
@@ -137,6 +158,10 @@ impl Matcher {
         if oldest != work.wr_id {
             (work.wr_id, work.status) = (oldest, facts.status_when_passed());
             self.fetched.push_front(work);
+        } else if facts.is_wake_up() {
+            // SAFETY: as above.
+            drop(unsafe { ring.release(oldest) });
+            self.fetched.all()[0].wr_id = Refusals::WR_ID;
         } else if facts.is_silent() && work.status == Status::SUCCESS {
             // SAFETY: as above.
             drop(unsafe { ring.release(oldest) });
@@ -156,22 +181,32 @@ impl Matcher {
             return self.skip();
         };
         slot.facts = Facts::receive(datagram);
-        assert_eq!(self.spare.room(), 1, "the last one was handed out before this came first");
-        // SAFETY: there is room, and it is staged before it is published.
-        unsafe {
-            self.fetched.all()[0].wr_id = self.spare.stage(0, slot);
-            self.spare.publish(1);
-        }
+        self.fetched.all()[0].wr_id = self.put_in_spare(slot);
+    }
+
+    /// Puts the oldest refusal in front of the entry that stands for them all, or drops that entry.
+    fn adopt_refusal(&mut self) {
+        let Some(Refusal { qp, status, slot, .. }) = self.roster.refusals.pop() else {
+            return self.skip();
+        };
+        let mut work = WorkCompletion::default();
+        (work.wr_id, work.status, work.qp_num) = (self.put_in_spare(slot), status, qp);
+        self.fetched.push_front(work);
+    }
+
+    /// Returns the `wr_id` that the slot has in the spare ring.
+    fn put_in_spare(&mut self, slot: Slot) -> u64 {
         let place = &mut self.rings[Roster::UNUSED_NAME as usize & self.mask];
         if place.name != Roster::UNUSED_NAME {
             *place = self.spare.ring().clone();
         }
+        self.spare.vacancy().expect("the last one was handed out before this came first").fill(slot)
     }
 
     /// An empty batch must mean an empty queue, so what is dropped last is made up for. An error
     /// shows again at the next poll.
     fn skip(&mut self) {
-        // SAFETY: a detour is taken for a completion.
+        // SAFETY: only a detour calls this, and a detour starts with a completion left.
         unsafe { self.fetched.pop(&mut self.fetched.left()) };
         _ = self.fetch();
     }

@@ -2,6 +2,7 @@
 
 use crate::ledger::{Facts, Slot};
 use crate::memory::Parcel;
+use crate::share::Share;
 use crate::{Buffer, Memory};
 use ferroce_driver::{
     CompletionFlags, Error, ErrorKind, GRH_BYTES, Operation, QpNumber, RemoteKey, Result, Status,
@@ -17,6 +18,8 @@ pub struct Completion {
     facts: Facts,
     work: WorkCompletion,
     explain: Explain,
+    /// Why the device refused the request, if it was in a batch that was dropped.
+    refusal: Option<Share<Error>>,
 }
 
 /// Turns a device's `vendor_err` into words.
@@ -25,12 +28,12 @@ pub(super) type Explain = fn(u32) -> Option<&'static str>;
 impl Completion {
     #[inline(always)]
     pub(super) fn new(work: WorkCompletion, slot: Slot, explain: Explain) -> Self {
-        let Slot { mut memory, tag, facts, read_sink } = slot;
+        let Slot { mut memory, tag, facts, read_sink, refusal } = slot;
         if let Some(sink) = read_sink {
             std::hint::cold_path();
             memory = Parcel::new(sink.finish(memory.open(), work.status));
         }
-        Self { memory, tag, facts, work, explain }
+        Self { memory, tag, facts, work, explain, refusal }
     }
 
     /// What the device says about the message, if this is a receive that succeeded. Otherwise it
@@ -61,7 +64,11 @@ impl Completion {
             Status::SUCCESS => Ok(()),
             status => {
                 let WorkCompletion { qp_num, vendor_err, .. } = self.work;
-                Err(failure(self.tag, self.operation(), qp_num, status, vendor_err, self.explain))
+                let (tag, operation) = (self.tag, self.operation());
+                Err(match self.refusal.as_deref() {
+                    Some(refusal) => refused(tag, operation, qp_num, refusal),
+                    None => failure(tag, operation, qp_num, status, vendor_err, self.explain),
+                })
             }
         }
     }
@@ -160,6 +167,18 @@ fn failure(
     let kind =
         if status == Status::FLUSHED { ErrorKind::Flushed } else { ErrorKind::RequestFailed };
     Error::new(kind, "complete the request", cause)
+}
+
+#[cold]
+#[inline(never)]
+fn refused(tag: u64, operation: Operation, qp_num: QpNumber, refusal: &Error) -> Error {
+    let cause = format_args!(
+        "{operation:?} with tag {tag} on queue pair {qp_num} was refused when its batch was \
+         dropped: {}",
+        refusal.cause_alone()
+    );
+    let error = Error::new(ErrorKind::RequestFailed, "complete the request", cause);
+    refusal.remedy().into_iter().fold(error, Error::with_remedy)
 }
 
 impl fmt::Debug for Completion {

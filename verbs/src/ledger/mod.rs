@@ -4,16 +4,19 @@
 //! it. A ledger's name is never given out twice, so a stale completion releases nothing.
 
 mod pool;
+mod refusals;
 mod ring;
 mod roster;
 
 pub(crate) use pool::Pool;
+pub(crate) use refusals::{Refusal, Refusals};
 pub(crate) use ring::{Ring, RingWriter, Room};
 pub(crate) use roster::{Reservation, Roster};
 
 use crate::Memory;
 use crate::memory::{Parcel, ReadSink};
-use ferroce_driver::{Operation, Status};
+use crate::share::Share;
+use ferroce_driver::{Error, Operation, Status};
 
 /// What the library knows of a posted request. It has a cache line to itself.
 #[repr(align(64))]
@@ -23,12 +26,16 @@ pub(crate) struct Slot {
     pub(crate) facts: Facts,
     /// For a read on iWARP, where the peer's answer goes.
     pub(crate) read_sink: Option<Box<ReadSink>>,
+    /// Why the device refused the request, if the completion has to tell.
+    pub(crate) refusal: Option<Share<Error>>,
 }
+
+const _: () = assert!(size_of::<Slot>() == 64);
 
 impl Slot {
     #[inline(always)]
     pub(crate) fn new(memory: Memory, tag: u64, facts: Facts) -> Self {
-        Self { memory: Parcel::new(memory), tag, facts, read_sink: None }
+        Self { memory: Parcel::new(memory), tag, facts, read_sink: None, refusal: None }
     }
 }
 
@@ -46,6 +53,15 @@ impl Facts {
     const SILENT: u32 = 1 << 9;
     /// The device was not asked for a completion, by the program or by the library.
     const UNSIGNALED: u32 = 1 << 10;
+    const WAKE_UP: u32 = 1 << 11;
+
+    /// Of the library's own request, whose flush tells the completion queue of [`Refusals`].
+    pub(crate) const OF_WAKE_UP: Self =
+        Self { length: 0, bits: Self::WAKE_UP | Self::SILENT | Self::UNSIGNALED };
+
+    pub(crate) fn is_wake_up(self) -> bool {
+        self.bits & Self::WAKE_UP != 0
+    }
 
     #[inline(always)]
     pub(crate) fn request(operation: Operation, length: u32, signaled: bool, silent: bool) -> Self {

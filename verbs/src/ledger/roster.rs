@@ -1,6 +1,6 @@
 //! Which ledgers complete on a completion queue, and how much of its room they have reserved.
 
-use super::{Pool, Ring, RingWriter, Room, SPECIAL};
+use super::{Pool, Refusals, Ring, RingWriter, Room, SPECIAL};
 use ferroce_driver::{Error, ErrorKind, QpNumber, Result};
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
@@ -8,7 +8,13 @@ use std::sync::{Arc, Mutex, Weak};
 /// A ring's name is a generation above this many bits of index.
 const INDEX_BITS: u32 = 20;
 
-pub(crate) struct Roster(Mutex<Members>);
+/// No ring of a queue pair has this index, in any generation.
+pub(super) const LAST_INDEX: u32 = (1 << INDEX_BITS) - 1;
+
+pub(crate) struct Roster {
+    members: Mutex<Members>,
+    pub(crate) refusals: Refusals,
+}
 
 struct Members {
     capacity: u32,
@@ -45,10 +51,7 @@ impl Members {
 
     fn add(&mut self, room: Room) -> RingWriter {
         let name = self.free.pop_front().unwrap_or_else(|| {
-            assert!(
-                self.rings.len() < index_of(Roster::UNUSED_NAME),
-                "the completion queue is out of names"
-            );
+            assert!(self.rings.len() < LAST_INDEX as usize, "the completion queue is out of names");
             self.rings.push(None);
             self.rings.len() as u32 - 1
         });
@@ -70,19 +73,13 @@ impl Roster {
 
     pub(crate) fn new(capacity: u32) -> Arc<Self> {
         let (rings, free, pools, datagram_qps) = Default::default();
-        Arc::new(Self(Mutex::new(Members {
-            capacity,
-            reserved: 0,
-            rings,
-            free,
-            pools,
-            datagram_qps,
-        })))
+        let members = Members { capacity, reserved: 0, rings, free, pools, datagram_qps };
+        Arc::new(Self { members: Mutex::new(members), refusals: Refusals::default() })
     }
 
     /// Changes the capacity, once `resize` has done so on the device and returned the new one.
     pub(crate) fn resize(&self, entries: u32, resize: impl FnOnce() -> Result<u32>) -> Result<()> {
-        let mut members = self.0.lock().unwrap();
+        let mut members = self.members.lock().unwrap();
         if entries < members.reserved {
             let cause = format_args!("entries is {entries}, and {} are reserved", members.reserved);
             return Err(Error::new(ErrorKind::InvalidInput, "resize the completion queue", cause)
@@ -94,14 +91,14 @@ impl Roster {
 
     /// Makes a ring, and reserves an entry for each of its slots.
     pub(crate) fn join(self: &Arc<Self>, what: &str, depth: u32) -> Result<Reservation> {
-        let (room, mut members) = (Room::new(depth)?, self.0.lock().unwrap());
+        let (room, mut members) = (Room::new(depth)?, self.members.lock().unwrap());
         members.reserve(what, depth)?;
         Ok(Reservation { writer: members.add(room), roster: self.clone() })
     }
 
     /// Lets one more queue pair complete `pool`'s receives here. The first reserves room for all.
     pub(crate) fn seat(&self, pool: &Arc<Pool>, qp: QpNumber, datagrams: bool) -> Result<()> {
-        let mut members = self.0.lock().unwrap();
+        let mut members = self.members.lock().unwrap();
         if !members.pools.contains_key(&pool.name) {
             members.reserve("the shared receive queue's depth", pool.depth())?;
             members.pools.insert(pool.name, (Arc::downgrade(pool), pool.depth()));
@@ -114,13 +111,13 @@ impl Roster {
     }
 
     pub(crate) fn ring(&self, name: u32) -> Option<Arc<Ring>> {
-        let members = self.0.lock().unwrap();
+        let members = self.members.lock().unwrap();
         members.rings.get(index_of(name))?.clone().filter(|ring| ring.name == name)
     }
 
     /// A pool, and whether `qp` takes datagrams from it.
     pub(crate) fn pool(&self, name: u32, qp: QpNumber) -> Option<(Arc<Pool>, bool)> {
-        let members = self.0.lock().unwrap();
+        let members = self.members.lock().unwrap();
         Some((members.pools.get(&name)?.0.upgrade()?, members.datagram_qps.contains(&qp)))
     }
 }
@@ -132,9 +129,13 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
+    pub(crate) fn refusals(&self) -> &Refusals {
+        &self.roster.refusals
+    }
+
     /// Swaps the ring for an empty one with another name.
     pub(crate) fn renew(&mut self, room: Room) {
-        let mut members = self.roster.0.lock().unwrap();
+        let mut members = self.roster.members.lock().unwrap();
         let old = members.remove(self.writer.ring().name);
         let new = members.add(room);
         // Dropping a ring may drop memory, which is not done under the lock.
@@ -145,7 +146,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut members = self.roster.0.lock().unwrap();
+        let mut members = self.roster.members.lock().unwrap();
         members.reserved -= self.writer.depth();
         // The writer still holds the ring, so this drops no memory.
         members.remove(self.writer.ring().name);

@@ -4,8 +4,8 @@ use super::QueuePair;
 use super::filling::{POST, address, fill};
 use crate::ledger::{self, Slot};
 use crate::memory::SgeList;
-use crate::{Memory, Refused, Request, Sink, Source};
-use ferroce_driver::{Error, Opcode, ReceiveRequest, Result, SendRequest};
+use crate::{Memory, Refused, Request, Sink, Source, raw};
+use ferroce_driver::{Error, Opcode, ReceiveRequest, Result, SendFlags, SendRequest};
 use std::marker::PhantomData;
 
 const RECEIVE: &str = "post a receive";
@@ -19,8 +19,12 @@ fn refuse(error: Error, tag: u64, memory: Memory) -> Refused {
 ///
 /// They are posted by [`post`](Self::post), on drop, and whenever 32 have gathered. Inline data
 /// stays borrowed until then.
+///
+/// A drop cannot return an error. If the device refuses a request then, the queue pair enters the
+/// error state. The request completes with [`LOCAL_OPERATION`](crate::Status::LOCAL_OPERATION), its
+/// memory and the cause, and the requests behind it complete as flushed.
 #[derive(Debug)]
-#[must_use = "call `post`, so as not to miss an error"]
+#[must_use = "call `post`, to learn of a refusal at once"]
 pub struct SendBatch<'a, 'data> {
     qp: &'a mut QueuePair,
     staged: u32,
@@ -137,7 +141,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
     /// `post` must tell truly whether it posted it.
     pub(super) unsafe fn post_by(
         mut self,
-        post: impl FnOnce(&mut crate::raw::QueuePair, &SendRequest) -> Result<()>,
+        post: impl FnOnce(&mut raw::QueuePair, &SendRequest) -> Result<()>,
     ) -> Result<(), Refused> {
         let (qp, staged) = (&mut *self.qp, std::mem::take(&mut self.staged));
         // A provider that fails in a system call may have the request, which then keeps its slot.
@@ -155,15 +159,21 @@ impl Drop for SendBatch<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.staged > 0 {
-            _ = self.flush_due();
+            let QueuePair { sends, raw, .. } = self.qp;
+            let make_empty = |request: &mut SendRequest, wr_id| {
+                (request.wr_id, request.opcode) = (wr_id, Opcode::SEND);
+                request.set_sges(&[]).flags = SendFlags::SIGNALED;
+            };
+            // SAFETY: as in `flush`.
+            unsafe { sends.post_dropped(raw, self.staged, raw::QueuePair::post_send, make_empty) };
         }
     }
 }
 
 /// Receives that go to the device together: by [`post`](Self::post), on drop, and whenever 32
-/// have gathered.
+/// have gathered. A receive that is refused on drop fails as in a [`SendBatch`].
 #[derive(Debug)]
-#[must_use = "call `post`, so as not to miss an error"]
+#[must_use = "call `post`, to learn of a refusal at once"]
 pub struct ReceiveBatch<'a> {
     qp: &'a mut QueuePair,
     staged: u32,
@@ -238,7 +248,12 @@ impl Drop for ReceiveBatch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.staged > 0 {
-            _ = self.flush_due();
+            let QueuePair { receives, raw, .. } = self.qp;
+            let (post, make_empty) = (raw::QueuePair::post_receive, |request: &mut _, wr_id| {
+                *request = ReceiveRequest::new(wr_id, &[]);
+            });
+            // SAFETY: as in `flush`.
+            unsafe { receives.post_dropped(raw, self.staged, post, make_empty) };
         }
     }
 }

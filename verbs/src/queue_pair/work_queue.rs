@@ -1,9 +1,10 @@
 //! Stages requests, with their memory in slots, and posts them together.
 
-use crate::ledger::{Reservation, Slot};
-use crate::{Memory, Refused};
+use crate::ledger::{Facts, Refusal, Reservation, SPECIAL, Slot};
+use crate::share::Share;
+use crate::{Memory, Refused, raw};
 use ferroce_driver::contract::PostError;
-use ferroce_driver::{Reserve, Result, Sge};
+use ferroce_driver::{QpAttributes, QpState, Reserve, Result, Sge, Status};
 use std::ptr::NonNull;
 
 /// The most requests that go to the device in one call.
@@ -98,10 +99,64 @@ impl<R: Copy> WorkQueue<R> {
     ) -> Result<(), Refused> {
         // SAFETY: passed on from the caller.
         unsafe {
+            post(self.publish(staged)).map_err(
+                #[inline(always)]
+                |refusal| self.take_back(staged, refusal),
+            )
+        }
+    }
+
+    /// # Safety
+    /// So many requests must have been staged, each with its slot.
+    #[inline(always)]
+    unsafe fn publish(&mut self, staged: u32) -> &mut [R] {
+        // SAFETY: passed on from the caller.
+        unsafe {
             self.slots.writer.publish(staged);
-            match post(std::slice::from_raw_parts_mut(self.requests.start(), staged as usize)) {
-                Ok(()) => Ok(()),
-                Err(refusal) => Err(self.take_back(staged, refusal)),
+            std::slice::from_raw_parts_mut(self.requests.start(), staged as usize)
+        }
+    }
+
+    /// As `post`, for a batch that is being dropped, where no caller can take a refusal. Requests
+    /// that `qp` refuses fail as any request does: they complete, and `qp` enters the error state.
+    ///
+    /// # Safety
+    /// As for `post`. `make_empty` must make a request name no memory, and give it the `wr_id`.
+    #[inline(never)]
+    pub(super) unsafe fn post_dropped(
+        &mut self,
+        qp: &mut raw::QueuePair,
+        staged: u32,
+        post: unsafe fn(&mut raw::QueuePair, &mut [R]) -> Result<(), PostError>,
+        make_empty: fn(&mut R, u64),
+    ) {
+        // SAFETY: passed on from the caller.
+        let Err(PostError { posted, error }) = (unsafe { post(qp, self.publish(staged)) }) else {
+            return;
+        };
+        let has_failed = qp.modify(&QpAttributes::to(QpState::Error)).is_ok();
+        // SAFETY: the device refused these.
+        let mut slots = unsafe { self.slots.writer.retract(staged - posted as u32) };
+        let Some(first) = slots.first_mut() else { return };
+        first.refusal = Some(Share::new(error));
+        let (ring, number) = (self.slots.writer.ring().name, qp.number());
+        self.slots.refusals().extend(slots.into_iter().map(|slot| {
+            let status =
+                if slot.refusal.is_some() { Status::LOCAL_OPERATION } else { Status::FLUSHED };
+            Refusal { ring, qp: number, status, slot }
+        }));
+
+        // Only the device can wake whoever sleeps on the completion queue, so it gets an empty
+        // request to flush. That takes the slot and the UD address of the first refused request.
+        let Some(vacancy) = self.slots.writer.vacancy().filter(|_| has_failed) else { return };
+        let wr_id = vacancy.fill(Slot::new(Memory::None, 0, Facts::OF_WAKE_UP));
+        // SAFETY: request `posted` was staged, and the empty request has its slot.
+        unsafe {
+            let mut request = *self.requests.start().add(posted);
+            make_empty(&mut request, wr_id | SPECIAL);
+            if let Err(refusal) = post(qp, &mut [request]) {
+                // The next poll finds the refusals all the same.
+                drop(self.take_back(1, refusal));
             }
         }
     }
@@ -115,14 +170,16 @@ impl<R: Copy> WorkQueue<R> {
         Refused::new(refusal.error, slots.into_iter().map(tag_and_memory).collect())
     }
 
-    /// Takes back what was posted and has not been polled.
+    /// Takes back what was posted, or refused in a dropped batch, and has not been polled.
     ///
     /// # Safety
     /// The device must be done with it, and nothing may be staged until the slots are renewed.
     pub(super) unsafe fn reclaim(&mut self) -> impl Iterator<Item = (u64, Memory)> + use<R> {
         // SAFETY: passed on from the caller.
         let slots = unsafe { self.slots.writer.close() };
-        slots.into_iter().map(tag_and_memory)
+        let refused = self.slots.refusals().take_back(self.slots.writer.ring().name);
+        let posted = slots.into_iter().filter(|slot| !slot.facts.is_wake_up());
+        posted.chain(refused).map(tag_and_memory)
     }
 }
 
