@@ -2,15 +2,22 @@
 
 use ferroce::{Access, Buffer, Device, Link, Request};
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::hint::black_box;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 struct Counting(AtomicUsize);
 
+thread_local! {
+    static OF_THIS_THREAD: Cell<usize> = const { Cell::new(0) };
+}
+
 // SAFETY: it passes every call on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, SeqCst);
+        OF_THIS_THREAD.set(OF_THIS_THREAD.get() + 1);
         // SAFETY: passed on from the caller.
         unsafe { System.alloc(layout) }
     }
@@ -26,6 +33,10 @@ static ALLOCATOR: Counting = Counting(AtomicUsize::new(0));
 
 #[test]
 fn posting_and_polling_allocate_nothing() {
+    let before = OF_THIS_THREAD.get();
+    drop(black_box(Box::new(0)));
+    assert_eq!(OF_THIS_THREAD.get(), before + 1, "allocations are not counted");
+
     let device = Device::open().unwrap();
     allocates_nothing(&device);
     if device.link() == Some(Link::Local) {
@@ -66,12 +77,14 @@ fn allocates_nothing(device: &Device) {
         }
     };
     round();
-    // The agent thread and the test harness allocate as they start, at a time of their own. A
-    // fault of ours would show in every stretch.
+    // Other threads allocate as they start, at a time of their own, so for them one quiet stretch
+    // must do. This thread may not allocate at all, or a collection that doubles would pass.
+    let own = OF_THIS_THREAD.get();
     let stretch = |_| {
         let before = ALLOCATOR.0.load(SeqCst);
         (0..300).for_each(|_| round());
         ALLOCATOR.0.load(SeqCst) - before
     };
     assert_eq!((0..5).map(stretch).min(), Some(0));
+    assert_eq!(OF_THIS_THREAD.get(), own);
 }

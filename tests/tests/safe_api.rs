@@ -4,13 +4,14 @@
 
 use ferroce::{
     Access, Buffer, Capabilities, CompletionQueue, Device, ErrorKind, GRH_BYTES, Memory, Operation,
-    ProtectionDomain, QpAttributes, QpState, Refused, RemoteKey, RemoteSlice, Request, Status,
-    Transport, WindowType,
+    ProtectionDomain, QpAttributes, QpState, QueuePair, Refused, RemoteKey, RemoteSlice, Request,
+    Status, Transport, WindowType,
 };
 use ferroce_tests::PATIENCE;
 use ferroce_tests::pair::{Pair, join, pair, pair_with, success};
 use std::sync::Arc;
 use std::thread;
+use std::time::Instant;
 
 fn filled(pd: &ProtectionDomain, bytes: &[u8]) -> Buffer {
     let mut buffer = pd.buffer(bytes.len()).unwrap();
@@ -20,6 +21,16 @@ fn filled(pd: &ProtectionDomain, bytes: &[u8]) -> Buffer {
 
 fn tags(requests: &[(u64, Memory)]) -> Vec<u64> {
     requests.iter().map(|(tag, _)| *tag).collect()
+}
+
+/// Calls `poll` until `qp` has room for a request.
+#[track_caller]
+fn await_send_room(qp: &QueuePair, mut poll: impl FnMut()) {
+    let start = Instant::now();
+    while qp.send_room() == 0 {
+        assert!(start.elapsed() < PATIENCE, "the send queue stays full");
+        poll();
+    }
 }
 
 /// Memory that says whether it has been freed.
@@ -125,20 +136,18 @@ fn unsignaled_requests_never_wedge_the_queue_and_their_buffers_come_back() {
     let Pair { pd, a, a_cq, .. } = &mut pair_with(|qp| qp.send_depth(8));
     let target = pd.expose(Access::REMOTE_WRITE).allocate(8).unwrap();
     let mut returned = Vec::new();
+    let mut poll = || returned.extend(a_cq.poll().unwrap().map(|done| (done.tag(), done.status())));
     for tag in 0..100 {
-        while a.send_room() == 0 {
-            returned.extend(a_cq.poll().unwrap().map(|completion| completion.tag()));
-        }
+        await_send_room(a, &mut poll);
         let memory = if tag % 10 == 0 { pd.buffer(8).unwrap().into() } else { Memory::None };
         a.post(Request::write(memory, target.remote()).tag(tag).unsignaled()).unwrap();
     }
-    while a.post(Request::write((), RemoteSlice::EMPTY).tag(100)).is_err() {
-        returned.extend(a_cq.poll().unwrap().map(|completion| completion.tag()));
+    await_send_room(a, poll);
+    a.post(Request::write((), RemoteSlice::EMPTY).tag(100)).unwrap();
+    while returned.last().is_none_or(|(tag, _)| *tag != 100) {
+        returned.push((success(a_cq).tag(), Status::SUCCESS));
     }
-    while returned.last() != Some(&100) {
-        returned.push(success(a_cq).tag());
-    }
-    assert_eq!(returned, Vec::from_iter((0..=100).step_by(10)));
+    assert_eq!(returned, Vec::from_iter((0..=100).step_by(10).map(|tag| (tag, Status::SUCCESS))));
 }
 
 #[test]
@@ -150,7 +159,8 @@ fn a_reset_hands_back_all_that_was_not_polled_and_no_stale_completion_follows() 
     }
     a.receive(4, pd.buffer(8).unwrap()).unwrap();
     (0..3).for_each(|_| drop(success(b_cq)));
-    assert!(a.modify(&QpAttributes::to(QpState::Reset)).is_err());
+    let refused = a.modify(&QpAttributes::to(QpState::Reset)).unwrap_err();
+    assert_eq!(refused.remedy(), Some("call `reset`"));
     assert_eq!(tags(&a.reset().unwrap()), [1, 2, 3, 4]);
     assert_eq!(a_cq.poll().unwrap().count(), 0);
 
@@ -223,7 +233,8 @@ fn queue_pairs_cannot_promise_more_completions_than_their_queue_holds() {
         |cq: &CompletionQueue| pd.queue_pair(cq).send_depth(room - 1).receive_depth(1).build();
     let first = build(&cq).unwrap();
     assert_eq!(build(&cq).unwrap_err().kind(), ErrorKind::LimitExceeded);
-    assert!(cq.resize(room - 1).is_err());
+    let too_small = cq.resize(room - 1).unwrap_err();
+    assert!(too_small.to_string().contains("are reserved"), "{too_small}");
     drop(first);
     build(&cq).unwrap();
 }
@@ -244,9 +255,7 @@ fn queue_pairs_on_other_threads_share_a_completion_queue() {
             let (source, remote) = (&source, target.remote());
             scope.spawn(move || {
                 for number in 0..EACH {
-                    while qp.send_room() == 0 {
-                        thread::yield_now();
-                    }
+                    await_send_room(&qp, thread::yield_now);
                     qp.post(Request::write(source.clone(), remote).tag(index * EACH + number))
                         .unwrap();
                 }

@@ -3,7 +3,7 @@
 use ferroce::{Connection, Device, Listener};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::Duration;
-use std::{fs, mem, thread};
+use std::{fs, io, mem, thread};
 
 /// A socket that nobody, and not root, has connected to `name`, or listens on it with.
 fn socket_of_nobody(name: &str, listens: bool) -> OwnedFd {
@@ -20,7 +20,7 @@ fn socket_of_nobody(name: &str, listens: bool) -> OwnedFd {
             true => libc::bind(fd, address, length) | libc::listen(fd, 1),
             false => libc::connect(fd, address, length),
         };
-        assert_eq!(failed, 0, "{name}: {}", std::io::Error::last_os_error());
+        assert_eq!(failed, 0, "{name}: {}", io::Error::last_os_error());
         OwnedFd::from_raw_fd(fd)
     };
     thread::scope(|scope| scope.spawn(work).join().unwrap())
@@ -29,7 +29,10 @@ fn socket_of_nobody(name: &str, listens: bool) -> OwnedFd {
 /// Whether the other end closes `socket` without a word.
 fn hears_nothing(socket: &OwnedFd) -> bool {
     // SAFETY: the buffer has that byte.
-    unsafe { libc::recv(socket.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1, 0) <= 0 }
+    match unsafe { libc::recv(socket.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1, 0) } {
+        -1 => io::Error::last_os_error().kind() == io::ErrorKind::ConnectionReset,
+        bytes => bytes == 0,
+    }
 }
 
 fn names() -> Vec<String> {

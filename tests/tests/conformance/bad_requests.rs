@@ -1,7 +1,7 @@
 //! Requests that must fail, and change no memory. Every `Block` checks the latter.
 
 use ferroce::raw::{LocalKey, Opcode, Region, Sge};
-use ferroce::{Access, Capabilities, ErrorKind, Event, QpState, RemoteKey, Status};
+use ferroce::{Access, Capabilities, DeviceKind, ErrorKind, Event, QpState, RemoteKey, Status};
 use ferroce_tests::Need::{Can, Not};
 use ferroce_tests::{BY_ADDRESS, Block, Departure, End, Run, Work, cases};
 
@@ -32,6 +32,8 @@ fn one_sided(run: &Run) -> Vec<(Opcode, Access)> {
         all.extend(
             [Opcode::FETCH_AND_ADD, Opcode::COMPARE_AND_SWAP].map(|a| (a, Access::REMOTE_ATOMIC)),
         );
+    } else {
+        println!("atomics are left out: {} lacks them", run.device.info().name);
     }
     all
 }
@@ -218,20 +220,26 @@ fn s09_a_receive_that_is_too_small_fails_both_sides(run: &Run) {
 }
 
 fn s10_a_bad_receive_fails_when_a_message_arrives(run: &Run) {
-    for flaw in 0..3 {
+    // mlx5 copies a message of up to 64 bytes with the CPU, and checks no key for that.
+    let lengths: &[usize] = match run.device.info().kind {
+        DeviceKind::Adapter => &[128],
+        _ => &[8, 128],
+    };
+    for (&length, flaw) in lengths.iter().flat_map(|length| (0..3).map(move |flaw| (length, flaw)))
+    {
         let mut end = run.connected();
-        let read_only = Block::new(run, &end.pd, 64, Access::empty());
-        let good = end.memory.sge(0..64);
+        let read_only = Block::new(run, &end.pd, 256, Access::empty());
+        let good = end.memory.sge(0..256);
         let sges = [
             Sge { lkey: LocalKey(good.lkey.0 ^ 1), ..good },
-            end.memory.sge(End::BYTES - 4..End::BYTES + 60),
-            read_only.sge(0..64),
+            end.memory.sge(End::BYTES - 4..End::BYTES + 252),
+            read_only.sge(0..256),
         ];
         run.b(|| {
             end.try_receive(1, &[sges[flaw]]).unwrap();
             end.expect_nothing();
         });
-        run.a(|| end.fail(end.work(Opcode::SEND, 0..8), Status::REMOTE_OPERATION));
+        run.a(|| end.fail(end.work(Opcode::SEND, 0..length), Status::REMOTE_OPERATION));
         run.b(|| {
             end.expect(1, Status::LOCAL_PROTECTION);
             end.expect_state(QpState::Error);

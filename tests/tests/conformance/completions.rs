@@ -4,6 +4,7 @@ use ferroce::raw::{self, Opcode, SendFlags, WorkCompletion};
 use ferroce::{Capabilities, ErrorKind, Event, GidType, QpState, RemoteKey, Status};
 use ferroce_tests::Need::{Can, Not};
 use ferroce_tests::{BY_ADDRESS, Departure, End, PATIENCE, Run, Work, cases};
+use std::iter;
 
 cases! {
     s14_the_error_state_flushes_both_queues_in_order: Can(Capabilities::RNR_RETRY);
@@ -88,7 +89,8 @@ fn s15_s16_an_unsignaled_failure_completes_and_so_does_all_behind_it(run: &Run) 
             return expect_flushes(&mut end, &[3], &[11]);
         }
         // The last write may have left before the refusal came.
-        while end.completion().wr_id != 2 {}
+        let read = iter::repeat_with(|| end.completion()).find(|done| done.wr_id == 2).unwrap();
+        assert_ne!(read.status, Status::SUCCESS);
         end.expect_state(QpState::Error);
     });
     run.b(|| end.memory.holds_theirs(0..8));
@@ -224,6 +226,8 @@ fn s24_an_overrun_ends_the_completion_queue_and_its_queue_pairs(run: &Run) {
             end.expect_state(QpState::Error);
             let error = end.cq.poll(&mut [WorkCompletion::default()]).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Overrun);
+        } else {
+            println!("only the event is checked: the rest is the soft NIC's promise");
         }
     });
 }
@@ -246,6 +250,7 @@ fn s27_a_short_poll_leaves_the_rest(run: &Run) {
         let (mut three, mut found) = ([WorkCompletion::default(); 3], Vec::new());
         while found.len() < 10 {
             let count = end.cq.wait(&mut three, PATIENCE).unwrap();
+            assert_ne!(count, 0, "only {found:?} came");
             found.extend(three[..count].iter().map(|done| done.wr_id));
         }
         assert_eq!(found, Vec::from_iter(0..10));

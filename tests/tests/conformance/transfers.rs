@@ -1,7 +1,7 @@
 //! Requests that succeed: what they move, and in which order.
 
 use ferroce::raw::{Opcode, SendFlags};
-use ferroce::{Capabilities, Mtu, Operation, RemoteKey, Status};
+use ferroce::{Capabilities, ErrorKind, Mtu, Operation, RemoteKey, Status};
 use ferroce_tests::Need::{Can, Soft};
 use ferroce_tests::{Block, End, Run, Work, cases};
 use std::sync::atomic::AtomicU64;
@@ -231,7 +231,8 @@ fn s19_inline_data_is_copied_during_the_post(run: &Run) {
             std::hint::black_box(&mut bytes).fill(0);
         }
         let too_long = 0..end.qp.capacity().inline_bytes as usize + 1;
-        end.try_post(&[end.work(Opcode::SEND, too_long).flag(SendFlags::INLINE)]).unwrap_err();
+        let refused = end.try_post(&[end.work(Opcode::SEND, too_long).flag(SendFlags::INLINE)]);
+        assert_eq!(refused.unwrap_err().error.kind(), ErrorKind::LimitExceeded);
     });
     run.b(|| end.receive(3, 0..100));
     run.a(|| {

@@ -41,10 +41,10 @@ impl Scene {
     }
 
     fn post_bind(&mut self, binding: Binding) {
-        let (qp, flags) = (&mut self.end.qp, SendFlags::SIGNALED);
+        let (qp, flags, old_key) = (&mut self.end.qp, SendFlags::SIGNALED, self.window.rkey());
         // SAFETY: the window and the region are alive.
         let key = unsafe { qp.bind_window(5, flags, &mut self.window, &binding) };
-        assert_eq!(key.unwrap(), self.window.rkey());
+        assert_eq!([key.unwrap(), self.window.rkey()], [old_key.next(); 2]);
     }
 
     fn bind(&mut self, run: &Run, binding: Binding) -> RemoteKey {
