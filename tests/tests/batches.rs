@@ -72,16 +72,19 @@ fn refused_requests_of_a_dropped_batch_come_back_from_a_reset_unless_they_were_p
 }
 
 #[test]
-fn by_address_refused_requests_of_a_dropped_batch_notify_an_armed_queue() {
+fn refused_requests_of_a_dropped_batch_notify_an_armed_queue() {
     let device = Device::open().unwrap();
-    assert!(device.info().capabilities.contains(Capabilities::CONNECT_BY_ADDRESS));
     let (pd, channel) = (device.protection_domain().unwrap(), device.completion_channel().unwrap());
-    let mut cq = channel.completion_queue(256).unwrap();
-    let mut qp = pd.queue_pair(&cq).build().unwrap();
+    let mut cq = channel.completion_queue(512).unwrap();
+    let [mut qp, mut peer] = [(); 2].map(|()| pd.queue_pair(&cq).build().unwrap());
+    // The request is refused for its immediate value, or else for the lack of a connection.
+    if !device.info().capabilities.contains(Capabilities::IMMEDIATE) {
+        join(&device, &mut qp, &mut peer);
+    }
     cq.arm(Notify::Any).unwrap();
-    drop_a_batch(&pd, &mut qp);
+    qp.batch().push(Request::send(()).immediate(0).tag(1)).unwrap();
     assert_eq!(channel.next(PATIENCE).unwrap(), Some(cq.id()));
     let ended = std::iter::from_fn(|| cq.poll().unwrap().next());
-    assert_eq!(Vec::from_iter(ended.map(|done| done.tag())), [1, 2]);
-    assert_eq!(qp.send_room(), 128);
+    let ended = Vec::from_iter(ended.map(|done| (done.tag(), done.status())));
+    assert_eq!((ended, qp.send_room()), (vec![(1, Status::LOCAL_OPERATION)], 128));
 }

@@ -55,7 +55,7 @@ impl Facts {
     const UNSIGNALED: u32 = 1 << 10;
     const WAKE_UP: u32 = 1 << 11;
 
-    /// Of the library's own request, whose flush tells the completion queue of [`Refusals`].
+    /// Of the library's own request, whose completion tells the completion queue of [`Refusals`].
     pub(crate) const OF_WAKE_UP: Self =
         Self { length: 0, bits: Self::WAKE_UP | Self::SILENT | Self::UNSIGNALED };
 

@@ -5,7 +5,7 @@ use super::filling::{POST, address, fill};
 use crate::ledger::{self, Slot};
 use crate::memory::SgeList;
 use crate::{Memory, Refused, Request, Sink, Source, raw};
-use ferroce_driver::{Error, Opcode, ReceiveRequest, Result, SendFlags, SendRequest};
+use ferroce_driver::{Error, Opcode, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest};
 use std::marker::PhantomData;
 
 const RECEIVE: &str = "post a receive";
@@ -159,10 +159,15 @@ impl Drop for SendBatch<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.staged > 0 {
+            let is_datagram = self.qp.receive_facts.is_datagram();
             let QueuePair { sends, raw, .. } = self.qp;
             let make_empty = |request: &mut SendRequest, wr_id| {
-                (request.wr_id, request.opcode) = (wr_id, Opcode::SEND);
+                request.wr_id = wr_id;
                 request.set_sges(&[]).flags = SendFlags::SIGNALED;
+                // A datagram is a send. An empty write needs no key, and the peer does not notice it.
+                if !is_datagram {
+                    request.set_remote(0, RemoteKey(0)).opcode = Opcode::WRITE;
+                }
             };
             // SAFETY: as in `flush`.
             unsafe { sends.post_dropped(raw, self.staged, raw::QueuePair::post_send, make_empty) };

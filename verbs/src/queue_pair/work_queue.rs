@@ -4,7 +4,7 @@ use crate::ledger::{Facts, Refusal, Reservation, SPECIAL, Slot};
 use crate::share::Share;
 use crate::{Memory, Refused, raw};
 use ferroce_driver::contract::PostError;
-use ferroce_driver::{QpAttributes, QpState, Reserve, Result, Sge, Status};
+use ferroce_driver::{Error, QpAttributes, QpNumber, QpState, Reserve, Result, Sge, Status};
 use std::ptr::NonNull;
 
 /// The most requests that go to the device in one call.
@@ -128,37 +128,46 @@ impl<R: Copy> WorkQueue<R> {
         qp: &mut raw::QueuePair,
         staged: u32,
         post: unsafe fn(&mut raw::QueuePair, &mut [R]) -> Result<(), PostError>,
-        make_empty: fn(&mut R, u64),
+        make_empty: impl FnOnce(&mut R, u64),
     ) {
         // SAFETY: passed on from the caller.
         let Err(PostError { posted, error }) = (unsafe { post(qp, self.publish(staged)) }) else {
             return;
         };
-        let has_failed = qp.modify(&QpAttributes::to(QpState::Error)).is_ok();
         // SAFETY: the device refused these.
-        let mut slots = unsafe { self.slots.writer.retract(staged - posted as u32) };
-        let Some(first) = slots.first_mut() else { return };
-        first.refusal = Some(Share::new(error));
-        let (ring, number) = (self.slots.writer.ring().name, qp.number());
-        self.slots.refusals().extend(slots.into_iter().map(|slot| {
-            let status =
-                if slot.refusal.is_some() { Status::LOCAL_OPERATION } else { Status::FLUSHED };
-            Refusal { ring, qp: number, status, slot }
-        }));
+        let slots = unsafe { self.slots.writer.retract(staged - posted as u32) };
+        let fail = |qp: &mut raw::QueuePair| qp.modify(&QpAttributes::to(QpState::Error)).is_ok();
+        // iWARP devices do not complete what is posted in the error state.
+        let fails_last = qp.device().is_iwarp();
+        let can_wake = (fails_last || fail(qp)) && !slots.is_empty();
+        self.report(qp.number(), error, slots);
 
         // Only the device can wake whoever sleeps on the completion queue, so it gets an empty
-        // request to flush. That takes the slot and the UD address of the first refused request.
-        let Some(vacancy) = self.slots.writer.vacancy().filter(|_| has_failed) else { return };
-        let wr_id = vacancy.fill(Slot::new(Memory::None, 0, Facts::OF_WAKE_UP));
-        // SAFETY: request `posted` was staged, and the empty request has its slot.
-        unsafe {
-            let mut request = *self.requests.start().add(posted);
-            make_empty(&mut request, wr_id | SPECIAL);
-            if let Err(refusal) = post(qp, &mut [request]) {
-                // The next poll finds the refusals all the same.
-                drop(self.take_back(1, refusal));
+        // request to complete. That takes the slot and the UD address of the first refused request.
+        if can_wake && let Some(vacancy) = self.slots.writer.vacancy() {
+            let wr_id = vacancy.fill(Slot::new(Memory::None, 0, Facts::OF_WAKE_UP));
+            // SAFETY: request `posted` was staged, and the empty request has its slot.
+            unsafe {
+                let mut request = *self.requests.start().add(posted);
+                make_empty(&mut request, wr_id | SPECIAL);
+                if let Err(refusal) = post(qp, &mut [request]) {
+                    // The next poll finds the refusals all the same.
+                    drop(self.take_back(1, refusal));
+                }
             }
         }
+        if fails_last {
+            fail(qp);
+        }
+    }
+
+    /// Has the completion queue hand out `slots`: the first with `error`, and the rest as flushed.
+    fn report(&self, qp: QpNumber, error: Error, slots: Vec<Slot>) {
+        let (ring, mut error) = (self.slots.writer.ring().name, Some(Share::new(error)));
+        self.slots.refusals().extend(slots.into_iter().map(|slot| {
+            let status = if error.is_some() { Status::LOCAL_OPERATION } else { Status::FLUSHED };
+            Refusal { ring, qp, status, slot: Slot { refusal: error.take(), ..slot } }
+        }));
     }
 
     /// # Safety
