@@ -155,8 +155,13 @@ impl Matcher {
         }
         // SAFETY: it is the oldest, and claimed.
         let facts = unsafe { ring.peek(oldest) }.facts;
-        if oldest != work.wr_id {
+        let is_passed = oldest != work.wr_id;
+        if is_passed {
             (work.wr_id, work.status) = (oldest, facts.status_when_passed());
+        }
+        // SAFETY: as above.
+        unsafe { ring.finish_read(oldest, work.status) };
+        if is_passed {
             self.fetched.push_front(work);
         } else if facts.is_wake_up() {
             // SAFETY: as above.

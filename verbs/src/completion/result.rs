@@ -2,7 +2,6 @@
 
 use crate::ledger::{Facts, Slot};
 use crate::memory::Parcel;
-use crate::share::Share;
 use crate::{Buffer, Memory};
 use ferroce_driver::{
     CompletionFlags, Error, ErrorKind, GRH_BYTES, Operation, QpNumber, RemoteKey, Result, Status,
@@ -18,8 +17,6 @@ pub struct Completion {
     facts: Facts,
     work: WorkCompletion,
     explain: Explain,
-    /// Why the device refused the request, if it was in a batch that was dropped.
-    refusal: Option<Share<Error>>,
 }
 
 /// Turns a device's `vendor_err` into words.
@@ -28,12 +25,10 @@ pub(super) type Explain = fn(u32) -> Option<&'static str>;
 impl Completion {
     #[inline(always)]
     pub(super) fn new(work: WorkCompletion, slot: Slot, explain: Explain) -> Self {
-        let Slot { mut memory, tag, facts, read_sink, refusal } = slot;
-        if let Some(sink) = read_sink {
-            std::hint::cold_path();
-            memory = Parcel::new(sink.finish(memory.open(), work.status));
-        }
-        Self { memory, tag, facts, work, explain, refusal }
+        let Slot { memory, tag, facts, read_sink } = slot;
+        debug_assert!(read_sink.is_none(), "the matcher has finished the read");
+        std::mem::forget(read_sink);
+        Self { memory, tag, facts, work, explain }
     }
 
     /// What the device says about the message, if this is a receive that succeeded. Otherwise it
@@ -65,7 +60,7 @@ impl Completion {
             status => {
                 let WorkCompletion { qp_num, vendor_err, .. } = self.work;
                 let (tag, operation) = (self.tag, self.operation());
-                Err(match self.refusal.as_deref() {
+                Err(match self.memory.refusal() {
                     Some(refusal) => refused(tag, operation, qp_num, refusal),
                     None => failure(tag, operation, qp_num, status, vendor_err, self.explain),
                 })

@@ -15,8 +15,7 @@ pub(crate) use roster::{Reservation, Roster};
 
 use crate::Memory;
 use crate::memory::{Parcel, ReadSink};
-use crate::share::Share;
-use ferroce_driver::{Error, Operation, Status};
+use ferroce_driver::{Operation, Status};
 
 /// What the library knows of a posted request. It has a cache line to itself.
 #[repr(align(64))]
@@ -26,8 +25,6 @@ pub(crate) struct Slot {
     pub(crate) facts: Facts,
     /// For a read on iWARP, where the peer's answer goes.
     pub(crate) read_sink: Option<Box<ReadSink>>,
-    /// Why the device refused the request, if the completion has to tell.
-    pub(crate) refusal: Option<Share<Error>>,
 }
 
 const _: () = assert!(size_of::<Slot>() == 64);
@@ -35,7 +32,16 @@ const _: () = assert!(size_of::<Slot>() == 64);
 impl Slot {
     #[inline(always)]
     pub(crate) fn new(memory: Memory, tag: u64, facts: Facts) -> Self {
-        Self { memory: Parcel::new(memory), tag, facts, read_sink: None, refusal: None }
+        Self { memory: Parcel::new(memory), tag, facts, read_sink: None }
+    }
+
+    /// Ends the peer's access for a read on iWARP, and fills the read's buffers if it has succeeded.
+    pub(crate) fn finish_read(&mut self, status: Status) {
+        if let Some(sink) = self.read_sink.take() {
+            let mut memory = std::mem::replace(&mut self.memory, Parcel::new(Memory::None)).open();
+            sink.finish(&mut memory, status);
+            self.memory = Parcel::new(memory);
+        }
     }
 }
 
@@ -108,7 +114,8 @@ impl Facts {
 /// From the `wr_id` of one slot to that of the next. The slot's number wraps by itself.
 pub(crate) const STEP: u64 = 1 << 32;
 
-/// Set in the `wr_id` of a request that is silent, and in no name.
+/// Set in the `wr_id` of a request that is silent or has a read sink, so that its completion takes
+/// the matcher's detour. No name has this bit.
 pub(crate) const SPECIAL: u64 = 1 << 30;
 
 /// The ledger's name and the slot's number.

@@ -10,7 +10,7 @@
 
 use super::{Pool, SPECIAL, STEP, Slot, join, split};
 use crossbeam_utils::CachePadded;
-use ferroce_driver::{Reserve, Result};
+use ferroce_driver::{Reserve, Result, Status};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -101,6 +101,15 @@ impl Ring {
     pub(crate) unsafe fn peek(&self, oldest: u64) -> &Slot {
         // SAFETY: a claimed slot is filled, and ours.
         unsafe { &*self.slot(oldest) }
+    }
+
+    /// Calls [`Slot::finish_read`] on the oldest slot.
+    ///
+    /// # Safety
+    /// As for `peek`.
+    pub(crate) unsafe fn finish_read(&self, oldest: u64, status: Status) {
+        // SAFETY: a claimed slot is filled, and ours.
+        unsafe { (*self.slot(oldest)).finish_read(status) }
     }
 
     /// Empties the claimed slots that need no report, from the oldest up to before `until`.

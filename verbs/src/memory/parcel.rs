@@ -6,6 +6,7 @@
 use super::registration::{Piece, Registration};
 use super::{Buffer, ExposedMemory, FrozenBuffer, Memory};
 use crate::share::Share;
+use ferroce_driver::Error;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::{fmt, slice};
@@ -16,6 +17,9 @@ const FROZEN: usize = 1;
 const EXPOSED: usize = 2;
 const LIST: usize = 3;
 const NONE: usize = 4;
+/// A boxed parcel, with the error for which the device refused its request. The error travels
+/// here because a second field to drop would move every completion from registers to the stack.
+const REFUSED: usize = 5;
 const KIND: usize = 7;
 const _: () = assert!(align_of::<Registration>() > KIND);
 
@@ -28,7 +32,7 @@ pub(crate) struct Parcel {
     head: *mut Registration,
 }
 
-// SAFETY: it owns a `Memory`, which is `Send` and `Sync`.
+// SAFETY: it owns a `Memory` and perhaps an `Error`, which are `Send` and `Sync`.
 unsafe impl Send for Parcel {}
 // SAFETY: as above.
 unsafe impl Sync for Parcel {}
@@ -57,6 +61,33 @@ impl Parcel {
         }
     }
 
+    /// The same memory, with the reason why the device refused its request.
+    pub(crate) fn with_refusal(self, error: Error) -> Self {
+        let start = Box::into_raw(Box::new((self, error))).cast();
+        Self { start, length: 0, capacity: 0, head: ptr::without_provenance_mut(REFUSED) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn refusal(&self) -> Option<&Error> {
+        // SAFETY: `with_refusal` has boxed this pair, and the parcel owns it.
+        (self.kind() == REFUSED).then(|| unsafe { &(*self.start.cast::<(Self, Error)>()).1 })
+    }
+
+    #[inline(always)]
+    fn without_refusal(self) -> Self {
+        #[cold]
+        #[inline(never)]
+        #[expect(clippy::boxed_local, reason = "the box is freed out of line")]
+        fn unbox(pair: Box<(Parcel, Error)>) -> Parcel {
+            pair.0
+        }
+        if self.kind() != REFUSED {
+            return self;
+        }
+        // SAFETY: as in `refusal`, and the parcel is not used again.
+        unbox(unsafe { Box::from_raw(ManuallyDrop::new(self).start.cast()) })
+    }
+
     #[inline(always)]
     fn kind(&self) -> usize {
         self.head.addr() & KIND
@@ -69,8 +100,9 @@ impl Parcel {
 
     #[inline(always)]
     pub(crate) fn open(self) -> Memory {
-        let kind = self.kind();
-        let Self { start, length, capacity, head } = *ManuallyDrop::new(self);
+        let this = self.without_refusal();
+        let kind = this.kind();
+        let Self { start, length, capacity, head } = *ManuallyDrop::new(this);
         // SAFETY: `new` took these parts from a value of that kind, and they are used only once.
         unsafe {
             let piece = |kind| Piece {
@@ -90,7 +122,7 @@ impl Parcel {
 
     #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        if self.kind() == BUFFER { self.open().into_buffer() } else { None }
+        if matches!(self.kind(), BUFFER | REFUSED) { self.open().into_buffer() } else { None }
     }
 
     /// Its bytes, if it is a [`Buffer`] that no request holds.
@@ -117,6 +149,6 @@ impl Drop for Parcel {
 
 impl fmt::Debug for Parcel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["Buffer", "Frozen", "Exposed", "List", "None"][self.kind()])
+        f.write_str(["Buffer", "Frozen", "Exposed", "List", "None", "Refused"][self.kind()])
     }
 }

@@ -109,20 +109,18 @@ impl ReadSink {
     }
 
     /// Ends the read into `memory`, which must be what `redirect` was given.
-    #[inline(never)]
-    pub(crate) fn finish(mut self: Box<Self>, mut memory: Memory, status: Status) -> Memory {
+    pub(crate) fn finish(mut self: Box<Self>, memory: &mut Memory, status: Status) {
         if status != Status::SUCCESS {
-            return memory;
+            return;
         }
         self.registrations.clear();
-        self.fill(&mut memory, &mut 0);
+        self.fill(memory, &mut 0);
         if let Some(idle) = self.idle.upgrade() {
             let mut idle = idle.lock().unwrap();
             if idle.iter().map(|sink| sink.room()).sum::<usize>() + self.room() <= IDLE_BYTES {
                 idle.push(self);
             }
         }
-        memory
     }
 
     fn fill(&self, memory: &mut Memory, used: &mut usize) {

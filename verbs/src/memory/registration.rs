@@ -126,8 +126,8 @@ impl Piece {
         Ok(Self::whole(pd, raw::Region::allocate_exact(pd, length, access, iova)?, access, None))
     }
 
-    /// An adapter pins the bytes for writing only if the rights that `access` gives for them need
-    /// that, or once they are a sink. Such a pin dirties a mapped file.
+    /// `access` chooses the rights, given the bytes. With no right but `REMOTE_READ`, an adapter pins
+    /// the bytes for writing only once they are a sink, because such a pin dirties a mapped file.
     pub(super) fn register<T: AsMut<[u8]> + Send + 'static>(
         pd: &ProtectionDomain,
         owner: T,

@@ -90,6 +90,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
             qp.signals.signal_next();
         }
         let (flags, mut slot, mark) = qp.signals.slot(memory, M::INLINE, &details, length);
+        let mark = if read_sink.is_some() { ledger::SPECIAL } else { mark };
         (request.flags, slot.read_sink) = (flags, read_sink);
         // SAFETY: `place` found the slot free.
         request.wr_id = unsafe { slots.writer.stage(self.staged, slot) } | mark;

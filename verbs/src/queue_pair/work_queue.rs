@@ -1,7 +1,6 @@
 //! Stages requests, with their memory in slots, and posts them together.
 
 use crate::ledger::{Facts, Refusal, Reservation, SPECIAL, Slot};
-use crate::share::Share;
 use crate::{Memory, Refused, raw};
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{Error, QpAttributes, QpNumber, QpState, Reserve, Result, Sge, Status};
@@ -163,10 +162,13 @@ impl<R: Copy> WorkQueue<R> {
 
     /// Has the completion queue hand out `slots`: the first with `error`, and the rest as flushed.
     fn report(&self, qp: QpNumber, error: Error, slots: Vec<Slot>) {
-        let (ring, mut error) = (self.slots.writer.ring().name, Some(Share::new(error)));
+        let (ring, mut error) = (self.slots.writer.ring().name, Some(error));
         self.slots.refusals().extend(slots.into_iter().map(|slot| {
-            let status = if error.is_some() { Status::LOCAL_OPERATION } else { Status::FLUSHED };
-            Refusal { ring, qp, status, slot: Slot { refusal: error.take(), ..slot } }
+            let (status, memory) = match error.take() {
+                Some(error) => (Status::LOCAL_OPERATION, slot.memory.with_refusal(error)),
+                None => (Status::FLUSHED, slot.memory),
+            };
+            Refusal { ring, qp, status, slot: Slot { memory, ..slot } }
         }));
     }
 

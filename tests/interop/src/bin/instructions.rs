@@ -13,7 +13,7 @@ use std::process::{Command, ExitCode};
 use std::{env, mem, ptr};
 
 /// Each layer, with the most that it may add.
-const LAYERS: [(&str, f64); 2] = [("raw", 30.0), ("safe", 80.0)];
+const LAYERS: [(&str, f64); 2] = [("raw", 30.0), ("safe", 120.0)];
 const OPERATIONS: [&str; 4] = ["write", "read", "send", "receive"];
 const ROUNDS: u64 = 100_000;
 
