@@ -25,7 +25,9 @@ pub(super) type Explain = fn(u32) -> Option<&'static str>;
 impl Completion {
     #[inline(always)]
     pub(super) fn new(work: WorkCompletion, slot: Slot, explain: Explain) -> Self {
-        let Slot { memory, tag, facts } = slot;
+        let Slot { memory, tag, facts, read_sink } = slot;
+        debug_assert!(read_sink.is_none(), "the matcher has finished the read");
+        std::mem::forget(read_sink);
         Self { memory, tag, facts, work, explain }
     }
 
@@ -57,7 +59,11 @@ impl Completion {
             Status::SUCCESS => Ok(()),
             status => {
                 let WorkCompletion { qp_num, vendor_err, .. } = self.work;
-                Err(failure(self.tag, self.operation(), qp_num, status, vendor_err, self.explain))
+                let (tag, operation) = (self.tag, self.operation());
+                Err(match self.memory.refusal() {
+                    Some(refusal) => refused(tag, operation, qp_num, refusal),
+                    None => failure(tag, operation, qp_num, status, vendor_err, self.explain),
+                })
             }
         }
     }
@@ -156,6 +162,18 @@ fn failure(
     let kind =
         if status == Status::FLUSHED { ErrorKind::Flushed } else { ErrorKind::RequestFailed };
     Error::new(kind, "complete the request", cause)
+}
+
+#[cold]
+#[inline(never)]
+fn refused(tag: u64, operation: Operation, qp_num: QpNumber, refusal: &Error) -> Error {
+    let cause = format_args!(
+        "{operation:?} with tag {tag} on queue pair {qp_num} was refused when its batch was \
+         dropped: {}",
+        refusal.cause_alone()
+    );
+    let error = Error::new(ErrorKind::RequestFailed, "complete the request", cause);
+    refusal.remedy().into_iter().fold(error, Error::with_remedy)
 }
 
 impl fmt::Debug for Completion {

@@ -10,7 +10,7 @@
 
 use super::{Pool, SPECIAL, STEP, Slot, join, split};
 use crossbeam_utils::CachePadded;
-use ferroce_driver::{Reserve, Result};
+use ferroce_driver::{Reserve, Result, Status};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -103,7 +103,16 @@ impl Ring {
         unsafe { &*self.slot(oldest) }
     }
 
-    /// Empties the claimed slots that are silent, from the oldest up to before `until`.
+    /// Calls [`Slot::finish_read`] on the oldest slot.
+    ///
+    /// # Safety
+    /// As for `peek`.
+    pub(crate) unsafe fn finish_read(&self, oldest: u64, status: Status) {
+        // SAFETY: a claimed slot is filled, and ours.
+        unsafe { (*self.slot(oldest)).finish_read(status) }
+    }
+
+    /// Empties the claimed slots that need no report, from the oldest up to before `until`.
     ///
     /// # Safety
     /// Only the one completion queue may call this.
@@ -114,7 +123,7 @@ impl Ring {
         while oldest != until
             && oldest != unclaimed
             // SAFETY: the slot is claimed. A silent one has no memory to drop.
-            && unsafe { self.peek(oldest) }.facts.is_silent()
+            && unsafe { self.peek(oldest) }.facts.is_silent_when_passed()
         {
             oldest = oldest.wrapping_add(STEP);
         }

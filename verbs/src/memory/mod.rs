@@ -1,9 +1,12 @@
 //! Registered memory, local and remote.
 
 mod buffer;
+mod copy;
 mod exposed;
 mod local;
+mod mapping;
 mod parcel;
+mod read_sink;
 mod registration;
 mod remote;
 mod window;
@@ -13,6 +16,7 @@ pub use exposed::{ExposedMemory, Exposure};
 pub(crate) use local::sealed::{Intake, SgeList};
 pub use local::{Memory, Sink, Source};
 pub(crate) use parcel::Parcel;
+pub(crate) use read_sink::{ReadSink, ReadSinks};
 pub(crate) use registration::Orphans;
 pub use registration::RegisterError;
 pub use remote::RemoteSlice;

@@ -3,9 +3,9 @@
 use super::QueuePair;
 use super::filling::{POST, address, fill};
 use crate::ledger::{self, Slot};
-use crate::memory::{Parcel, SgeList};
-use crate::{Memory, Refused, Request, Sink, Source};
-use ferroce_driver::{Error, ReceiveRequest, Result, SendRequest};
+use crate::memory::SgeList;
+use crate::{Memory, Refused, Request, Sink, Source, raw};
+use ferroce_driver::{Error, Opcode, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest};
 use std::marker::PhantomData;
 
 const RECEIVE: &str = "post a receive";
@@ -19,8 +19,12 @@ fn refuse(error: Error, tag: u64, memory: Memory) -> Refused {
 ///
 /// They are posted by [`post`](Self::post), on drop, and whenever 32 have gathered. Inline data
 /// stays borrowed until then.
+///
+/// A drop cannot return an error. If the device refuses a request then, the queue pair enters the
+/// error state. The request completes with [`LOCAL_OPERATION`](crate::Status::LOCAL_OPERATION), its
+/// memory and the cause, and the requests behind it complete as flushed.
 #[derive(Debug)]
-#[must_use = "call `post`, so as not to miss an error"]
+#[must_use = "call `post`, to learn of a refusal at once"]
 pub struct SendBatch<'a, 'data> {
     qp: &'a mut QueuePair,
     staged: u32,
@@ -64,15 +68,30 @@ impl<'a, 'data> SendBatch<'a, 'data> {
         )
         .and_then(
             #[inline(always)]
-            |()| fill(request, &memory, SgeList::new(sges, &qp.own), &details),
+            |()| fill(request, &memory, SgeList::new(&mut *sges, &qp.own), &details),
         );
         let length = match checked {
             Ok(length) => length,
             Err(error) => return Err(refuse(error, tag, memory.into_memory())),
         };
 
-        let (flags, slot, mark) = qp.signals.slot(memory, &details, length);
-        request.flags = flags;
+        let (memory, mut read_sink) = (memory.into_memory(), None);
+        if details.opcode == Opcode::READ
+            && let Some(read_sinks) = &qp.read_sinks
+        {
+            let sges = &mut sges[..request.sge_count() as usize];
+            match read_sinks.redirect(&memory, sges) {
+                Ok(sink) => read_sink = Some(sink),
+                Err(error) => return Err(refuse(error, tag, memory)),
+            }
+            request.set_sges(sges);
+            // siw can fail a later request ahead of a read, so only the read's own completion
+            // shows that the read has succeeded.
+            qp.signals.signal_next();
+        }
+        let (flags, mut slot, mark) = qp.signals.slot(memory, M::INLINE, &details, length);
+        let mark = if read_sink.is_some() { ledger::SPECIAL } else { mark };
+        (request.flags, slot.read_sink) = (flags, read_sink);
         // SAFETY: `place` found the slot free.
         request.wr_id = unsafe { slots.writer.stage(self.staged, slot) } | mark;
         if let Some(destination) = destination {
@@ -123,7 +142,7 @@ impl<'a, 'data> SendBatch<'a, 'data> {
     /// `post` must tell truly whether it posted it.
     pub(super) unsafe fn post_by(
         mut self,
-        post: impl FnOnce(&mut crate::raw::QueuePair, &SendRequest) -> Result<()>,
+        post: impl FnOnce(&mut raw::QueuePair, &SendRequest) -> Result<()>,
     ) -> Result<(), Refused> {
         let (qp, staged) = (&mut *self.qp, std::mem::take(&mut self.staged));
         // A provider that fails in a system call may have the request, which then keeps its slot.
@@ -141,15 +160,26 @@ impl Drop for SendBatch<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.staged > 0 {
-            _ = self.flush_due();
+            let is_datagram = self.qp.receive_facts.is_datagram();
+            let QueuePair { sends, raw, .. } = self.qp;
+            let make_empty = |request: &mut SendRequest, wr_id| {
+                request.wr_id = wr_id;
+                request.set_sges(&[]).flags = SendFlags::SIGNALED;
+                // A datagram is a send. An empty write needs no key, and the peer does not notice it.
+                if !is_datagram {
+                    request.set_remote(0, RemoteKey(0)).opcode = Opcode::WRITE;
+                }
+            };
+            // SAFETY: as in `flush`.
+            unsafe { sends.post_dropped(raw, self.staged, raw::QueuePair::post_send, make_empty) };
         }
     }
 }
 
 /// Receives that go to the device together: by [`post`](Self::post), on drop, and whenever 32
-/// have gathered.
+/// have gathered. A receive that is refused on drop fails as in a [`SendBatch`].
 #[derive(Debug)]
-#[must_use = "call `post`, so as not to miss an error"]
+#[must_use = "call `post`, to learn of a refusal at once"]
 pub struct ReceiveBatch<'a> {
     qp: &'a mut QueuePair,
     staged: u32,
@@ -183,7 +213,7 @@ impl<'a> ReceiveBatch<'a> {
             Ok((sges, _)) => sges,
             Err(error) => return Err(refuse(error, tag, into.into_memory())),
         };
-        let slot = Slot { memory: Parcel::new(into.into_memory()), tag, facts: qp.receive_facts };
+        let slot = Slot::new(into.into_memory(), tag, qp.receive_facts);
         // SAFETY: `place` found the slot free.
         let wr_id = unsafe { slots.writer.stage(self.staged, slot) };
         *request = ReceiveRequest::new(wr_id, sges);
@@ -224,7 +254,12 @@ impl Drop for ReceiveBatch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.staged > 0 {
-            _ = self.flush_due();
+            let QueuePair { receives, raw, .. } = self.qp;
+            let (post, make_empty) = (raw::QueuePair::post_receive, |request: &mut _, wr_id| {
+                *request = ReceiveRequest::new(wr_id, &[]);
+            });
+            // SAFETY: as in `flush`.
+            unsafe { receives.post_dropped(raw, self.staged, post, make_empty) };
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Checks a [`Request`](crate::Request), and turns it into the device's.
 
 use crate::ledger::{Facts, SPECIAL, Slot};
-use crate::memory::{Parcel, SgeList};
+use crate::memory::SgeList;
 use crate::request::Details;
-use crate::{Destination, ProtectionDomain, Source};
+use crate::{Destination, Memory, ProtectionDomain, Source};
 use ferroce_driver::{
     Error, ErrorKind, Opcode, RemoteKey, Result, SendFlags, SendRequest, check_limit,
 };
@@ -22,7 +22,8 @@ impl Signals {
         Self { unsignaled: 0, longest_run: (depth / 2).saturating_sub(1) }
     }
 
-    /// For when the request that would have ended a run of unsignaled ones was not posted.
+    /// Signals the next request, as when the request that would have ended a run of unsignaled ones
+    /// was not posted.
     #[inline(always)]
     pub(super) fn signal_next(&mut self) {
         self.unsignaled = self.longest_run;
@@ -30,25 +31,27 @@ impl Signals {
 
     /// The flags of the next request, its slot, and what to add to its `wr_id`.
     #[inline(always)]
-    pub(super) fn slot<M: Source>(
+    pub(super) fn slot(
         &mut self,
-        memory: M,
+        memory: Memory,
+        is_inline: bool,
         details: &Details,
         length: u32,
     ) -> (SendFlags, Slot, u64) {
-        let (mut flags, memory) = (details.flags, Parcel::new(memory.into_memory()));
-        let signaled = flags.contains(SendFlags::SIGNALED);
-        flags.set(SendFlags::INLINE, M::INLINE);
-        if signaled || self.unsignaled >= self.longest_run {
+        let mut flags = details.flags;
+        let is_wanted = flags.contains(SendFlags::SIGNALED);
+        flags.set(SendFlags::INLINE, is_inline);
+        let signaled = is_wanted || self.unsignaled >= self.longest_run;
+        if signaled {
             flags.insert(SendFlags::SIGNALED);
             self.unsignaled = 0;
         } else {
             self.unsignaled += 1;
         }
-        let silent = !signaled && memory.is_empty();
+        let silent = !is_wanted && matches!(memory, Memory::None);
         let mark = if silent { SPECIAL } else { 0 };
         let facts = Facts::request(details.opcode.operation(), length, signaled, silent);
-        (flags, Slot { memory, tag: details.tag, facts }, mark)
+        (flags, Slot::new(memory, details.tag, facts), mark)
     }
 }
 
