@@ -38,6 +38,8 @@ pub enum Need {
     Packets,
     /// It signals side B, which must therefore be a process.
     Processes,
+    /// Side A kills side B, which passes only by dying of `SIGKILL`.
+    KillsB,
 }
 
 /// A test.
@@ -141,12 +143,12 @@ pub fn main(cases: Vec<Case>) -> ExitCode {
     let trials =
         trials.filter(|(_, case, setup)| applies(case, *setup)).map(|(name, case, setup)| {
             let obstacle = case.needs.iter().find_map(|need| obstacle(&device, is_local, *need));
-            let one_host = case.needs.contains(&Need::OneHost);
+            let needs = case.needs.clone();
             let reason = obstacle.iter().map(|reason| format!(" ({reason})"));
             Trial::test(reason.fold(name.clone(), |name, reason| name + &reason), move || {
                 match env::var(PEER) {
                     Ok(peer) => sides::direct_across(&name, &peer, setup == Setup::ToPeer),
-                    Err(_) => sides::direct(&name, setup, one_host),
+                    Err(_) => sides::direct(&name, setup, &needs),
                 }
             })
             .with_ignored_flag(obstacle.is_some())

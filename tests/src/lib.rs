@@ -11,6 +11,7 @@ mod end;
 mod harness;
 mod inventory;
 mod memory;
+mod pages;
 pub mod pair;
 mod run;
 pub mod sandbox;
@@ -23,6 +24,7 @@ pub use end::{Builder, End, PATIENCE};
 pub use harness::{BY_ADDRESS, Case, Need, main};
 pub use inventory::Inventory;
 pub use memory::Block;
+pub use pages::{Damage, Pages};
 pub use run::{MemoryKind, Run};
 pub use sides::{command_on_host, seed};
 pub use work::Work;
@@ -30,4 +32,20 @@ pub use work::Work;
 /// A loopback address that no other test has, and so neither its UDP port.
 pub fn private_loopback() -> std::net::IpAddr {
     [127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(2..255)].into()
+}
+
+/// Runs `work` in a forked child, which exits with 1 if that panics and leaves no core file.
+pub fn in_child(work: impl FnOnce()) -> nix::sys::wait::WaitStatus {
+    use nix::sys::resource::{Resource, setrlimit};
+    // SAFETY: the child uses only the allocator and the library, which both allow a fork.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        nix::unistd::ForkResult::Parent { child } => nix::sys::wait::waitpid(child, None).unwrap(),
+        nix::unistd::ForkResult::Child => {
+            nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
+            let work = || setrlimit(Resource::RLIMIT_CORE, 0, 0).map(|()| work()).unwrap();
+            let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+            // SAFETY: it ends the child, without running the parent's exit handlers.
+            unsafe { libc::_exit(result.is_err().into()) }
+        }
+    }
 }

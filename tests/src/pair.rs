@@ -1,9 +1,10 @@
-//! Two safe queue pairs in one process, on the device that the `FERROCE_*` variables choose.
+//! Queue pairs in one process, on the device that the `FERROCE_*` variables choose.
 
 use crate::{BY_ADDRESS, PATIENCE};
+use ferroce::raw::{self, Opcode, Region, SendRequest, Sge, WorkCompletion};
 use ferroce::{
     Completion, CompletionQueue, Connection, Device, Listener, ProtectionDomain, QueuePair,
-    QueuePairBuilder, Transport,
+    QueuePairBuilder, Status, Transport,
 };
 use std::thread;
 
@@ -53,4 +54,34 @@ pub fn success(cq: &mut CompletionQueue) -> Completion {
     let completion = cq.next(PATIENCE).unwrap();
     completion.check().unwrap();
     completion
+}
+
+/// A raw queue pair that is connected to itself.
+pub struct RawLoop {
+    qp: raw::QueuePair,
+    cq: raw::CompletionQueue,
+    /// The domain of the queue pair.
+    pub pd: ProtectionDomain,
+}
+
+/// One with the default settings.
+pub fn raw_loop(device: &Device) -> RawLoop {
+    let pd = device.protection_domain().unwrap();
+    let cq = raw::CompletionQueue::new(device, 256, None).unwrap();
+    let mut qp = raw::QueuePair::builder(&pd, &cq).build().unwrap();
+    qp.connect(&qp.address()).unwrap();
+    RawLoop { qp, cq, pd }
+}
+
+impl RawLoop {
+    /// Writes `from` to `offset` in `to`, and says how that ended.
+    pub fn write(&mut self, from: Sge, to: &Region, offset: u64) -> Status {
+        let (list, mut done) = ([from], [WorkCompletion::default()]);
+        let mut request = SendRequest::new(0, Opcode::WRITE, &list);
+        request.set_remote(to.iova() + offset, to.rkey());
+        // SAFETY: the request has ended when this function returns.
+        unsafe { self.qp.post_send(&mut [request]) }.unwrap();
+        assert_eq!(self.cq.wait(&mut done, PATIENCE).unwrap(), 1);
+        done[0].status
+    }
 }

@@ -13,7 +13,27 @@ pub fn forbid_splicing() {
     forbid([libc::SYS_vmsplice, libc::SYS_splice]);
 }
 
-fn forbid(calls: [i64; 2]) {
+/// The same for `userfaultfd`, as Docker's default profile has it.
+pub fn forbid_userfaultfd() {
+    forbid([libc::SYS_userfaultfd]);
+}
+
+/// Whether this thread can have a userfaultfd with write-protect mode.
+pub fn has_userfaultfd() -> bool {
+    const UFFD_USER_MODE_ONLY: i32 = 1;
+    const UFFDIO_API: u32 = 0xc018_aa3f;
+    const UFFD_FEATURE_PAGEFAULT_FLAG_WP: u64 = 1;
+    let mut api: [u64; 3] = [0xaa, 0, 0];
+    // SAFETY: the request takes three words, and the descriptor is ours or -1.
+    unsafe {
+        let fd = libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY) as i32;
+        libc::ioctl(fd, UFFDIO_API as _, api.as_mut_ptr());
+        libc::close(fd);
+    }
+    api[1] & UFFD_FEATURE_PAGEFAULT_FLAG_WP != 0
+}
+
+fn forbid<const N: usize>(calls: [i64; N]) {
     let filter = SeccompFilter::new(
         calls.map(|call| (call, Vec::new())).into(),
         SeccompAction::Allow,

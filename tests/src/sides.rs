@@ -1,6 +1,6 @@
 //! Starts the two sides of a trial, here or on other hosts, and judges them.
 
-use crate::harness::{ROLE, SEED, Setup};
+use crate::harness::{Need, ROLE, SEED, Setup};
 use libtest_mimic::Failed;
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -114,8 +114,8 @@ fn command_for(
 }
 
 /// Runs a trial on this machine.
-pub(crate) fn direct(name: &str, setup: Setup, one_host: bool) -> Result<(), Failed> {
-    let seed = seed().to_string();
+pub(crate) fn direct(name: &str, setup: Setup, needs: &[Need]) -> Result<(), Failed> {
+    let (seed, one_host) = (seed().to_string(), needs.contains(&Need::OneHost));
     let (lines, (mut output, into_output)) = (UnixStream::pair()?, io::pipe()?);
     let sides = [("a", lines.0), ("b", lines.1)];
     let mut children = Vec::new();
@@ -139,6 +139,7 @@ pub(crate) fn direct(name: &str, setup: Setup, one_host: bool) -> Result<(), Fai
     }
     let b = children.get_mut(1).map_or(Ok(a), |b| b.wait())?;
     let said = reader.join().expect("it does not panic")?;
-    let passed = a.success() && (b.success() || b.signal() == Some(libc::SIGKILL));
+    let is_killed = b.signal() == Some(libc::SIGKILL);
+    let passed = a.success() && if needs.contains(&Need::KillsB) { is_killed } else { b.success() };
     judge(passed, &format!("{SEED}={seed}\nA: {a}\nB: {b}"), &said)
 }

@@ -5,7 +5,7 @@
 //! no thread's end to the others, so once the main thread has gone, a thread of ours polls.
 
 use crate::process::PerProcess;
-use ferroce_soft_nic::{THREAD_NAMES, on_load, spawn};
+use ferroce_soft_nic::{THREAD_NAMES, Thread, on_load};
 use libc::c_void;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -61,7 +61,7 @@ pub(crate) fn note_opening() {
 fn poll_if_needed() {
     let State { has_opened, has_main_ended, is_polling } = STATE.get();
     if has_opened.load(SeqCst) && has_main_ended.load(SeqCst) && !is_polling.swap(true, SeqCst) {
-        _ = spawn(THREAD_NAME, || {
+        _ = Thread::spawn(THREAD_NAME, || {
             while are_all_ours() != Some(true) {
                 thread::sleep(PERIOD);
             }

@@ -382,9 +382,8 @@ impl Responder {
                 payload.length == 0 && outcome.operation == Operation::RECEIVE_WRITE.0 as u8;
             // SAFETY: the payload is within the slot. The region was checked under the completion
             // queue's lock, and a deregistration since would have made us forget it.
-            if (outcome.length > sge.length && !is_write)
-                || unsafe { to.scatter(0, payload) }.is_err()
-            {
+            let land = || unsafe { to.scatter(0, payload) };
+            if (outcome.length > sge.length && !is_write) || land().is_err() {
                 break;
             }
             outcome.report(completion, wr_id, qp.number, Fault::NONE);

@@ -6,14 +6,13 @@
 
 use super::Nic;
 use crate::local::datagram;
-use crate::os::{self, DeathWatch};
+use crate::os::{self, DeathWatch, Thread};
 use crate::queue_pair::way;
 use crate::shared::sleep::Depth;
 use crate::wire::watch::Watch;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long a lazy call waits.
@@ -26,8 +25,8 @@ const LONGEST_TICK_FOR_PACKETS: Duration = Duration::from_millis(8);
 /// How long after the last call the agent goes on dozing.
 const DOZE: Duration = Duration::from_millis(50);
 
-pub(super) fn spawn(nic: Arc<Nic>) -> io::Result<JoinHandle<()>> {
-    os::spawn(super::AGENT, move || run(&nic))
+pub(super) fn spawn(nic: Arc<Nic>) -> io::Result<Thread> {
+    Thread::spawn(super::AGENT, move || run(&nic))
 }
 
 fn run(nic: &Arc<Nic>) {

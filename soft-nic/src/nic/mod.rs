@@ -11,7 +11,9 @@ mod registry;
 use crate::completion::Cq;
 use crate::limits::{COMPLETION_QUEUES, QUEUE_PAIRS, SLOTS, describe};
 use crate::local::visitors::Retired;
-use crate::os::{self, Bell, Generation, GuardPage, PerProcess, Socket, SpareDescriptor, Tracker};
+use crate::os::{
+    self, Bell, Generation, GuardPage, PerProcess, Socket, SpareDescriptor, Thread, Tracker,
+};
 use crate::queue_pair::Qp;
 use crate::shared::heap::Heap;
 use crate::shared::layout::{Control, VERSION};
@@ -30,7 +32,6 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
 
 /// The name of the agent thread, by which tools find the processes.
 pub(crate) const AGENT: &str = "ferroce-agent";
@@ -164,7 +165,7 @@ fn claim_slot(random: u64) -> Result<(u16, Socket)> {
 /// The NIC with its agent. The agent stops when the program's last object is gone.
 pub(crate) struct Running {
     nic: Arc<Nic>,
-    agent: Option<JoinHandle<()>>,
+    agent: Option<Thread>,
 }
 
 impl Running {
@@ -193,16 +194,15 @@ impl Deref for Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let Some(agent) = self.agent.take() else { return };
-        if self.nic.generation.is_inherited() {
-            // The thread exists only in the parent.
-            return std::mem::forget(agent);
-        }
+        // After a fork, the thread exists only in the parent.
+        let Some(agent) = self.agent.take_if(|_| !self.nic.generation.is_inherited()) else {
+            return;
+        };
         self.nic.wire.linger();
         self.nic.heap.close();
         self.nic.stopping.store(true, SeqCst);
         self.nic.this.bell.ring();
-        _ = agent.join();
+        agent.join();
         self.nic.wire.close();
     }
 }

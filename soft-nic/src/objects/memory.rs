@@ -3,7 +3,7 @@
 use super::{Device, ProtectionDomain};
 use crate::local::visitors;
 use crate::nic::{Running, out_of_resources};
-use crate::os::{self, CopiedOnFork, TrackedRegion, Tracker};
+use crate::os::{self, CopiedOnFork, TrackedRegion, Tracker, Usage};
 use crate::shared::heap::Block;
 use crate::shared::key_table::{Permit, Place};
 use ferroce_driver::{
@@ -82,9 +82,8 @@ impl Region {
         let pd = device.domain(REGISTER, pd)?;
         check_length(REGISTER, memory.len(), device)?;
         Self::new(device, pd, memory, (access, iova), || {
-            let write = access.contains(Access::LOCAL_WRITE);
-            let tracked = device.nic.program_memory.track(memory, write);
-            tracked.map(Pages::Program).map_err(|_| inaccessible(memory, write))
+            let tracked = device.nic.program_memory.track(memory, usage(access));
+            tracked.map(Pages::Program).map_err(|_| inaccessible(memory, access))
         })
     }
 
@@ -112,8 +111,8 @@ impl Region {
         let (pd, memory) = (device.domain(REGISTER, pd)?, self.memory);
         access.check_for_region()?;
         if let Pages::Program(_) = pages {
-            let write = access.contains(Access::LOCAL_WRITE);
-            Tracker::check_again(memory, write).map_err(|_| inaccessible(memory, write))?;
+            Tracker::check_again(memory, usage(access))
+                .map_err(|_| inaccessible(memory, access))?;
         }
         self.revoke()?;
         let (iova, length, place) = (self.iova, memory.len() as u64, pages.place(memory));
@@ -154,7 +153,18 @@ fn check_length(operation: &'static str, length: usize, device: &Device) -> Resu
         .with_remedy("register only the part that is in use"))
 }
 
-fn inaccessible(memory: NonNull<[u8]>, write: bool) -> Error {
+/// The safe API lets all exposed memory be a local sink, so memory that it exposes for reading has
+/// `LOCAL_WRITE` too.
+fn usage(access: Access) -> Usage {
+    match (access.contains(Access::LOCAL_WRITE), access & Access::REMOTE) {
+        (false, _) => Usage::Read,
+        (true, Access::REMOTE_READ) => Usage::MostlyRead,
+        (true, _) => Usage::Write,
+    }
+}
+
+fn inaccessible(memory: NonNull<[u8]>, access: Access) -> Error {
+    let write = access.contains(Access::LOCAL_WRITE);
     let need = if write { "writable, as LOCAL_WRITE needs" } else { "readable" };
     let (length, address) = (memory.len(), memory.addr());
     let cause = format_args!("the {length} bytes at {address:#x} are not all {need}");

@@ -5,12 +5,17 @@ use crate::spin_lock::Backoff;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// How many threads are in [`without_fork`], or `FORKING`.
 static HOLDS: AtomicU32 = AtomicU32::new(0);
 const FORKING: u32 = u32::MAX;
+/// How many threads wait to fork.
+static WAITING: AtomicU32 = AtomicU32::new(0);
+/// How long new work lets such a thread go first. The work may be nested in what that one waits for.
+const PRECEDENCE: Duration = Duration::from_millis(10);
 
 // The first handler to be installed prepares last, so a fork holds no lock of ours while it waits
 // for one of the program's.
@@ -60,6 +65,12 @@ pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
             HOLDS.fetch_sub(1, Release);
         }
     }
+    if WAITING.load(Relaxed) > 0 {
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        while WAITING.load(Relaxed) > 0 && start.elapsed() < PRECEDENCE {
+            backoff.pause();
+        }
+    }
     take_turn(|holds| holds.checked_add(1));
     let _hold = Hold;
     work()
@@ -74,7 +85,9 @@ fn take_turn(change: impl Fn(u32) -> Option<u32>) {
 }
 
 extern "C" fn prepare() {
+    WAITING.fetch_add(1, Relaxed);
     take_turn(|holds| (holds == 0).then_some(FORKING));
+    WAITING.fetch_sub(1, Relaxed);
     mapping::before_fork();
 }
 
@@ -86,6 +99,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
     mapping::after_fork_in_child();
+    WAITING.store(0, Relaxed);
     HOLDS.store(0, Release);
     for (index, word) in (0..SOCKET_WORDS.load(Relaxed) as RawFd).zip(&SOCKETS) {
         let bits = word.swap(0, Relaxed);

@@ -70,11 +70,10 @@ impl Next {
     /// As `call`, with the function that a static executable calls instead.
     #[inline]
     pub(super) unsafe fn call_or(&self, linked: *const (), [a, b, c, d, e, f]: Arguments) -> isize {
-        let address = Some(self.resolve().cast_const().cast()).filter(|next| *next != ptr::null());
+        let next = self.resolve().cast_const();
+        let address = if next.is_null() { linked } else { next.cast() };
         // SAFETY: the address is a function's or null, and the caller vouches for the arguments.
-        match unsafe {
-            std::mem::transmute::<*const (), Option<Function>>(address.unwrap_or(linked))
-        } {
+        match unsafe { std::mem::transmute::<*const (), Option<Function>>(address) } {
             // SAFETY: as above.
             Some(function) => unsafe { function(a, b, c, d, e, f) },
             None => {

@@ -11,6 +11,7 @@ mod process;
 mod program_memory;
 mod routing;
 mod socket;
+mod thread;
 mod udp;
 mod vma;
 mod wake;
@@ -23,17 +24,17 @@ pub(crate) use mapping::{CopiedOnFork, Mapping};
 pub(crate) use memory::{
     GuardPage, MemoryFile, installed_memory, make_read_only, page_size, populate,
 };
-pub use process::spawn;
 pub(crate) use process::{
     Activity, CopyError, DeathWatch, Direction, ProcessId, become_agent, has_died,
 };
 pub(crate) use program_memory::UNMAP_THREAD;
 pub(crate) use program_memory::{
-    Access, PeerCopies, RegionId, TrackedRegion, Tracker, catch_faults,
+    Access, PeerCopies, RegionId, TrackedRegion, Tracker, Usage, catch_faults,
 };
 pub use program_memory::{before_unmapping, expect_unmapping, is_registered, unmapping_by};
 pub(crate) use routing::{NextHop, Routing};
 pub(crate) use socket::{Descriptors, Socket, SocketSet, SpareDescriptor, note_opening_user, user};
+pub use thread::Thread;
 pub(crate) use udp::{
     DATAGRAM_BYTES, DATAGRAMS_PER_CALL, Datagram, Datagrams, GLANCE_BYTES, HOP_LIMIT, Marks,
     SEGMENTS, UdpSocket,

@@ -1,15 +1,12 @@
 //! Other processes: their memory, their scheduling state and their death.
 
-use super::program_memory::FAULT_SIGNALS;
 use crate::limits::SGES;
 use crate::spans::Spans;
 use arrayvec::ArrayVec;
 use nix::errno::Errno;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::thread::{self, JoinHandle};
-use std::{fs, io, ptr};
+use std::{fs, ptr};
 
 /// A process in this process's PID namespace.
 #[derive(Clone, Copy, Debug)]
@@ -108,17 +105,6 @@ impl ProcessId {
             Err(_) => Err(CopyError::Forbidden),
         }
     }
-}
-
-/// Starts a thread of the library's, which takes none of the program's signals but its own faults.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let is_fault = |signal: &Signal| FAULT_SIGNALS.contains(&(*signal as libc::c_int));
-    let mut others = SigSet::all();
-    Signal::iterator().filter(is_fault).for_each(|fault| others.remove(fault));
-    let before = others.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
-    _ = before.thread_set_mask();
-    thread
 }
 
 /// Asks for a short time slice, which lets the calling thread preempt a spinning one sooner.

@@ -344,3 +344,41 @@ impl Qp {
         counters
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Device, Settings};
+    use ferroce_driver::contract::{Device as _, QpParts, QueuePair as _, Region as _};
+    use ferroce_driver::*;
+    use std::sync::mpsc;
+    use std::thread;
+    use std::time::Duration;
+
+    #[test]
+    fn deregistering_takes_no_lock_of_a_queue_that_has_gone_idle() {
+        let device = Device::open(&Settings::default()).unwrap();
+        let (pd, cq) =
+            (device.protection_domain().unwrap(), device.completion_queue(8, None).unwrap());
+        let (mut capacity, transport) = (Capacity::default(), Transport::Rc);
+        (capacity.send_depth, capacity.send_sges) = (1, 1);
+        let parts =
+            QpParts { pd: &pd, send_cq: &cq, receive_cq: &cq, srq: None, transport, capacity };
+        let qp = device.queue_pair(parts).unwrap();
+        let register = || device.allocate(&pd, 8, Access::empty(), None).unwrap();
+        let nic = crate::nic::Running::get().unwrap();
+        let inner = nic.qps.get(crate::limits::index_of(qp.number())).unwrap();
+        // The queues use a key once, and one revocation passes them.
+        _ = (inner.keys_for_sending(), inner.receive_cq.keys_for_responding());
+        drop(register());
+
+        let (done, has_deregistered) = mpsc::channel();
+        let result = thread::scope(|scope| {
+            let _sender = inner.sender.lock();
+            inner.receive_cq.with(|_| {
+                scope.spawn(|| done.send(register().deregister()));
+                has_deregistered.recv_timeout(Duration::from_secs(60))
+            })
+        });
+        result.expect("it has waited for a lock").unwrap();
+    }
+}

@@ -35,7 +35,8 @@ pub(crate) unsafe fn copy(lead: Lead, from: *const u8, into: &mut [u8]) -> u32 {
     unreachable!("{lead:?} {from:?} {into:?}")
 }
 
-#[cfg(test)]
+// Other processors copy first and sum afterwards.
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
     use crate::roce::icrc::{Envelope, Icrc};
@@ -45,9 +46,7 @@ mod tests {
     #[test]
     fn it_agrees_with_a_copy_and_a_crc() {
         assert!([0, 1, BLOCK - 4, BLOCK + 64].into_iter().all(|length| !takes(length)));
-        if !takes(BLOCK) {
-            return eprintln!("this processor copies first and sums afterwards");
-        }
+        assert!(takes(BLOCK), "this processor lacks PCLMULQDQ");
         let (mut random, mut bytes) = (fastrand::Rng::with_seed(1), vec![0; 4200]);
         for length in (BLOCK..=4096).step_by(BLOCK) {
             random.fill(&mut bytes);
@@ -55,9 +54,7 @@ mod tests {
             let (mut into, mut expected) =
                 (vec![0; length], crc32fast::Hasher::new_with_initial(sum));
             expected.update(from);
-            #[allow(unused_mut, reason = "only x86 has more ways")]
             let mut ways = vec![copy as unsafe fn(_, _, &mut [u8]) -> u32];
-            #[cfg(target_arch = "x86_64")]
             ways.extend(x86::ways());
             for copy in ways {
                 into.fill(0);
@@ -70,9 +67,7 @@ mod tests {
 
     #[test]
     fn a_base_header_in_the_lead_gives_the_same_icrc() {
-        if !takes(BLOCK) {
-            return eprintln!("this processor copies first and sums afterwards");
-        }
+        assert!(takes(BLOCK), "this processor lacks PCLMULQDQ");
         let (mut random, mut icrc) = (fastrand::Rng::with_seed(2), Icrc::default());
         for (id, address) in (0..64).zip(["10.0.0.1", "fd00::1"].iter().cycle()) {
             let (from, to) = (address.parse().unwrap(), address.parse().unwrap());

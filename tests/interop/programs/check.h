@@ -1,4 +1,5 @@
 /* The checks and the runner that the programs here share. */
+#pragma once
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <errno.h>

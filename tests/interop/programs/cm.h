@@ -1,4 +1,5 @@
 /* What the connection manager's cases start from. Each side has a channel of its own. */
+#pragma once
 #include "check.h"
 #include <arpa/inet.h>
 #include <netdb.h>

@@ -1,4 +1,5 @@
 /* What the verbs cases start from: a device, a region, and queue pairs that talk to each other. */
+#pragma once
 #include "check.h"
 #include <infiniband/verbs.h>
 
@@ -36,9 +37,18 @@ static inline struct ibv_ah_attr to_this_host(void) {
     return path;
 }
 
+/* A case sets it if the peer has another address. */
+static union ibv_gid *peer_gid;
+
+static inline struct ibv_ah_attr to_the_peer(void) {
+    struct ibv_ah_attr path = to_this_host();
+    if (peer_gid) path.grh.dgid = *peer_gid;
+    return path;
+}
+
 static inline void bring_up(struct ibv_qp *qp, uint32_t peer) {
     struct ibv_qp_attr attr = {.port_num = 1, .qkey = QKEY, .qp_access_flags = REMOTE, .dest_qp_num = peer,
-                               .path_mtu = IBV_MTU_1024, .ah_attr = to_this_host(), .max_rd_atomic = 4,
+                               .path_mtu = IBV_MTU_1024, .ah_attr = to_the_peer(), .max_rd_atomic = 4,
                                .max_dest_rd_atomic = 4, .min_rnr_timer = 1, .timeout = 14, .retry_cnt = 7,
                                .rnr_retry = 7};
     int ud[] = {IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN};

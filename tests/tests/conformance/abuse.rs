@@ -1,7 +1,7 @@
 //! Peers that scribble, and processes that fork or run out of descriptors and memory.
 
 use ferroce::raw::{self, Opcode, Region, WorkCompletion};
-use ferroce::{Access, Error, Listener, Status};
+use ferroce::{Access, Connection, Error, Listener, QpState, Status};
 use ferroce_tests::Need::{Local, Processes, Soft};
 use ferroce_tests::{Block, End, Inventory, MemoryKind, PATIENCE, Run, cases};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -19,6 +19,8 @@ cases! {
     with_no_descriptors_calls_fail_and_say_so: Soft, Processes;
     a_target_with_no_descriptors_fails_requests_and_recovers: Local, Processes;
     with_no_address_space_calls_fail_and_say_so: Soft, Processes;
+    a_limit_at_either_end_fails_a_request_with_its_name: Local, Processes;
+    a_listener_with_no_descriptors_tells_its_caller: Soft, Processes;
 }
 
 /// The words that are not zero in this process's writable mappings of the soft NIC's memory files.
@@ -134,6 +136,13 @@ fn with_free_descriptors<T>(free: usize, work: impl FnOnce() -> T) -> T {
     })
 }
 
+/// Too little for one more of the soft NIC's large mappings.
+fn with_little_address_space<T>(work: impl FnOnce() -> T) -> T {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let size = status.split("VmSize:").nth(1).unwrap().split_whitespace().next().unwrap();
+    limited(Resource::RLIMIT_AS, (size.parse::<u64>().unwrap() + 40_000) << 10, work)
+}
+
 #[track_caller]
 fn says(error: Option<Error>, remedy: &str) {
     assert!(error.as_ref().is_some_and(|error| error.to_string().contains(remedy)), "{error:?}");
@@ -170,18 +179,61 @@ fn a_target_with_no_descriptors_fails_requests_and_recovers(run: &Run) {
 
 fn with_no_address_space_calls_fail_and_say_so(run: &Run) {
     let mut end = run.connected();
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let size = status.split("VmSize:").nth(1).unwrap().split_whitespace().next().unwrap();
-    let errors =
-        limited(Resource::RLIMIT_AS, (size.parse::<u64>().unwrap() + 40_000) << 10, || {
-            let large = raw::QueuePair::builder(&end.pd, &end.cq).send_depth(1 << 16);
-            [
-                end.pd.buffer(200 << 20).err(),
-                large.inline_bytes(1024).build().err(),
-                raw::CompletionQueue::new(&run.device, 1 << 22, None).err(),
-            ]
-        });
+    let errors = with_little_address_space(|| {
+        let large = raw::QueuePair::builder(&end.pd, &end.cq).send_depth(1 << 16);
+        [
+            end.pd.buffer(200 << 20).err(),
+            large.inline_bytes(1024).build().err(),
+            raw::CompletionQueue::new(&run.device, 1 << 22, None).err(),
+        ]
+    });
     errors.into_iter().for_each(|error| says(error, "ulimit -v"));
     let block = Block::new(run, &end.pd, 8, End::EVERY_RIGHT);
     run.a(|| _ = end.finish(ferroce_tests::Work::new(Opcode::READ, &block, 0..0)));
+}
+
+/// Side B is at the limit. With no timeout, a request would otherwise wait for good.
+fn a_limit_at_either_end_fails_a_request_with_its_name(run: &Run) {
+    let mut end = run.unconnected(|qp| qp.timeout(0));
+    for (free, limit) in [(Some(0), "ulimit -n"), (Some(1), "ulimit -n"), (None, "ulimit -v")] {
+        let mut try_it = || {
+            run.swap(());
+            end.qp.connect(&end.peer).unwrap();
+            end.post(end.work(Opcode::READ, 0..0));
+            let done = end.expect(0, Status::RETRY_EXCEEDED);
+            let cause = end.cq.explain(&done).unwrap();
+            assert!(
+                cause.contains(limit) && cause.contains("peer's") == run.is_a,
+                "{free:?}: {cause}"
+            );
+            run.swap(());
+            end.go(QpState::Reset);
+        };
+        match free {
+            _ if run.is_a => try_it(),
+            Some(free) => with_free_descriptors(free, try_it),
+            None => with_little_address_space(try_it),
+        }
+    }
+}
+
+fn a_listener_with_no_descriptors_tells_its_caller(run: &Run) {
+    let (mut end, (listener, address)) = (run.unconnected(|qp| qp), run.listen());
+    let error = match &listener {
+        Some(listener) => with_free_descriptors(0, || {
+            run.swap(());
+            let error = listener.next(PATIENCE).err();
+            run.swap(());
+            error
+        }),
+        None => {
+            run.swap(());
+            let error = Connection::connect(&mut end.qp, address, &[], PATIENCE).err();
+            run.swap(());
+            error
+        }
+    };
+    says(error, "ulimit -n");
+    end.go(QpState::Reset);
+    run.dial(&mut end.qp);
 }

@@ -18,13 +18,13 @@ cases! {
     s09_a_datagram_needs_room_for_the_header_too: Can(UD), Not(Departure::RXE_DROPS_DATAGRAMS);
 }
 
-struct Socket {
-    end: End,
+pub(crate) struct Socket {
+    pub(crate) end: End,
     address: AddressHandle,
 }
 
 impl Socket {
-    fn new(run: &Run) -> Self {
+    pub(crate) fn new(run: &Run) -> Self {
         let mut end = run.unconnected(|qp| qp.transport(Transport::Ud));
         end.qp.init().unwrap();
         let address = AddressHandle::new(&end.pd, &end.peer.path_from(&run.device)).unwrap();
@@ -36,7 +36,7 @@ impl Socket {
         work.with(|r| r.set_destination(self.address.handle(), number, qkey))
     }
 
-    fn datagram(&self, opcode: Opcode, range: Range<usize>) -> Work {
+    pub(crate) fn datagram(&self, opcode: Opcode, range: Range<usize>) -> Work {
         self.to(self.end.work(opcode, range), self.end.peer.number(), self.end.peer.qkey())
     }
 

@@ -6,10 +6,12 @@ mod bad_requests;
 mod completions;
 mod connections;
 mod datagrams;
+mod fault_handlers;
 mod lifecycle;
 mod missing_peers;
 mod notification;
 mod packets;
+mod registration;
 mod shared_receives;
 mod signals;
 mod small_sends;
@@ -32,7 +34,9 @@ fn main() -> std::process::ExitCode {
         windows::cases(),
         datagrams::cases(),
         unreliable::cases(),
+        registration::cases(),
         unmapped::cases(),
+        fault_handlers::cases(),
         abuse::cases(),
         signals::cases(),
         packets::cases(),

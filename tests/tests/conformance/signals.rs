@@ -2,23 +2,27 @@
 
 use crate::missing_peers::{gets_no_answer, impatient};
 use ferroce::raw::{self, Opcode, WorkCompletion};
-use ferroce::{Capabilities, ErrorKind, QpState, Status};
-use ferroce_tests::Need::{Can, Local, Processes};
-use ferroce_tests::{BY_ADDRESS, Block, End, MemoryKind, PATIENCE, Run, Work, cases};
+use ferroce::{Capabilities, QpState, RemoteKey, Status};
+use ferroce_tests::Need::{Can, KillsB, Local, Processes};
+use ferroce_tests::{
+    BY_ADDRESS, Block, Damage, End, MemoryKind, PATIENCE, Pages, Run, Work, cases,
+};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 cases! {
-    a_killed_peer_closes_the_connection_and_flushes_its_receives: Processes;
-    s13_a_killed_peer_gives_retry_exceeded_and_leaves_nothing_behind: Processes, Can(BY_ADDRESS);
-    a_target_killed_in_mid_transfer_ends_every_request: Processes, Can(Capabilities::REMOTE_COMPLETION);
-    a_requester_killed_in_mid_transfer_holds_up_no_teardown: Processes, Can(Capabilities::RNR_RETRY);
+    a_killed_peer_closes_the_connection_and_flushes_its_receives: Processes, KillsB;
+    s13_a_killed_peer_gives_retry_exceeded_and_leaves_nothing_behind: Processes, KillsB, Can(BY_ADDRESS);
+    a_target_killed_in_mid_transfer_ends_every_request: Processes, KillsB, Can(Capabilities::REMOTE_COMPLETION);
+    a_requester_killed_in_mid_transfer_holds_up_no_teardown: Processes, KillsB, Can(Capabilities::RNR_RETRY);
     a_target_that_is_stopped_and_continued_loses_nothing: Processes, Local;
     large_sends_arrive_whole_at_a_target_that_polls_and_is_stopped: Processes, Local;
     no_write_of_a_stopped_requester_lands_after_deregistration: Processes, Local;
     no_send_of_a_stopped_requester_lands_after_a_reset: Processes, Local;
+    no_access_of_a_stopped_requester_lands_after_its_target_is_destroyed: Processes, Local;
+    no_write_of_a_stopped_requester_reaches_memory_that_is_mapped_later: Processes, Local;
 }
 
 /// Waits until every thread of `process` is in one of `states`, or gone.
@@ -285,23 +289,52 @@ fn no_send_of_a_stopped_requester_lands_after_a_reset(run: &Run) {
         run.a(|| (0..4096).for_each(|_| end.receive(1, 0..length)));
         let work = end.work(Opcode::SEND, 0..length);
         with_stopped_requester(run, &mut end, other, &mut rng, work, |end| {
-            let reset = end.qp.modify(&ferroce::QpAttributes::to(QpState::Reset));
-            if let Err(error) = &reset {
-                // Nothing can stop a copy into mapped pages, so the receive stays posted.
-                assert_eq!(
-                    (error.kind(), run.memory),
-                    (ErrorKind::PeerStalled, MemoryKind::Library)
-                );
-                kill(other, Signal::SIGCONT).unwrap();
-                let mut one = [WorkCompletion::default()];
-                while end.cq.wait(&mut one, PATIENCE).unwrap() == 1
-                    && one[0].status == Status::SUCCESS
-                {}
-                assert_eq!(one[0].status, Status::FLUSHED);
-                end.go(QpState::Reset);
-            }
+            end.go(QpState::Reset);
             end.memory.set(0, &vec![0; length]);
             kill(other, Signal::SIGCONT).unwrap();
         });
     }
+}
+
+fn no_access_of_a_stopped_requester_lands_after_its_target_is_destroyed(run: &Run) {
+    const BYTES: usize = 4 << 20;
+    let (other, mut rng) = (run.other_process(), fastrand::Rng::with_seed(run.seed));
+    let writes = [8, 100, 1500, 5000, BYTES].map(|length| (Opcode::WRITE, length));
+    for (opcode, length) in [&writes[..], &[(Opcode::FETCH_AND_ADD, 8)]].concat().repeat(3) {
+        let mut end = run.connected_with(impatient);
+        let mut block = Block::new(run, &end.pd, BYTES, End::EVERY_RIGHT);
+        let work = Work::new(opcode, &block, 0..length);
+        with_stopped_requester(run, &mut end, other, &mut rng, work, |end| {
+            end.qp = raw::QueuePair::builder(&end.pd, &end.cq).build().unwrap();
+            block.set(0, &vec![0; BYTES]);
+            kill(other, Signal::SIGCONT).unwrap();
+        });
+        // An atomic has brought its result.
+        run.b(|| block.may_hold_anything(0..8));
+    }
+}
+
+fn no_write_of_a_stopped_requester_reaches_memory_that_is_mapped_later(run: &Run) {
+    let (other, mut rng) = (run.other_process(), fastrand::Rng::with_seed(run.seed));
+    let mut end = run.connected();
+    let pages = Pages::new(&end.pd, End::BYTES, Damage::Replaced);
+    let (address, key) = run.swap((pages.region.iova(), pages.region.rkey().0));
+    let work = end.work(Opcode::WRITE, 0..End::BYTES).at(address, RemoteKey(key));
+    with_stopped_requester(run, &mut end, other, &mut rng, work, |_| {
+        pages.damage();
+        kill(other, Signal::SIGCONT).unwrap();
+    });
+    run.a(|| pages.check_later_memory());
+
+    // Peers can copy by system call again, if they could before.
+    let mut end = run.connected();
+    let may_copy = run.memory == MemoryKind::Heap && !ferroce_tests::sandbox::is_in_force();
+    run.b(|| {
+        let start = Instant::now();
+        while may_copy && end.qp.counters().unwrap().kernel_copies == 0 {
+            assert!(start.elapsed() < PATIENCE, "the peer no longer copies by system call");
+            end.finish(end.work(Opcode::READ, 0..8));
+        }
+        end.memory.may_hold_anything(0..8);
+    });
 }

@@ -25,13 +25,13 @@ use std::time::Duration;
 
 /// The devices that can be used once a port is active: this host's adapters, and then `soft0`.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let adapters = hardware::survey(None).adapters.into_iter();
+    let adapters = survey(None).adapters.into_iter();
     Ok(adapters.map(|adapter| adapter.open().info().clone()).chain([soft::describe()]).collect())
 }
 
 /// The adapters that the kernel has and this process cannot use, by name, each with the reason.
 pub fn unusable_devices() -> Vec<(String, Error)> {
-    hardware::survey(None).unusable
+    survey(None).unusable
 }
 
 /// An open device. Clones share it.
@@ -48,6 +48,11 @@ struct Opened {
     watcher: OnceLock<Watcher>,
 }
 
+/// A forked child must not inherit the locks that libibverbs takes while it loads and lists.
+fn survey(name: Option<&str>) -> Survey {
+    soft::without_fork(|| hardware::survey(name))
+}
+
 impl Device {
     fn new(settings: DeviceBuilder) -> Result<Self> {
         let (name, port) = settings.name()?.unzip();
@@ -55,7 +60,7 @@ impl Device {
         // The soft NIC alone needs no library loaded, and no adapter opened.
         let only_soft = name.map_or(settings.link.is_some(), |_| is_wanted(soft::NAME));
         let Survey { mut adapters, mut unusable, names } =
-            if only_soft { Survey::default() } else { hardware::survey(name) };
+            if only_soft { Survey::default() } else { survey(name) };
         if let (Some(setting), Some(name), false) = (settings.faults.first(), name, only_soft) {
             let cause = format_args!("{setting} is for {}, and the device is {name}", soft::NAME);
             return Err(Error::new(ErrorKind::Unsupported, OPEN, cause)

@@ -9,7 +9,7 @@ use crate::boundary::{Failure, Result, guard};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{self, Connection as _, Listener as _, News, Offer};
 use ferroce_driver::{Error, ErrorKind, Transport};
-use ferroce_soft_nic::{Connection, spawn};
+use ferroce_soft_nic::{Connection, Thread};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::collections::VecDeque;
@@ -17,7 +17,6 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
@@ -47,7 +46,7 @@ pub(super) struct Watcher {
 /// The thread, which ends when this is dropped.
 struct Running {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 struct Shared {
@@ -117,7 +116,7 @@ impl Running {
         epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         let shared = Arc::new(Shared { epoll, bell, is_stopping: false.into() });
         let own = shared.clone();
-        Ok(Self { thread: Some(spawn(THREAD_NAME, move || run(&own))?), shared })
+        Ok(Self { thread: Some(Thread::spawn(THREAD_NAME, move || run(&own))?), shared })
     }
 }
 
@@ -125,7 +124,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.shared.is_stopping.store(true, SeqCst);
         _ = self.shared.bell.write(1);
-        self.thread.take().map(JoinHandle::join);
+        self.thread.take().into_iter().for_each(Thread::join);
     }
 }
 

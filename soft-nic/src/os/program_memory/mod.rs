@@ -20,7 +20,8 @@ pub(crate) use regions::{Access, PeerCopies, RegionId, TrackedRegion};
 pub use regions::{before_unmapping, is_registered, unmapping_by};
 pub(crate) use userfaultfd::THREAD_NAME as UNMAP_THREAD;
 
-use super::{populate, vma};
+use super::populate;
+use super::vma::{self, Vma};
 use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
@@ -36,6 +37,15 @@ pub fn expect_unmapping() {
     EXPECTS_UNMAPPING.store(true, Relaxed);
 }
 
+/// What a region's rights say about its pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Usage {
+    Read,
+    /// The pages must be writable, and are not made dirty until something is written.
+    MostlyRead,
+    Write,
+}
+
 /// Tracks the program's memory for one soft NIC.
 pub(crate) struct Tracker {
     peers: Arc<dyn PeerCopies>,
@@ -48,10 +58,9 @@ impl Tracker {
     }
 
     /// Checks `memory` as `check` does, and tracks it until the result is dropped.
-    pub(crate) fn track(&self, memory: NonNull<[u8]>, write: bool) -> io::Result<TrackedRegion> {
-        let vmas = Self::check(memory, write)?;
-        let is_anonymous =
-            vmas.as_ref().is_some_and(|vmas| vmas.iter().all(|vma| vma.is_anonymous));
+    pub(crate) fn track(&self, memory: NonNull<[u8]>, usage: Usage) -> io::Result<TrackedRegion> {
+        let vmas = Self::check(memory, usage)?;
+        let is_anonymous = are_anonymous(vmas.as_deref());
         let may_be_unmapped = EXPECTS_UNMAPPING.load(Relaxed);
         // Anyone may truncate a file.
         faults::prepare(may_be_unmapped || !is_anonymous);
@@ -66,22 +75,24 @@ impl Tracker {
         Ok(TrackedRegion::new(addresses(memory), is_anonymous, &self.peers))
     }
 
-    /// Fails unless all of `memory` is readable and, if `write`, writable. It faults the pages in, as
-    /// pinning would, and never dirties or copies a page of a file. Gives the VMAs, if `/proc` can.
-    fn check(memory: NonNull<[u8]>, write: bool) -> io::Result<Option<Vec<vma::Vma>>> {
+    /// Fails unless all of `memory` allows `usage`. It faults the pages in, as pinning would, and never
+    /// dirties or copies a page of a file. Gives the VMAs, if `/proc` can.
+    fn check(memory: NonNull<[u8]>, usage: Usage) -> io::Result<Option<Vec<Vma>>> {
         let vmas = vma::overlapping(addresses(memory)).ok();
-        if write && vmas.iter().flatten().any(|vma| !vma.is_writable) {
+        if usage != Usage::Read && vmas.iter().flatten().any(|vma| !vma.is_writable) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        let is_anonymous =
-            vmas.as_ref().is_some_and(|vmas| vmas.iter().all(|vma| vma.is_anonymous));
-        populate(memory, write && is_anonymous).map(|()| vmas)
+        populate(memory, usage == Usage::Write && are_anonymous(vmas.as_deref())).map(|()| vmas)
     }
 
     /// The same check, for a region that is tracked already and gets other rights.
-    pub(crate) fn check_again(memory: NonNull<[u8]>, write: bool) -> io::Result<()> {
-        Self::check(memory, write).map(drop)
+    pub(crate) fn check_again(memory: NonNull<[u8]>, usage: Usage) -> io::Result<()> {
+        Self::check(memory, usage).map(drop)
     }
+}
+
+fn are_anonymous(vmas: Option<&[Vma]>) -> bool {
+    vmas.is_some_and(|vmas| vmas.iter().all(|vma| vma.is_anonymous))
 }
 
 impl Drop for Tracker {

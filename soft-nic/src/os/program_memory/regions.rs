@@ -93,10 +93,9 @@ impl Entry {
         let (part, page) = (self.overlap(addresses), page_size());
         let (first, words) = (self.start.load(Relaxed) / page, self.holes.load(Relaxed));
         let pages = if part.is_empty() { 0..0 } else { part.start / page..part.end.div_ceil(page) };
+        let indices = pages.map(move |page| page - first);
         // SAFETY: there is a bit for each page of the region.
-        pages.map(move |page| {
-            (unsafe { &*words.add((page - first) / 64) }, 1 << ((page - first) % 64))
-        })
+        indices.map(move |index| (unsafe { &*words.add(index / 64) }, 1 << (index % 64)))
     }
 }
 

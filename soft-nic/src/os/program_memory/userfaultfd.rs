@@ -7,7 +7,7 @@
 
 use super::regions::Paused;
 use crate::os::interpose::Arguments;
-use crate::os::{Bell, Generation, PerProcess, Socket, await_any, spawn, without_fork};
+use crate::os::{Bell, Generation, PerProcess, Socket, Thread, await_any, without_fork};
 use crate::spin_lock::Backoff;
 use libc::c_int;
 use nix::errno::Errno;
@@ -17,7 +17,6 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// The name of the thread that reads the events.
@@ -56,7 +55,7 @@ static STATE: PerProcess<State> = PerProcess::new();
 
 struct Reader {
     stop: Arc<Bell>,
-    thread: JoinHandle<()>,
+    thread: Thread,
 }
 
 /// It bypasses the hook on `ioctl`.
@@ -85,7 +84,7 @@ impl Reader {
     fn start(state: &'static State) -> io::Result<Self> {
         let (fd, stop) = (open()?, Arc::new(Bell::new()?));
         let (number, stopped) = (fd.as_fd().as_raw_fd(), stop.clone());
-        let thread = spawn(THREAD_NAME, move || {
+        let thread = Thread::spawn(THREAD_NAME, move || {
             state.fd.store(number, SeqCst);
             state.is_reading.store(true, SeqCst);
             while state.fd.load(SeqCst) == number && read_event(&fd, &stopped) {}
@@ -151,7 +150,7 @@ impl Drop for User {
             without_fork(|| {
                 state.fd.store(-1, SeqCst);
                 stop.ring();
-                _ = thread.join();
+                thread.join();
             });
         }
     }

@@ -1,0 +1,67 @@
+//! The library's own threads.
+//!
+//! They are plain POSIX threads. One of Rust's takes a lock of the standard library's as it starts, and
+//! a forked child that has inherited that lock held could never start its agent.
+
+use super::program_memory::FAULT_SIGNALS;
+use libc::{c_int, c_void};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use std::ffi::CString;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{io, ptr};
+
+/// Rust's default. The C library's is four times as large, and `mlockall` would lock all of it.
+const STACK_BYTES: usize = 2 << 20;
+
+/// A thread that takes none of the program's signals but its own faults. Its stack is freed only by
+/// `join`.
+#[derive(Debug)]
+pub struct Thread(usize);
+
+struct Start {
+    name: CString,
+    work: Box<dyn FnOnce() + Send>,
+}
+
+impl Thread {
+    /// The name has at most 15 bytes.
+    pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+        let is_fault = |signal: &Signal| FAULT_SIGNALS.contains(&(*signal as c_int));
+        let (name, mut others) = (CString::new(name)?, SigSet::all());
+        Signal::iterator().filter(is_fault).for_each(|fault| others.remove(fault));
+        let before = others.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        let start = Box::into_raw(Box::new(Start { name, work: Box::new(work) }));
+        let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: the attributes are initialised before they are used. The box is the new thread's,
+        // or ours again if there is none.
+        unsafe {
+            let attributes = attributes.as_mut_ptr();
+            libc::pthread_attr_init(attributes);
+            libc::pthread_attr_setstacksize(attributes, STACK_BYTES);
+            let error = libc::pthread_create(thread.as_mut_ptr(), attributes, run, start.cast());
+            libc::pthread_attr_destroy(attributes);
+            _ = before.thread_set_mask();
+            if error != 0 {
+                drop(Box::from_raw(start));
+                return Err(io::Error::from_raw_os_error(error));
+            }
+            Ok(Self(thread.assume_init() as usize))
+        }
+    }
+
+    /// Waits for the thread's end. The thread must be this process's, and not its parent's.
+    pub fn join(self) {
+        // SAFETY: the thread has been neither joined nor detached.
+        unsafe { libc::pthread_join(self.0 as _, ptr::null_mut()) };
+    }
+}
+
+extern "C" fn run(start: *mut c_void) -> *mut c_void {
+    // SAFETY: `spawn` has given this thread the box.
+    let Start { name, work } = *unsafe { Box::from_raw(start.cast::<Start>()) };
+    _ = nix::sys::prctl::set_name(&name);
+    // A panic has printed its message, and ends only this thread.
+    _ = catch_unwind(AssertUnwindSafe(work));
+    ptr::null_mut()
+}
