@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Unsupported,
     /// Something else still uses the object.
     Busy,
-    /// A peer is suspended in the middle of an access to this memory.
+    /// A peer is frozen in the middle of an access to this memory.
     PeerStalled,
     /// The completion queue overflowed, and is unusable.
     Overrun,

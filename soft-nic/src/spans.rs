@@ -1,15 +1,27 @@
 //! Checked runs of this process's memory, and the copies into and out of them.
 //!
-//! Every access to the program's own memory goes through [`guarded`], and fails if the program has
+//! Every access to the program's own memory goes through `guarded!`, and fails if the program has
 //! unmapped, protected or truncated the bytes. Such a failure may leave a part copied.
 
 use crate::fault::Fault;
 use crate::limits::SGES;
-use crate::os::copy::{self, Atomic, Storer, Unconditional};
-use crate::os::{self, Access, RegionId};
+use crate::os::copy::{Atomic, Storer, Unconditional, load};
+use crate::os::{self, CopyGuard, RegionId};
 use crate::roce::Payload;
 use crate::summed_copy;
 use arrayvec::ArrayVec;
+
+/// Evaluates `$work`, which touches only the two runs and gives an `Option`. A function would build
+/// its closure in memory even for the library's own bytes, which slows a small write by a tenth.
+macro_rules! guarded {
+    ($one:ident, $other:ident, $work:expr) => {
+        match ($one.region, $other.region) {
+            (None, None) => $work,
+            _ => on_program_memory([$one, $other], move || $work),
+        }
+        .ok_or(Fault::UNMAPPED)
+    };
+}
 
 /// One run of bytes. It stays in registers, where [`Spans`] needs memory.
 #[derive(Clone, Copy)]
@@ -35,9 +47,9 @@ impl Run {
     /// # Safety
     /// The run must be registered, if it has a region.
     #[inline(always)]
-    unsafe fn is_intact(self, access: &Access) -> bool {
+    unsafe fn is_intact(self, guard: &CopyGuard) -> bool {
         // SAFETY: passed on from the caller.
-        self.region.is_none_or(|id| unsafe { access.is_intact(id, self.start, self.length) })
+        self.region.is_none_or(|id| unsafe { guard.is_intact(id, self.start, self.length) })
     }
 
     /// Carries out an atomic on its 8 bytes, and returns their old value.
@@ -47,7 +59,7 @@ impl Run {
     #[inline(always)]
     pub(crate) unsafe fn atomic(self, operation: Atomic, by: impl Storer) -> Result<u64, Fault> {
         // SAFETY: passed on from the caller.
-        unsafe { guarded([self; 2], move || by.atomic(self.start.cast(), operation)) }
+        unsafe { guarded!(self, self, by.atomic(self.start.cast(), operation)) }
     }
 }
 
@@ -55,29 +67,17 @@ impl Run {
 ///
 /// # Safety
 /// The runs must be registered, and `work` must take no lock and own nothing.
-#[inline(always)]
-unsafe fn guarded<T: Copy>(
-    runs: [Run; 2],
+#[inline(never)]
+unsafe fn on_program_memory<T: Copy>(
+    [one, other]: [Run; 2],
     work: impl FnOnce() -> Option<T> + Copy,
-) -> Result<T, Fault> {
-    #[inline(never)]
-    unsafe fn on_program_memory<T: Copy>(
-        [one, other]: [Run; 2],
-        work: impl FnOnce() -> Option<T> + Copy,
-    ) -> Option<T> {
-        let access = Access::begin();
-        // SAFETY: passed on from the caller.
-        unsafe {
-            (one.is_intact(&access) && other.is_intact(&access)).then_some(())?;
-            os::catch_faults([one.start, other.start], one.length, work)
-        }
+) -> Option<T> {
+    let guard = CopyGuard::new();
+    // SAFETY: passed on from the caller.
+    unsafe {
+        (one.is_intact(&guard) && other.is_intact(&guard)).then_some(())?;
+        os::catch_faults([one.start, other.start], one.length, work)
     }
-    match runs.map(|run| run.region) {
-        [None, None] => work(),
-        // SAFETY: passed on from the caller.
-        _ => unsafe { on_program_memory(runs, work) },
-    }
-    .ok_or(Fault::UNMAPPED)
 }
 
 /// The local side of one message. Making one is safe; using it needs the memory to be registered.
@@ -111,10 +111,10 @@ impl Spans {
     ///
     /// # Safety
     /// The runs must be registered.
-    pub(crate) unsafe fn access(&self, offset: usize, length: usize) -> Option<Access> {
-        let access = Access::begin();
+    pub(crate) unsafe fn guard(&self, offset: usize, length: usize) -> Option<CopyGuard> {
+        let guard = CopyGuard::new();
         // SAFETY: passed on from the caller.
-        self.part(offset, length).all(|run| unsafe { run.is_intact(&access) }).then_some(access)
+        self.part(offset, length).all(|run| unsafe { run.is_intact(&guard) }).then_some(guard)
     }
 
     /// Gives a packet its payload, from `offset` on.
@@ -131,8 +131,8 @@ impl Spans {
                 return self.gather(offset, to.start, to.length);
             };
             let bytes = std::ptr::slice_from_raw_parts_mut(to.start, to.length);
-            let copy = move || Some(summed_copy::copy(sum, from.start, &mut *bytes));
-            guarded([from, to], copy).map(|sum| into.sum_after = Some(sum))
+            let sum = guarded!(from, to, Some(summed_copy::copy(sum, from.start, &mut *bytes)));
+            sum.map(|sum| into.sum_after = Some(sum))
         }
     }
 }
@@ -142,7 +142,7 @@ impl Spans {
 #[inline(always)]
 unsafe fn copy_run(from: Run, to: Run, by: impl Storer) -> Result<(), Fault> {
     // SAFETY: passed on from the caller.
-    unsafe { guarded([from, to], move || by.copy(from.start, to.start, to.length)) }
+    unsafe { guarded!(from, to, by.copy(from.start, to.start, to.length)) }
 }
 
 impl Local for Run {
@@ -171,10 +171,35 @@ impl Local for Run {
     }
 
     #[inline(always)]
-    unsafe fn word(&self, offset: usize) -> Result<u64, Fault> {
-        let from = self.slice(offset, 8);
+    unsafe fn write_to(&self, to: Run, by: impl Storer) -> Result<(), Fault> {
+        let from = *self;
         // SAFETY: passed on from the caller.
-        unsafe { guarded([from; 2], move || Some(copy::load_word(from.start))) }
+        unsafe { guarded!(from, to, write_last_word_last(from.start, to.start, to.length, by)) }
+    }
+}
+
+/// # Safety
+/// `from` must be readable and `to` writable for `length` bytes, which is not zero.
+#[inline(always)]
+unsafe fn write_last_word_last(
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+    by: impl Storer,
+) -> Option<()> {
+    let tail = tail_length(to as u64, length);
+    let body = length - tail;
+    // SAFETY: passed on from the caller. A tail of 8 bytes is aligned.
+    unsafe {
+        if body > 0 {
+            by.copy(from, to, body)?;
+        }
+        let (from, to) = (from.add(body), to.add(body));
+        match tail {
+            8 => by.store::<8>(to, load::<8>(from)),
+            4 if to.addr().is_multiple_of(4) => by.store::<4>(to, load::<4>(from)),
+            _ => (0..tail).try_for_each(|at| by.store::<1>(to.add(at), load::<1>(from.add(at)))),
+        }
     }
 }
 
@@ -208,6 +233,17 @@ impl Local for Spans {
         }
         Ok(())
     }
+
+    unsafe fn write_to(&self, to: Run, by: impl Storer) -> Result<(), Fault> {
+        let (tail, mut word) = (tail_length(to.start as u64, self.length), [0; 8]);
+        let body = self.length - tail;
+        // SAFETY: passed on from the caller. The tail may come from several runs, and is stored at once.
+        unsafe {
+            self.copy_to(0, to.slice(0, body), by)?;
+            self.gather(body, word.as_mut_ptr(), tail)?;
+            Run::stable(word.as_ptr(), tail).write_to(to.slice(body, tail), by)
+        }
+    }
 }
 
 /// The local side of a message, in either form.
@@ -232,39 +268,9 @@ pub(crate) trait Local {
         unsafe { self.copy_to(offset, Run::stable(to, length), Unconditional) }
     }
 
-    /// The 8 bytes at `offset`.
-    #[inline(always)]
-    unsafe fn word(&self, offset: usize) -> Result<u64, Fault> {
-        let mut word = 0u64;
-        // SAFETY: passed on from the caller.
-        unsafe { self.gather(offset, (&raw mut word).cast(), 8) }.map(|()| word)
-    }
-
     /// Copies everything to `to`, the last aligned word last: programs spin on that word. The length
     /// must not be zero.
-    #[inline(always)]
-    unsafe fn write_to(&self, to: Run, by: impl Storer) -> Result<(), Fault> {
-        let length = tail_length(to.start as u64, self.len());
-        let body = self.len() - length;
-        let (tail, mut bytes) = (to.slice(body, length), [0; 8]);
-        // SAFETY: passed on from the caller. A tail of 8 bytes is aligned.
-        unsafe {
-            if body > 0 {
-                self.copy_to(0, to.slice(0, body), by)?;
-            }
-            if length == 8 {
-                let word = self.word(body)?;
-                return guarded([tail; 2], move || by.store::<8>(tail.start, word));
-            }
-            self.gather(body, bytes.as_mut_ptr(), length)?;
-            guarded([tail; 2], move || {
-                if length == 4 && tail.start.addr().is_multiple_of(4) {
-                    return by.store::<4>(tail.start, u64::from_le_bytes(bytes));
-                }
-                (0..length).try_for_each(|at| by.store::<1>(tail.start.add(at), bytes[at].into()))
-            })
-        }
-    }
+    unsafe fn write_to(&self, to: Run, by: impl Storer) -> Result<(), Fault>;
 }
 
 /// How many of the `length` bytes at `address` lie in the aligned word where they end.

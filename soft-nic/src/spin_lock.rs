@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 #[derive(Default)]
@@ -91,4 +91,16 @@ impl Backoff {
         }
         self.0 = self.0.saturating_add(1);
     }
+}
+
+/// Waits for another thread or process, for at most `longest`. Says whether `is_busy` became false.
+pub(crate) fn wait_while(longest: Duration, mut is_busy: impl FnMut() -> bool) -> bool {
+    let (mut start, mut backoff) = (None, Backoff::default());
+    while is_busy() {
+        if start.get_or_insert_with(Instant::now).elapsed() > longest {
+            return false;
+        }
+        backoff.pause();
+    }
+    true
 }

@@ -18,6 +18,24 @@ pub fn forbid_userfaultfd() {
     forbid([libc::SYS_userfaultfd]);
 }
 
+/// Has `membarrier` fail, and leaves the calling thread with no restartable sequences.
+pub fn give_up_rseq_and_membarrier() {
+    const RSEQ_FLAG_UNREGISTER: i32 = 1;
+    // SAFETY: glibc has the variable wherever it registers an area. The soft NIC has not used that yet.
+    unsafe {
+        let offset = libc::dlsym(libc::RTLD_DEFAULT, c"__rseq_offset".as_ptr()).cast::<isize>();
+        let (thread, signature): (*mut u8, u32);
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", "mov {:e}, 0x53053053", out(reg) thread, out(reg) signature);
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", "ldr {:w}, =0xd428bc00", out(reg) thread, out(reg) signature);
+        if let Some(area) = offset.as_ref().map(|offset| thread.offset(*offset)) {
+            assert_eq!(libc::syscall(libc::SYS_rseq, area, 32, RSEQ_FLAG_UNREGISTER, signature), 0);
+        }
+    }
+    forbid([libc::SYS_rseq, libc::SYS_membarrier]);
+}
+
 /// Whether this thread can have a userfaultfd with write-protect mode.
 pub fn has_userfaultfd() -> bool {
     const UFFD_USER_MODE_ONLY: i32 = 1;

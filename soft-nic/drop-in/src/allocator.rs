@@ -5,7 +5,7 @@
 //! A block that stays mapped keeps its keys, as it does on an adapter.
 
 use ferroce_driver::page_size;
-use ferroce_soft_nic::{Next, before_unmapping, is_registered, unmapping_by};
+use ferroce_soft_nic::{Next, before_unmapping, is_registered, on_load, unmapping_by};
 use libc::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -16,6 +16,11 @@ use std::sync::atomic::Ordering::Relaxed;
 static FREE: Next = Next::new("free\0");
 static REALLOC: Next = Next::new("realloc\0");
 static MALLOC_TRIM: Next = Next::new("malloc_trim\0");
+
+// `dlsym` frees the program's last `dlerror`, which calls `realloc` while it uses that error.
+on_load! {
+    _ = [&FREE, &REALLOC, &MALLOC_TRIM].map(Next::resolve);
+}
 
 /// Relaxed: a thread that frees a registered block has been told of the registration.
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
@@ -57,7 +62,7 @@ unsafe fn own_mapping(block: *mut c_void) -> Option<Range<usize>> {
 
 /// Runs a call that may give the top of the main heap back to the system.
 #[inline]
-fn trimming(call: impl FnOnce() -> isize) -> isize {
+fn tracking_brk(call: impl FnOnce() -> isize) -> isize {
     // SAFETY: the variable is an aligned word, which other threads only overwrite.
     let (end, mut result) = (|| unsafe { (&raw const __curbrk).read_volatile() }.addr(), 0);
     unmapping_by(|| {
@@ -86,7 +91,7 @@ unsafe extern "C" fn free(block: *mut c_void) {
     }
     // SAFETY: the next `free` is glibc's.
     unsafe { own_mapping(block) }.into_iter().for_each(before_unmapping);
-    trimming(call);
+    tracking_brk(call);
 }
 
 #[unsafe(no_mangle)]
@@ -98,7 +103,7 @@ unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
             return call() as _;
         }
         if !own_mapping(block).is_some_and(is_registered) {
-            return trimming(call) as _;
+            return tracking_brk(call) as _;
         }
         // glibc would call `mremap`, and say only afterwards whether the pages have gone.
         let moved = if size == 0 { ptr::null_mut() } else { libc::malloc(size) };
@@ -115,5 +120,5 @@ unsafe extern "C" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
 #[unsafe(no_mangle)]
 extern "C" fn malloc_trim(pad: usize) -> c_int {
     // SAFETY: the call takes only a size.
-    trimming(|| unsafe { MALLOC_TRIM.call([pad, 0, 0, 0, 0, 0]) }) as c_int
+    tracking_brk(|| unsafe { MALLOC_TRIM.call([pad, 0, 0, 0, 0, 0]) }) as c_int
 }

@@ -1,8 +1,8 @@
 //! How a failure reaches C: as `errno`, in one of three conventions, with a line that says why.
 
-use crate::cancellation::held_back;
 use crate::report;
 use ferroce_driver::{Error, ErrorKind};
+use ferroce_soft_nic::without_cancellation;
 use libc::c_int;
 use nix::errno::Errno;
 use std::fmt::Display;
@@ -87,7 +87,7 @@ pub(crate) fn guard<T>(
     call: &str,
     body: impl FnOnce() -> Result<T>,
 ) -> std::result::Result<T, c_int> {
-    held_back(|| hot_guard(call, body))
+    without_cancellation(|| hot_guard(call, body))
 }
 
 /// The same for posting and polling, which see to cancellation in another way.

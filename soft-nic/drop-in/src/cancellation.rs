@@ -8,7 +8,7 @@
 use crate::boundary::{Failure, Result, guard};
 use crate::object::{Kind, Object, Ptr};
 use crate::process::{PerProcess, lock};
-use ferroce_soft_nic::EventQueue;
+use ferroce_soft_nic::{EventQueue, without_cancellation};
 use libc::c_int;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -17,26 +17,11 @@ use std::os::fd::AsFd;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 
-const PTHREAD_CANCEL_DISABLE: c_int = 1;
 const PTHREAD_CANCEL_ASYNCHRONOUS: c_int = 1;
-
-unsafe extern "C" {
-    safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-}
 
 unsafe extern "C-unwind" {
     fn pthread_setcanceltype(kind: c_int, old: &mut c_int) -> c_int;
     safe fn pthread_testcancel();
-}
-
-/// `work` must not unwind. This leaves `errno` alone.
-#[inline(always)]
-pub(crate) fn held_back<T>(work: impl FnOnce() -> T) -> T {
-    let mut state = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
-    let result = work();
-    pthread_setcancelstate(state, &mut 0);
-    result
 }
 
 /// No call here takes more than six integers or pointers, and both of our targets pass that many in
@@ -52,7 +37,7 @@ macro_rules! wrap {
             #[unsafe(export_name = concat!("__wrap_", $name))]
             unsafe extern "C" fn wrapper(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
                 // SAFETY: the arguments are the caller's own.
-                held_back(|| unsafe { $real(a, b, c, d, e, f) })
+                without_cancellation(|| unsafe { $real(a, b, c, d, e, f) })
             }
         };
     )*};

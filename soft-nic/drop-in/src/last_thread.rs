@@ -7,6 +7,7 @@
 use crate::process::PerProcess;
 use ferroce_soft_nic::{THREAD_NAMES, Thread, on_load};
 use libc::c_void;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
@@ -74,11 +75,14 @@ fn poll_if_needed() {
 fn are_all_ours() -> Option<bool> {
     let ours = [&THREAD_NAMES[..], &[THREAD_NAME, crate::cm::THREAD_NAME]].concat();
     let threads = fs::read_dir("/proc/self/task").ok()?.flatten();
-    let names = threads.flat_map(|thread| fs::read_to_string(thread.path().join("comm")));
-    let count = names.filter(|name| ours.contains(&name.trim_end())).count();
+    let is_ours = |thread: &PathBuf| {
+        fs::read_to_string(thread.join("comm")).is_ok_and(|name| ours.contains(&name.trim_end()))
+    };
+    let found: Vec<_> = threads.map(|thread| thread.path()).filter(is_ours).collect();
     // A listing can miss a thread that starts meanwhile, and the kernel's count cannot. That count
     // includes the main thread for as long as the process lives.
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let all = status.lines().find_map(|line| line.strip_prefix("Threads:"))?;
-    Some(all.trim().parse() == Ok(count + 1))
+    // A thread of ours that has ended since would have left its place in the count to the program's.
+    Some(all.trim().parse() == Ok(found.len() + 1) && found.iter().all(is_ours))
 }

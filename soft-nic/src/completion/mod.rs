@@ -121,7 +121,7 @@ impl Cq {
 
     pub(crate) fn destroy(&self) {
         self.nic.control.story.cqs.remove(self.index as usize);
-        self.pass_responders();
+        self.wait_for_responders();
         self.nic.cqs.remove(self.index as usize);
         self.stalled.lock().clear();
         self.events.remove(|event| *event == Event::CqOverrun(self.id));
@@ -194,7 +194,7 @@ impl Cq {
     }
 
     /// The keys, for a responder under this queue's lock. What a key allows holds until
-    /// `pass_responders`.
+    /// `wait_for_responders`.
     #[inline(always)]
     pub(crate) fn keys_for_responding(&self) -> &KeyTable {
         self.uses_keys.insert(&self.nic.key_users.responders, self.index as usize);
@@ -202,7 +202,7 @@ impl Cq {
     }
 
     /// Returns once its responders are done with the keys that they have checked.
-    pub(crate) fn pass_responders(&self) {
+    pub(crate) fn wait_for_responders(&self) {
         self.with(|inner| {
             inner.inboxes.forget();
             self.uses_keys.remove(&self.nic.key_users.responders, self.index as usize);

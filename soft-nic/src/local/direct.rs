@@ -28,17 +28,20 @@ pub(super) enum Obstacle {
     Failed(Fault),
 }
 
-/// A peer's region or window that has been checked for writing.
+/// Another process's mapped region or window, which has been checked for writing.
 pub(crate) struct Target {
     iova: u64,
-    bytes: Run,
+    length: u64,
+    start: *mut u8,
+    pub(super) by: Restartable,
 }
 
 impl Target {
     #[inline(always)]
     pub(super) fn find(&self, address: u64, length: usize) -> Option<Run> {
-        let within = address.wrapping_sub(self.iova) as usize;
-        (self.bytes.length.checked_sub(within)? >= length).then(|| self.bytes.slice(within, length))
+        let within = address.wrapping_sub(self.iova);
+        (self.length.checked_sub(within)? >= length as u64)
+            .then_some(Run::stable(self.start.wrapping_add(within as usize), length))
     }
 }
 
@@ -162,25 +165,13 @@ impl Link {
         // SAFETY: the key allows the write, and the mark keeps its memory from being reused.
         unsafe {
             if let Some(to) = self.peer.locate(place, length)
-                && let Some(written) = self.write_mapped(from, to)
+                && let Some(written) = store_in_target!(self, by => from.write_to(to, by))
             {
                 qp.next_store.store(to.start, Relaxed);
                 return written;
             }
             from.with_spans(|from| self.kernel_copy(qp, Direction::ToPeer, from, 0..length, place))
         }
-    }
-
-    /// # Safety
-    /// The key of `to` must allow the write, and have been checked under the present mark.
-    #[inline(always)]
-    pub(super) unsafe fn write_mapped(
-        &mut self,
-        from: &impl Local,
-        to: Run,
-    ) -> Option<Result<(), Obstacle>> {
-        // SAFETY: passed on from the caller.
-        store_in_target!(self, by => unsafe { from.write_to(to, by) })
     }
 
     /// For an access that met an unmapped page, or that the target has cancelled. Relaying finds out
@@ -193,14 +184,16 @@ impl Link {
         Obstacle::Relay
     }
 
-    /// All that `key` reaches, if it is mapped. A write with that key must be the last thing done,
+    /// All that `key` reaches, if it is another process's and mapped. A write with that key must be the last thing done,
     /// and the result holds until something else is.
     #[inline(always)]
     pub(super) fn whole_target(&mut self, key: RemoteKey) -> Option<Target> {
         let (iova, length, place) =
             self.peer.keys.whole(key.0, self.scope, Access::REMOTE_WRITE)?;
         self.check_landed(place, length as usize).ok()?;
-        Some(Target { iova, bytes: self.peer.locate(place, length as usize)? })
+        let start = self.peer.segment.locate(place.offset, length as usize)?.as_ptr();
+        let by = Restartable::new(self.door.visit.permit()).filter(|_| !self.peer.is_this)?;
+        Some(Target { iova, length, start, by })
     }
 
     #[inline(always)]
@@ -267,11 +260,14 @@ impl Link {
             for (word, value) in iovecs.as_flattened()[1..].iter().zip(words) {
                 word.store(value, Relaxed);
             }
+            // In this order, so that no process holds up another's pause while it waits for its own.
+            // SAFETY: the request's keys have been checked.
+            let guard = unsafe { local.guard(offset, length) }.ok_or(Obstacle::Relay)?;
             let pass =
                 gate.enter(qp.nic.this.identity.slot, place.region).ok_or(Obstacle::Relay)?;
             // SAFETY: passed on from the caller.
             let copied = unsafe { process.copy(direction, local, offset, length, iovecs) };
-            drop(pass);
+            drop((pass, guard));
             match copied {
                 Ok(()) => qp.record.sends.kernel_copies.add(1),
                 Err(CopyError::Forbidden) => {

@@ -10,7 +10,7 @@ use super::direct::Obstacle;
 use super::link::Link;
 use super::message::Flags;
 use super::visitors::Visitor;
-use crate::os::{CopyError, Direction};
+use crate::os::{CopyError, Direction, RegionId};
 use crate::queue_pair::Qp;
 use crate::queue_pair::receiver::Receiver;
 use crate::shared::key_table::Place;
@@ -31,6 +31,8 @@ const PATIENCE: Duration = Duration::from_millis(2);
 
 // Word 0 of the slot has the offset and the length, word 1 the address, and this word the state.
 const STATE: usize = 2;
+/// The source's region, or zero for the library's memory.
+const REGION: usize = 3;
 const OFFERED: u64 = 1;
 const CLAIMED: u64 = 2;
 const FETCHED: u64 = 3;
@@ -60,9 +62,7 @@ impl Link {
             // The target starts later.
             let middle = end - (end - start).saturating_sub(LEAST_BYTES / 8) / 2 / 64 * 64;
             let offered = self.producer.next();
-            // SAFETY: passed on from the caller.
-            let is_intact = || unsafe { from.access(middle, end - middle) }.is_some();
-            if end - start < LEAST_BYTES || !is_intact() || !self.offer(from, middle..end) {
+            if end - start < LEAST_BYTES || !self.offer(from, middle..end) {
                 copy(self, start..end)?;
                 continue;
             }
@@ -70,8 +70,6 @@ impl Link {
             if !is_fetched(&offered.slot(&self.inbox.slots).words[STATE])? {
                 copy(self, middle..end)?;
             }
-            // The target's system call cannot tell that a page of ours has been replaced.
-            is_intact().then_some(()).ok_or(Obstacle::Relay)?;
         }
         Ok(())
     }
@@ -79,16 +77,16 @@ impl Link {
     /// Offers `half`, if that is one run and the target has been keeping up with its messages.
     fn offer(&mut self, from: &Spans, half: Range<usize>) -> bool {
         let (next, mut runs) = (self.producer.next(), from.part(half.start, half.len()));
-        let address =
-            runs.next().filter(|run| run.length == half.len()).map(|run| run.start as u64);
+        let whole = runs.next().filter(|run| run.length == half.len());
         let unserved = next.slot.wrapping_sub(self.inbox.head.replies.progress.get().slot);
         let may_help = unserved <= 2 && self.door.face.watched.load(Relaxed) != 0;
-        let Some(address) = address.filter(|_| may_help && self.reserve_slot()) else {
+        let Some(run) = whole.filter(|_| may_help && self.reserve_slot()) else {
             return false;
         };
         let slot = next.slot(&self.inbox.slots);
         slot.set_pair(0, half.start as u32, half.len() as u32);
-        slot.words[1].store(address, Relaxed);
+        slot.words[1].store(run.start as u64, Relaxed);
+        slot.words[REGION].store(run.region.map_or(0, RegionId::get).into(), Relaxed);
         slot.words[STATE].store(OFFERED, Relaxed);
         self.producer.publish_in(slot, Flags::OFFER.bits(), None);
         true
@@ -122,15 +120,24 @@ pub(super) fn fetch(receiver: &mut Receiver, Visitor { peer, .. }: &Visitor, slo
     let ((offset, length), mut into) = (slot.pair(0), Spans::default());
     let remote = [[peer.identity.guard, 1], [slot.words[1].load(Relaxed), length.into()], [0, 0]];
     let (offset, length) = (offset as usize, length as usize);
-    let is_fetched = receiver.claim() && receiver.find(offset + length, &mut into).is_ok() && {
+    let region = RegionId::new(slot.words[REGION].load(Relaxed) as u32);
+    let mut copy = || {
+        receiver.claim().then_some(())?;
+        receiver.find(offset + length, &mut into).ok()?;
         let remote = remote.map(|iovec| iovec.map(AtomicU64::new));
         // SAFETY: those bytes are in a posted receive, whose keys have just been checked.
-        let copied = unsafe { process.copy(Direction::FromPeer, &into, offset, length, &remote) };
-        if copied == Err(CopyError::Forbidden) {
-            peer.forbid_copies();
+        unsafe {
+            let _guard = into.guard(offset, length)?;
+            let _pass =
+                peer.control().copy_gate.enter(receiver.qp.nic.this.identity.slot, region)?;
+            Some(process.copy(Direction::FromPeer, &into, offset, length, &remote))
         }
-        receiver.qp.record.receives.kernel_copies.add(copied.is_ok().into());
-        copied.is_ok()
     };
+    let copied = copy();
+    if copied == Some(Err(CopyError::Forbidden)) {
+        peer.forbid_copies();
+    }
+    let is_fetched = copied == Some(Ok(()));
+    receiver.qp.record.receives.kernel_copies.add(is_fetched.into());
     state.store(if is_fetched { FETCHED } else { NOT_FETCHED }, Release);
 }

@@ -68,9 +68,9 @@ impl Lane<'_> {
         request: &SendRequest,
         run: Run,
     ) -> Option<u32> {
+        // A write that fails here is tried again alone, which finds out why.
         // SAFETY: the mark that the key was checked under still stands.
-        unsafe { self.link.write_mapped(&run, target.find(request.remote().0, run.length)?) }?
-            .ok()?;
+        unsafe { run.write_to(target.find(request.remote().0, run.length)?, target.by) }.ok()?;
         *self.psn = self.psn.wrapping_add(packets(run.length as u32, self.mtu_bits));
         Some(run.length as u32)
     }

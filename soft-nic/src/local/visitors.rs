@@ -142,11 +142,11 @@ pub(crate) fn settle(nic: &Nic) {
 }
 
 /// Returns once this process's send queues are done with a key that has been withdrawn.
-pub(crate) fn pass_senders(nic: &Nic) {
+pub(crate) fn wait_for_senders(nic: &Nic) {
     // Pairs with the insertion that comes before each check of a key.
     fence(SeqCst);
     let senders = nic.key_users.send_queues.indices().filter_map(|index| nic.qps.get(index));
-    senders.for_each(|qp| qp.pass_sender());
+    senders.for_each(|qp| qp.wait_for_sender());
 }
 
 /// Every peer that could be using a withdrawn key: those of live queue pairs, and those that
@@ -155,7 +155,7 @@ pub(crate) fn everyone(nic: &Nic) -> Vec<Visitor> {
     // Pairs with the insertions that come before each check of a key.
     fence(SeqCst);
     let responders = nic.key_users.responders.indices().filter_map(|index| nic.cqs.get(index));
-    responders.for_each(|cq| cq.pass_responders());
+    responders.for_each(|cq| cq.wait_for_responders());
     let (_finding, visited) =
         (nic.key_users.finding_visitors.lock().unwrap(), &nic.control.visited_qps);
     let still_inside = |index| {

@@ -54,7 +54,7 @@ fn run(nic: &Arc<Nic>) {
         attending.sort_unstable();
         attending.dedup();
 
-        nic.kernel_copies.unblock_if_idle();
+        nic.kernel_copies.reopen_if_idle();
         pause = pause.min(nic.peers.retry_accept(nic));
         attending.retain(|&index| {
             let again = nic.cqs.get(index).and_then(|cq| cq.cover(tick));

@@ -3,13 +3,13 @@
 use crate::os::{GuardPage, PeerCopies, RegionId};
 use crate::shared::copy_gate::CopyGate;
 use crate::shared::segment::View;
-use crate::spin_lock::Backoff;
+use crate::spin_lock::wait_while;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// The most that a peer copies with one system call, which takes a few milliseconds.
 pub(crate) const KERNEL_COPY_BYTES: usize = 16 << 20;
-/// A peer whose copy takes longer than this is stopped, before its system call or after it.
+/// A peer whose copy takes longer than this is assumed to be stopped, before its system call or after it.
 const LONGEST_COPY: Duration = Duration::from_secs(2);
 
 pub(crate) struct KernelCopies {
@@ -22,7 +22,7 @@ pub(crate) struct KernelCopies {
 struct State {
     is_paused: bool,
     /// A stopped peer has passed the gate. The closed guard page fails its copy when it goes on.
-    is_blocked: bool,
+    is_guard_closed: bool,
 }
 
 impl KernelCopies {
@@ -31,12 +31,12 @@ impl KernelCopies {
     }
 
     /// Lets peers copy again once the stopped one has gone on, or ended. It never waits.
-    pub(super) fn unblock_if_idle(&self) {
+    pub(super) fn reopen_if_idle(&self) {
         if let Ok(mut state) = self.state.try_lock()
-            && state.is_blocked
+            && state.is_guard_closed
             && self.gate.is_idle()
         {
-            state.is_blocked = false;
+            state.is_guard_closed = false;
             self.guard.set_open(true);
             self.gate.set_closed(state.is_paused);
         }
@@ -45,23 +45,19 @@ impl KernelCopies {
 
 impl PeerCopies for KernelCopies {
     fn pause(&self) {
-        let (mut state, start) = (self.state.lock().unwrap(), Instant::now());
-        let mut backoff = Backoff::default();
+        let mut state = self.state.lock().unwrap();
         state.is_paused = true;
         self.gate.set_closed(true);
-        while !state.is_blocked && !self.gate.is_idle() {
-            if start.elapsed() > LONGEST_COPY {
-                self.guard.set_open(false);
-                state.is_blocked = true;
-            }
-            backoff.pause();
+        if !state.is_guard_closed && !wait_while(LONGEST_COPY, || !self.gate.is_idle()) {
+            self.guard.set_open(false);
+            state.is_guard_closed = true;
         }
     }
 
     fn resume(&self) {
         let mut state = self.state.lock().unwrap();
         state.is_paused = false;
-        self.gate.set_closed(state.is_blocked);
+        self.gate.set_closed(state.is_guard_closed);
     }
 
     fn set_has_holes(&self, region: RegionId, has_holes: bool) {

@@ -75,7 +75,7 @@ impl Peer {
 
     /// Whether the queue pair that a requester at `from` names is this process's. Slots are unique
     /// only among one user's processes, so the number may as well be that of another user's queue pair.
-    /// That user has another address.
+    /// Two users cannot share an address, so a target at the requester's own address is this user's.
     pub(crate) fn is_target(&self, from: IpAddr, to: IpAddr, qp: QpNumber) -> bool {
         let control = self.control();
         let gid = || control.qp(qp).face.gid.each_ref().map(|word| word.load(Relaxed));

@@ -240,6 +240,10 @@ impl State {
         let identity = Identity { id, slot: slot as u16, salt: salt as u32, guard };
         let peer = match self.attached.get(&identity.slot) {
             Some(known) if known.identity.id == id => known.clone(),
+            // A process that has changed its user meets the slots of both users.
+            Some(known) if known.is_alive() => {
+                return Err(io::Error::other("another peer has the same slot"));
+            }
             _ => {
                 let segment = Arc::new(Segment::adopt(MemoryFile::adopt(memory)?)?);
                 let (bell, process) = (Bell::adopt(bell), connection.process);

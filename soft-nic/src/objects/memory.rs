@@ -1,6 +1,7 @@
 //! Memory regions and windows.
 
 use super::{Device, ProtectionDomain};
+use crate::fault::Cause;
 use crate::local::visitors;
 use crate::nic::{Running, out_of_resources};
 use crate::os::{self, CopiedOnFork, TrackedRegion, Tracker, Usage};
@@ -10,6 +11,7 @@ use ferroce_driver::{
     Access, Error, ErrorKind, Handle, LocalKey, RemoteKey, Result, WindowType, check_limit,
     contract,
 };
+use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -83,7 +85,7 @@ impl Region {
         check_length(REGISTER, memory.len(), device)?;
         Self::new(device, pd, memory, (access, iova), || {
             let tracked = device.nic.program_memory.track(memory, usage(access));
-            tracked.map(Pages::Program).map_err(|_| inaccessible(memory, access))
+            tracked.map(Pages::Program).map_err(|error| inaccessible(memory, access, error))
         })
     }
 
@@ -112,7 +114,7 @@ impl Region {
         access.check_for_region()?;
         if let Pages::Program(_) = pages {
             Tracker::check_again(memory, usage(access))
-                .map_err(|_| inaccessible(memory, access))?;
+                .map_err(|error| inaccessible(memory, access, error))?;
         }
         self.revoke()?;
         let (iova, length, place) = (self.iova, memory.len() as u64, pages.place(memory));
@@ -126,7 +128,7 @@ impl Region {
         // Sends that have completed at their sender must land while they still can.
         visitors::settle(nic);
         nic.keys.withdraw_region(self.key)?;
-        visitors::pass_senders(nic);
+        visitors::wait_for_senders(nic);
         for visitor in visitors::everyone(nic) {
             if !visitor.wait_until_gone(Some(self.key)) {
                 let Some(Pages::Library { block, .. }) = &self.pages else {
@@ -163,7 +165,10 @@ fn usage(access: Access) -> Usage {
     }
 }
 
-fn inaccessible(memory: NonNull<[u8]>, access: Access) -> Error {
+fn inaccessible(memory: NonNull<[u8]>, access: Access, error: io::Error) -> Error {
+    if Cause::of_limit(&error) == Some(Cause::NoDescriptors) {
+        return out_of_resources(REGISTER, "looking up the mapping", error);
+    }
     let write = access.contains(Access::LOCAL_WRITE);
     let need = if write { "writable, as LOCAL_WRITE needs" } else { "readable" };
     let (length, address) = (memory.len(), memory.addr());

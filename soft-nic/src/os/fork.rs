@@ -1,11 +1,11 @@
 //! Keeps a forked child from acting as its parent.
 
 use super::mapping;
-use crate::spin_lock::Backoff;
+use crate::spin_lock::wait_while;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -14,12 +14,15 @@ static HOLDS: AtomicU32 = AtomicU32::new(0);
 const FORKING: u32 = u32::MAX;
 /// How many threads wait to fork.
 static WAITING: AtomicU32 = AtomicU32::new(0);
-/// How long new work lets such a thread go first. The work may be nested in what that one waits for.
+/// How long `without_fork` lets a waiting fork go first. It cannot wait for good: the fork may be
+/// waiting for an outer call.
 const PRECEDENCE: Duration = Duration::from_millis(10);
 
-// The first handler to be installed prepares last, so a fork holds no lock of ours while it waits
-// for one of the program's.
+// Handlers prepare in the reverse order of their installation. So a fork takes the locks of the
+// program first, then waits for `without_fork`, and locks the allocator last.
 crate::on_load! {
+    // An allocator installs its handlers at its first use, and ours must prepare before it locks.
+    drop(std::hint::black_box(Box::new(0u8)));
     // SAFETY: the child's handler only makes system calls, and takes locks that no thread holds.
     unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
 }
@@ -65,12 +68,7 @@ pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
             HOLDS.fetch_sub(1, Release);
         }
     }
-    if WAITING.load(Relaxed) > 0 {
-        let (start, mut backoff) = (Instant::now(), Backoff::default());
-        while WAITING.load(Relaxed) > 0 && start.elapsed() < PRECEDENCE {
-            backoff.pause();
-        }
-    }
+    wait_while(PRECEDENCE, || WAITING.load(Relaxed) > 0);
     take_turn(|holds| holds.checked_add(1));
     let _hold = Hold;
     work()
@@ -78,10 +76,7 @@ pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
 
 /// Acquire pairs with the release that ends the turn before.
 fn take_turn(change: impl Fn(u32) -> Option<u32>) {
-    let mut backoff = Backoff::default();
-    while HOLDS.fetch_update(Acquire, Relaxed, &change).is_err() {
-        backoff.pause();
-    }
+    wait_while(Duration::MAX, || HOLDS.fetch_update(Acquire, Relaxed, &change).is_err());
 }
 
 extern "C" fn prepare() {

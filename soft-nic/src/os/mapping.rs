@@ -15,18 +15,33 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Only the fork handlers and `with_registry` lock it, so a child never inherits the lock held.
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
-    mappings: BTreeMap::new(),
-    buffers: BTreeMap::new(),
-    snapshots: Vec::new(),
-});
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { mappings: BTreeMap::new(), buffers: BTreeMap::new() });
 
+/// Both maps go by the start of a range.
 struct Registry {
-    /// The end of each [`Mapping`] and of each [`CopiedOnFork`], by its start.
-    mappings: BTreeMap<usize, usize>,
+    mappings: BTreeMap<usize, Known>,
+    /// The end of each [`CopiedOnFork`].
     buffers: BTreeMap<usize, usize>,
-    /// During a fork: each mapping that holds buffers, with the address of a private copy.
-    snapshots: Vec<(Range<usize>, Option<usize>)>,
+}
+
+/// A [`Mapping`].
+struct Known {
+    end: usize,
+    /// During a fork, if the mapping holds buffers: the address of a private copy.
+    snapshot: Option<io::Result<usize>>,
+}
+
+impl Registry {
+    fn mapping_at(&mut self, address: usize) -> Option<(usize, &mut Known)> {
+        let (&start, known) = self.mappings.range_mut(..=address).next_back()?;
+        (address < known.end).then_some((start, known))
+    }
+
+    fn take_snapshots(&mut self) -> impl Iterator<Item = (Range<usize>, io::Result<usize>)> {
+        let all = self.mappings.iter_mut();
+        all.filter_map(|(&start, known)| Some((start..known.end, known.snapshot.take()?)))
+    }
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
@@ -60,7 +75,9 @@ impl Mapping {
         // with one of the program's.
         // SAFETY: the advice changes no byte.
         unsafe { libc::madvise(start as _, length, libc::MADV_DONTDUMP) };
-        with_registry(|registry| registry.mappings.insert(start, start + length));
+        with_registry(|registry| {
+            registry.mappings.insert(start, Known { end: start + length, snapshot: None })
+        });
         Self(start..start + length)
     }
 
@@ -118,8 +135,9 @@ unsafe fn lock_all_but_ours(next: &Next, [flags, ..]: Arguments) -> isize {
     // SAFETY: the call takes only flags.
     let lock_all =
         |flags| unsafe { next.call_system(libc::SYS_mlockall, [flags as _, 0, 0, 0, 0, 0]) };
-    let (flags, ours) = (flags as c_int, with_registry(|registry| registry.mappings.clone()));
-    if flags & (MCL_CURRENT | MCL_ONFAULT) != MCL_CURRENT || ours.is_empty() {
+    let (flags, has_none) =
+        (flags as c_int, with_registry(|registry| registry.mappings.is_empty()));
+    if flags & (MCL_CURRENT | MCL_ONFAULT) != MCL_CURRENT || has_none {
         return lock_all(flags);
     }
     if lock_all(flags | MCL_ONFAULT) as c_int != 0 {
@@ -131,18 +149,13 @@ unsafe fn lock_all_but_ours(next: &Next, [flags, ..]: Arguments) -> isize {
     }
     let Ok(all) = vma::overlapping(0..usize::MAX) else { return lock_all(flags) };
     for Range { start, end } in all.into_iter().map(|vma| vma.addresses) {
-        if containing(&ours, start).is_none() {
+        if with_registry(|registry| registry.mapping_at(start).is_none()) {
             // As `mlockall` does, this passes over what cannot be populated.
             // SAFETY: locking changes no byte.
             unsafe { libc::mlock(start as _, end - start) };
         }
     }
     0
-}
-
-fn containing(mappings: &BTreeMap<usize, usize>, address: usize) -> Option<Range<usize>> {
-    let (&start, &end) = mappings.range(..=address).next_back()?;
-    (address < end).then_some(start..end)
 }
 
 /// A buffer in a shared [`Mapping`], of which a forked child gets a private copy. Linux also copies
@@ -165,27 +178,25 @@ impl Drop for CopiedOnFork {
     }
 }
 
-/// Copies the buffers in the parent, which may change them as soon as `fork` returns.
+/// Copies the buffers in the parent, which may change them as soon as `fork` returns. None of the
+/// fork handlers allocates.
 pub(super) fn before_fork() {
-    let Registry { mappings, buffers, snapshots } = &mut *registry();
-    for (&start, &end) in &*buffers {
-        if snapshots.last().is_none_or(|(mapping, _)| !mapping.contains(&start)) {
-            let mapping = containing(mappings, start).expect("a buffer is in a mapping");
-            snapshots.push((mapping.clone(), map_anonymous(mapping.len()).ok()));
-        }
-        if let Some((mapping, Some(copy))) = snapshots.last() {
+    let mut registry = registry();
+    let buffers = std::mem::take(&mut registry.buffers);
+    for (&start, &end) in &buffers {
+        let (base, known) = registry.mapping_at(start).expect("a buffer is in a mapping");
+        if let Ok(copy) = *known.snapshot.get_or_insert_with(|| map_anonymous(known.end - base)) {
             // SAFETY: the buffer is mapped, and the copy is as large as the buffer's mapping.
-            unsafe {
-                super::copy::copy(start as _, (copy + start - mapping.start) as _, end - start)
-            };
+            unsafe { super::copy::copy(start as _, (copy + start - base) as _, end - start) };
         }
     }
+    registry.buffers = buffers;
 }
 
 pub(super) fn after_fork_in_parent() {
-    for (mapping, copy) in registry().snapshots.drain(..) {
+    for (mapping, copy) in registry().take_snapshots() {
         // SAFETY: nothing points into the copy.
-        copy.map(|copy| unsafe { libc::munmap(copy as _, mapping.len()) });
+        _ = copy.map(|copy| unsafe { libc::munmap(copy as _, mapping.len()) });
     }
 }
 
@@ -193,15 +204,15 @@ pub(super) fn after_fork_in_child() {
     let mut registry = registry();
     // The child's buffers are ordinary memory, which a further fork copies by itself.
     std::mem::forget(std::mem::take(&mut registry.buffers));
-    for (mapping, copy) in registry.snapshots.drain(..) {
+    for (mapping, copy) in registry.take_snapshots() {
         let (start, length) = (mapping.start as *mut c_void, mapping.len());
         // SAFETY: the copy holds the same buffers. The rest of the mapping is the parent's rings,
         // which inherited objects never touch.
         unsafe {
             let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
             // With no address space for a copy, the child can only read the buffers.
-            if copy
-                .is_none_or(|copy| libc::mremap(copy as _, length, length, flags, start) != start)
+            if !copy
+                .is_ok_and(|copy| libc::mremap(copy as _, length, length, flags, start) == start)
             {
                 libc::mprotect(start, length, libc::PROT_READ);
             }

@@ -29,12 +29,12 @@ pub(crate) use process::{
 };
 pub(crate) use program_memory::UNMAP_THREAD;
 pub(crate) use program_memory::{
-    Access, PeerCopies, RegionId, TrackedRegion, Tracker, Usage, catch_faults,
+    CopyGuard, PeerCopies, RegionId, TrackedRegion, Tracker, Usage, catch_faults,
 };
 pub use program_memory::{before_unmapping, expect_unmapping, is_registered, unmapping_by};
 pub(crate) use routing::{NextHop, Routing};
 pub(crate) use socket::{Descriptors, Socket, SocketSet, SpareDescriptor, note_opening_user, user};
-pub use thread::Thread;
+pub use thread::{Thread, without_cancellation};
 pub(crate) use udp::{
     DATAGRAM_BYTES, DATAGRAMS_PER_CALL, Datagram, Datagrams, GLANCE_BYTES, HOP_LIMIT, Marks,
     SEGMENTS, UdpSocket,

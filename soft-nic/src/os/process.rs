@@ -38,18 +38,8 @@ pub(crate) enum CopyError {
 
 impl ProcessId {
     pub(crate) fn activity(self) -> Activity {
-        unsafe extern "C" {
-            safe fn pthread_setcancelstate(
-                state: libc::c_int,
-                old: &mut libc::c_int,
-            ) -> libc::c_int;
-        }
         // A C program's thread must not be cancelled in `open`, under the locks of a post.
-        let (disabled, mut state) = (1, 0);
-        pthread_setcancelstate(disabled, &mut state);
-        let activity = self.read_activity();
-        pthread_setcancelstate(state, &mut 0);
-        activity
+        super::without_cancellation(|| self.read_activity())
     }
 
     fn read_activity(self) -> Activity {
@@ -74,7 +64,7 @@ impl ProcessId {
     /// page, and two that add up to `length`.
     ///
     /// # Safety
-    /// `local` must be registered, and the side that is written free to be overwritten.
+    /// The side that is written must be free to be overwritten.
     pub(crate) unsafe fn copy(
         self,
         direction: Direction,
@@ -90,8 +80,6 @@ impl ProcessId {
         runs.extend(
             parts.map(|run| libc::iovec { iov_base: run.start.cast(), iov_len: run.length }),
         );
-        // SAFETY: passed on from the caller.
-        let _access = unsafe { local.access(offset, length) }.ok_or(CopyError::Incomplete)?;
         let call = match direction {
             Direction::ToPeer => libc::process_vm_writev,
             Direction::FromPeer => libc::process_vm_readv,

@@ -117,7 +117,7 @@ impl Socket {
         refusal: &[u8],
     ) -> io::Result<Self> {
         let mut spare = spare.lock().unwrap();
-        // Another thread may have taken its place the last time.
+        // After the last refusal, another thread may have been given the spare's number.
         *spare = spare.take().or_else(|| Self::open().ok());
         let error = match self.accept() {
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) && spare.is_some() => error,
@@ -165,7 +165,7 @@ impl Socket {
             message.msg_controllen = size_of::<Rights>() as _;
             let mut receive =
                 || Errno::result(libc::recvmsg(self.fd, &mut message, libc::MSG_CMSG_CLOEXEC));
-            // A peer that closes with something unread gives this error once, before its last words.
+            // A peer that closes with our message unread gives this error once, before its own message.
             let length = match receive() {
                 Err(Errno::ECONNRESET) => receive(),
                 result => result,

@@ -65,3 +65,18 @@ extern "C" fn run(start: *mut c_void) -> *mut c_void {
     _ = catch_unwind(AssertUnwindSafe(work));
     ptr::null_mut()
 }
+
+/// Holds back a `pthread_cancel` of the calling thread, which would unwind it from inside a call of
+/// the C library's. `work` must not unwind. This leaves `errno` alone.
+#[inline(always)]
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+    }
+    let mut state = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+    let result = work();
+    pthread_setcancelstate(state, &mut 0);
+    result
+}

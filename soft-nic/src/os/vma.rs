@@ -32,15 +32,25 @@ struct ProcmapQuery {
 pub(super) struct Vma {
     pub(super) addresses: Range<usize>,
     pub(super) is_writable: bool,
+    /// The device's two numbers and the inode, and how far into that file the VMA starts.
+    pub(super) file: (u32, u32, u64),
+    pub(super) offset: usize,
+}
+
+impl Vma {
     /// Whether the VMA is private and has no file, as the heap and the stacks are.
-    pub(super) is_anonymous: bool,
+    pub(super) fn is_anonymous(&self) -> bool {
+        self.file == (0, 0, 0)
+    }
 }
 
 /// The VMAs that overlap `addresses`, in ascending order.
 pub(super) fn overlapping(addresses: Range<usize>) -> io::Result<Vec<Vma>> {
     // `/proc/self/maps` is empty once the main thread has ended.
-    let maps = File::open("/proc/thread-self/maps")?;
-    query(&maps, addresses.clone()).or_else(|_| parse(&maps, addresses))
+    super::without_cancellation(|| {
+        let maps = File::open("/proc/thread-self/maps")?;
+        query(&maps, addresses.clone()).or_else(|_| parse(&maps, addresses))
+    })
 }
 
 /// Its cost does not grow with the number of VMAs, as that of `parse` does.
@@ -65,7 +75,8 @@ fn query(maps: &File, mut rest: Range<usize>) -> io::Result<Vec<Vma>> {
         found.push(Vma {
             addresses: query.vma_start as usize..query.vma_end as usize,
             is_writable: query.vma_flags & PROCMAP_QUERY_VMA_WRITABLE != 0,
-            is_anonymous: (query.dev_major, query.dev_minor, query.inode) == (0, 0, 0),
+            file: (query.dev_major, query.dev_minor, query.inode),
+            offset: query.vma_offset as usize,
         });
     }
     Ok(found)
@@ -85,13 +96,15 @@ fn parse(maps: &File, wanted: Range<usize>) -> io::Result<Vec<Vma>> {
 
 /// A line has the addresses, the permissions, the offset, the device and the inode.
 fn parse_line(line: &str) -> Option<Vma> {
-    let mut fields = line.split(' ');
-    let (start, end) = fields.next()?.split_once('-')?;
-    let address = |text| usize::from_str_radix(text, 16).ok();
+    let fields: Vec<_> = line.split(' ').take(5).collect();
+    let [addresses, permissions, offset, device, inode] = fields.try_into().ok()?;
+    let ((start, end), (major, minor)) = (addresses.split_once('-')?, device.split_once(':')?);
+    let hex = |text| usize::from_str_radix(text, 16).ok();
     Some(Vma {
-        addresses: address(start)?..address(end)?,
-        is_writable: fields.next()?.contains('w'),
-        is_anonymous: (fields.nth(1)?, fields.next()?) == ("00:00", "0"),
+        addresses: hex(start)?..hex(end)?,
+        is_writable: permissions.contains('w'),
+        file: (hex(major)? as u32, hex(minor)? as u32, inode.parse().ok()?),
+        offset: hex(offset)?,
     })
 }
 
@@ -111,12 +124,11 @@ mod tests {
             let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
             libc::mmap(at(2) as _, 2 * page, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
         }
-        let expected = [
-            Vma { addresses: at(1)..at(2), is_writable: false, is_anonymous: true },
-            Vma { addresses: at(2)..at(4), is_writable: true, is_anonymous: false },
-        ];
         let (wanted, maps) = (at(1) + 1..at(3), File::open("/proc/self/maps").unwrap());
-        assert_eq!(overlapping(wanted.clone()).unwrap(), expected);
-        assert_eq!(parse(&maps, wanted).unwrap(), expected);
+        let found = overlapping(wanted.clone()).unwrap();
+        assert_eq!(parse(&maps, wanted).unwrap(), found);
+        let facts = |vma: &Vma| (vma.addresses.clone(), vma.is_writable, vma.is_anonymous());
+        let expected = [(at(1)..at(2), false, true), (at(2)..at(4), true, false)];
+        assert_eq!(found.iter().map(facts).collect::<Vec<_>>(), expected);
     }
 }

@@ -183,7 +183,7 @@ impl Qp {
         // A peer that cannot be waited for has its copy cancelled.
         self.shut_out_peer();
         self.clear();
-        self.pass_sender();
+        self.wait_for_sender();
         if self.transport == Transport::Ud {
             self.nic.wire.leave(self, None);
         }
@@ -323,7 +323,7 @@ impl Qp {
     }
 
     /// Returns once the requests that are being carried out now have had their turn.
-    pub(crate) fn pass_sender(&self) {
+    pub(crate) fn wait_for_sender(&self) {
         let _sender = self.sender.lock();
         self.uses_keys.remove(&self.nic.key_users.send_queues, index_of(self.number));
     }

@@ -1,6 +1,7 @@
 /* Memory that a program frees, moves or protects while it is registered. Most cases run twice: once as
  * the host allows, and once with userfaultfd forbidden, as it is in a container. */
 #include "verbs.h"
+#include <dlfcn.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
@@ -8,6 +9,7 @@
 #include <setjmp.h>
 #include <stddef.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/shm.h>
 
 #define MIB (1 << 20)
@@ -96,9 +98,15 @@ static void shmdt_then_shmat(void) {
     OK(shmctl(segments[0], IPC_RMID, NULL) || shmctl(segments[1], IPC_RMID, NULL));
     CHECK(start != (void *)-1 && elsewhere != (void *)-1);
     uint32_t key = key_to(start, MIB);
-    OK(shmdt(start));
-    CHECK(shmat(segments[1], start, 0) == start);
+    CHECK(shmat(segments[1], start, SHM_REMAP) == start);
     is_out_of_reach(start, key);
+
+    /* The attachment is two VMAs, and what takes its place passes no hook. */
+    pair_from(wanted(IBV_QPT_RC, 64)), key = key_to(start, MIB);
+    OK(mprotect(start, MIB / 2, PROT_READ) || shmdt(start));
+    long flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+    EQUAL(syscall(SYS_mmap, start, MIB, PROT_READ | PROT_WRITE, flags, -1L, 0L), (long)start);
+    is_out_of_reach(start + MIB / 2, key);
 }
 
 /* Registration caches count on this: an adapter's key works for as long as the pages stay. */
@@ -119,6 +127,12 @@ static void pages_that_stay_keep_their_key(void) {
     key = key_to(shared, MIB);
     OK(madvise(shared, MIB, MADV_DONTNEED));
     EQUAL(write_to(shared, key), IBV_WC_SUCCESS);
+
+    char *locked = pages(NULL, 1);
+    key = key_to(locked, 8);
+    OK(mlock(locked, 1));
+    GIVES_MINUS_ONE(madvise(locked, 1, MADV_DONTNEED), EINVAL);
+    EQUAL(write_to(locked, key), IBV_WC_SUCCESS);
 }
 
 static void the_programs_own_userfaultfd_takes_registered_memory(void) {
@@ -156,9 +170,37 @@ static void a_later_handler_and_a_later_mask_change_nothing(void) {
     }
     sigset_t all;
     OK(sigfillset(&all) || sigdelset(&all, SIGALRM) || sigprocmask(SIG_BLOCK, &all, NULL));
+    if (!sigsetjmp(resumption, 1)) write_to_a_protected_page(), siglongjmp(resumption, 1);
     write_to_a_protected_page();
     OK(sigprocmask(SIG_BLOCK, NULL, &all));
     CHECK(sigismember(&all, SIGSEGV) && sigismember(&all, SIGBUS));
+}
+
+static void *keep_resetting_the_handler(void *is_over) {
+    while (!*(atomic_int *)is_over) signal(SIGSEGV, SIG_DFL);
+    return NULL;
+}
+
+static void a_handler_that_changes_meanwhile_never_gets_our_fault(void) {
+    static atomic_int is_over;
+    pthread_t thread;
+    open_device(), write_to_a_protected_page();
+    OK(pthread_create(&thread, NULL, keep_resetting_the_handler, &is_over));
+    for (int i = 0; i < 100; i++) write_to_a_protected_page();
+    is_over = 1;
+    OK(pthread_join(thread, NULL));
+}
+
+static void with_no_descriptor_registering_fails_and_drops_no_check(void) {
+    open_device();
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, 0}));
+    GIVES_NULL(ibv_reg_mr(pd, target, 8, ANY_ACCESS), EMFILE);
+}
+
+static void realloc_leaves_the_loaders_error_alone(void) {
+    CHECK(!dlopen("libabsent.so", RTLD_NOW));
+    MADE(realloc(MADE(malloc(8)), 5000));
+    CHECK(strstr(MADE(dlerror()), "libabsent.so"));
 }
 
 static void more_than_the_hosts_memory_is_refused(void) {
@@ -176,4 +218,6 @@ FORBIDDEN(munmap_then_mmap) FORBIDDEN(shmdt_then_shmat) FORBIDDEN(pages_that_sta
 MAIN(TWICE(free_then_malloc), TWICE(free_of_the_heaps_top), TWICE(realloc_then_mmap), TWICE(munmap_then_mmap),
      TWICE(shmdt_then_shmat), TWICE(pages_that_stay_keep_their_key),
      CASE(the_programs_own_userfaultfd_takes_registered_memory),
-     CASE(a_later_handler_and_a_later_mask_change_nothing), CASE(more_than_the_hosts_memory_is_refused))
+     CASE(a_later_handler_and_a_later_mask_change_nothing), CASE(more_than_the_hosts_memory_is_refused),
+     CASE(a_handler_that_changes_meanwhile_never_gets_our_fault),
+     CASE(with_no_descriptor_registering_fails_and_drops_no_check), CASE(realloc_leaves_the_loaders_error_alone))

@@ -19,6 +19,7 @@ cases! {
     damage_in_the_middle_of_a_stream_fails_it_and_reaches_nothing_else: Soft;
     the_rest_of_a_region_and_a_new_region_at_its_address_work: Soft;
     without_a_userfaultfd_the_calls_of_the_c_library_are_noticed: Soft, Processes;
+    without_rseq_and_membarrier_requests_work_and_fail_as_before: Local, Processes;
     a_block_that_malloc_hands_out_again_is_out_of_reach: Soft, Processes;
     one_threads_unmapping_leaves_anothers_new_region_whole: Local;
     a_truncated_file_fails_a_read_in_the_safe_api: Soft;
@@ -220,6 +221,20 @@ fn the_rest_of_a_region_and_a_new_region_at_its_address_work(run: &Run) {
 fn without_a_userfaultfd_the_calls_of_the_c_library_are_noticed(run: &Run) {
     sandbox::forbid_userfaultfd();
     a_remote_region_gives_an_access_error(run);
+}
+
+fn without_rseq_and_membarrier_requests_work_and_fail_as_before(run: &Run) {
+    sandbox::give_up_rseq_and_membarrier();
+    let mut end = run.connected();
+    run.b(|| end.memory.set(0, &[0; 8]));
+    run.a(|| {
+        end.finish(end.work(Opcode::WRITE, 8..End::BYTES));
+        end.finish(end.work(Opcode::FETCH_AND_ADD, 0..8));
+        end.memory.holds(0, &[0; 8]);
+    });
+    run.b(|| end.memory.holds(0, &1u64.to_ne_bytes()));
+    run.b(|| end.memory.holds_theirs(8..End::BYTES));
+    a_local_region_gives_a_protection_error(run);
 }
 
 /// glibc gives so large a block a mapping of its own, and unmaps that without calling `munmap`.

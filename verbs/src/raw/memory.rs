@@ -40,8 +40,9 @@ impl Region {
     ///
     /// # Safety
     /// The memory must stay mapped until [`deregister`](Self::deregister) succeeds, and until then
-    /// peers may use it at any time as `access` allows. The soft NIC does not pin it. A request that
-    /// finds it unmapped fails, but whatever is mapped there in its place would be read and written.
+    /// peers may use it at any time as `access` allows. The soft NIC does not pin it, and fails a
+    /// request for pages that are gone. It cannot see glibc's `free` unmap them where the system forbids
+    /// a userfaultfd.
     pub unsafe fn register(
         pd: &ProtectionDomain,
         memory: NonNull<[u8]>,

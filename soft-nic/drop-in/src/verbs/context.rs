@@ -64,11 +64,11 @@ impl Object<Context> {
     pub(crate) fn events(&self) -> Result<Arc<EventQueue<Event>>> {
         self.check_owner()?;
         let mut events = lock(&self.events);
-        let (fd, mark) = (events.as_fd().as_raw_fd(), mark_of(self.device.is_kept()));
+        let (fd, tag) = (events.as_fd().as_raw_fd(), fd_tag(self.device.is_kept()));
         // SAFETY: the call only asks about the descriptor.
-        if unsafe { libc::fcntl(fd, F_GETSIG) } != mark {
+        if unsafe { libc::fcntl(fd, F_GETSIG) } != tag {
             // The number may be another file's by now.
-            mem::forget(mem::replace(&mut *events, event_queue(mark)?));
+            mem::forget(mem::replace(&mut *events, event_queue(tag)?));
             let fd = events.as_fd().as_raw_fd();
             face!(self, context.async_fd = fd);
             face!(self, context.cmd_fd = fd);
@@ -82,15 +82,15 @@ const F_GETSIG: c_int = 11;
 
 /// All eventfds share one inode. So a context knows its own by the signal for `O_ASYNC`, which an
 /// eventfd never sends.
-fn mark_of(is_kept: bool) -> c_int {
+fn fd_tag(is_kept: bool) -> c_int {
     if is_kept { libc::SIGSTOP } else { libc::SIGKILL }
 }
 
-fn event_queue(mark: c_int) -> Result<Arc<EventQueue<Event>>> {
+fn event_queue(tag: c_int) -> Result<Arc<EventQueue<Event>>> {
     let events = EventQueue::new()?;
     make_blocking(&events)?;
     // SAFETY: the call takes a number.
-    Errno::result(unsafe { libc::fcntl(events.as_fd().as_raw_fd(), F_SETSIG, mark) })?;
+    Errno::result(unsafe { libc::fcntl(events.as_fd().as_raw_fd(), F_SETSIG, tag) })?;
     Ok(events.into())
 }
 
@@ -170,7 +170,7 @@ pub(crate) fn open(is_kept: bool) -> Result<*mut ibv_context> {
     let settings = Settings::from_env()?;
     // Opening the device again would start the capture afresh.
     let is_kept = is_kept || settings.pcap.is_some();
-    let events = event_queue(mark_of(is_kept))?;
+    let events = event_queue(fd_tag(is_kept))?;
     let device = is_kept.then(|| Device::open_with(&settings, events.clone())).transpose()?;
     let info =
         device.as_ref().map_or_else(|| describe_with(&settings), |d| Ok(d.info().clone()))?;

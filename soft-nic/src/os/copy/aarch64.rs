@@ -1,7 +1,6 @@
 //! The instructions behind `copy`, on aarch64. Every function needs its pointers to be valid for the
 //! bytes that it names.
 
-use super::restartable::copy_by;
 use super::{Atomic, Restartable};
 use std::arch::asm;
 use std::sync::atomic::Ordering::SeqCst;
@@ -19,8 +18,9 @@ pub(super) fn thread_pointer() -> *mut u8 {
     pointer
 }
 
+/// Loads 1, 2, 4 or 8 bytes.
 #[inline(always)]
-pub(super) unsafe fn load<const BYTES: usize>(from: *const u8) -> u64 {
+pub(crate) unsafe fn load<const BYTES: usize>(from: *const u8) -> u64 {
     let value;
     macro_rules! by {
         ($line:literal) => {
@@ -117,7 +117,7 @@ macro_rules! critical_section {
 
 #[inline(always)]
 pub(super) unsafe fn store_restartably<const BYTES: usize>(
-    by: Restartable<'_>,
+    by: Restartable,
     to: *mut u8,
     value: u64,
 ) -> Option<()> {
@@ -138,7 +138,7 @@ pub(super) unsafe fn store_restartably<const BYTES: usize>(
 
 #[inline(always)]
 pub(super) unsafe fn atomic_restartably(
-    by: Restartable<'_>,
+    by: Restartable,
     to: *mut u64,
     operation: Atomic,
 ) -> Option<u64> {
@@ -175,24 +175,35 @@ pub(super) unsafe fn atomic_restartably(
     }
 }
 
-/// `length` is a multiple of `STEP`, which is 1, 8, 16 or 64.
+/// `length` is at least `STEP`, which is 1, 8, 16 or 64.
 #[inline(always)]
 pub(super) unsafe fn copy_steps<const STEP: usize>(
-    by: Restartable<'_>,
+    by: Restartable,
     from: *const u8,
     to: *mut u8,
     length: usize,
 ) -> Option<()> {
-    // The lines copy the bytes at `{index}`, which counts up to zero from the two ends. A restart
-    // goes on from that index.
+    // The lines copy the bytes at the offset `{index}`, from which a restart goes on. The last step
+    // may overlap the one before.
     macro_rules! copy_loop {
         ([$($line:literal),+], $($operands:tt)*) => {
             critical_section!(
                 by,
-                ["cbz {index}, 4f", "5:", $($line,)+ "adds {index}, {index}, {step}", "b.ne 5b"],
-                from = in(reg) from.add(length),
-                to = in(reg) to.add(length),
-                index = inout(reg) length.wrapping_neg() => _,
+                [
+                    "5:",
+                    $($line,)+
+                    "add {next}, {index}, {step}",
+                    "cmp {next}, {last}",
+                    "csel {next}, {last}, {next}, hi",
+                    "cmp {index}, {last}",
+                    "mov {index}, {next}",
+                    "b.ne 5b"
+                ],
+                from = in(reg) from,
+                to = in(reg) to,
+                last = in(reg) length - STEP,
+                index = inout(reg) 0usize => _,
+                next = out(reg) _,
                 step = const STEP,
                 $($operands)*
             )
@@ -225,14 +236,14 @@ pub(super) unsafe fn copy_steps<const STEP: usize>(
     }
 }
 
-/// Copies at least 256 bytes.
+/// Copies at least 128 bytes.
 #[inline(never)]
 pub(super) unsafe fn copy_long(
-    by: Restartable<'_>,
+    by: Restartable,
     from: *const u8,
     to: *mut u8,
     length: usize,
 ) -> Option<()> {
     // SAFETY: passed on from the caller.
-    unsafe { copy_by::<64>(by, from, to, length) }
+    unsafe { copy_steps::<64>(by, from, to, length) }
 }

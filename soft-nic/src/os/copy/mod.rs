@@ -9,6 +9,7 @@
 mod arch;
 mod restartable;
 
+pub(crate) use arch::load;
 pub(crate) use restartable::Restartable;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -66,14 +67,6 @@ impl Storer for Unconditional {
     }
 }
 
-/// # Safety
-/// `from` must be readable for 8 bytes.
-#[inline(always)]
-pub(crate) unsafe fn load_word(from: *const u8) -> u64 {
-    // SAFETY: passed on from the caller.
-    unsafe { arch::load::<8>(from) }
-}
-
 /// `memmove`, without a call for the sizes of flags, counters and headers.
 ///
 /// # Safety
@@ -86,7 +79,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         let back = length - BYTES;
         // SAFETY: both words lie within `length`, and are read before either is written.
         unsafe {
-            let [first, last] = [arch::load::<BYTES>(from), arch::load::<BYTES>(from.add(back))];
+            let [first, last] = [load::<BYTES>(from), load::<BYTES>(from.add(back))];
             arch::store::<BYTES>(to, first);
             arch::store::<BYTES>(to.add(back), last);
         }
@@ -98,7 +91,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
             17.. => arch::memmove(from, to, length),
             4..8 => by_ends::<4>(from, to, length),
             2..4 => by_ends::<2>(from, to, length),
-            1 => arch::store::<1>(to, arch::load::<1>(from)),
+            1 => arch::store::<1>(to, load::<1>(from)),
             0 => {}
         }
     }

@@ -32,18 +32,21 @@ thread_local! {
     };
 }
 
-/// Stores that happen only while `permit` is not zero.
+/// Stores that happen only while `permit` is not zero. Each needs the permit to be still in place.
 #[derive(Clone, Copy)]
-pub(crate) struct Restartable<'a> {
+pub(crate) struct Restartable {
     pub(super) rseq_cs: NonNull<u64>,
-    pub(super) permit: &'a AtomicU64,
+    pub(super) permit: NonNull<AtomicU64>,
 }
 
-impl<'a> Restartable<'a> {
+impl Restartable {
     /// Gives `None` in a thread that cannot have restartable sequences.
     #[inline(always)]
-    pub(crate) fn new(permit: &'a AtomicU64) -> Option<Self> {
-        Some(Self { rseq_cs: NonNull::new(RSEQ_CS.get()).or_else(find_area)?, permit })
+    pub(crate) fn new(permit: &AtomicU64) -> Option<Self> {
+        Some(Self {
+            rseq_cs: NonNull::new(RSEQ_CS.get()).or_else(find_area)?,
+            permit: permit.into(),
+        })
     }
 }
 
@@ -78,7 +81,7 @@ fn register_own_area() -> Option<*mut Rseq> {
     (result == 0).then_some(area)
 }
 
-impl Storer for Restartable<'_> {
+impl Storer for Restartable {
     /// The two sides must not overlap.
     #[inline(always)]
     unsafe fn copy(self, from: *const u8, to: *mut u8, length: usize) -> Option<()> {
@@ -87,8 +90,8 @@ impl Storer for Restartable<'_> {
             match length {
                 0 => Some(()),
                 1..8 => arch::copy_steps::<1>(self, from, to, length),
-                8..16 => copy_by::<8>(self, from, to, length),
-                16..256 => copy_by::<16>(self, from, to, length),
+                8..16 => arch::copy_steps::<8>(self, from, to, length),
+                16..128 => arch::copy_steps::<16>(self, from, to, length),
                 _ => arch::copy_long(self, from, to, length),
             }
         }
@@ -107,30 +110,12 @@ impl Storer for Restartable<'_> {
     }
 }
 
-/// Copies at least `STEP` bytes, in steps of that size. The last step may overlap the one before.
-#[inline(always)]
-pub(super) unsafe fn copy_by<const STEP: usize>(
-    by: Restartable<'_>,
-    from: *const u8,
-    to: *mut u8,
-    length: usize,
-) -> Option<()> {
-    // SAFETY: passed on from the caller, and both parts lie within `length`.
-    unsafe {
-        arch::copy_steps::<STEP>(by, from, to, length - length % STEP)?;
-        if !length.is_multiple_of(STEP) {
-            arch::copy_steps::<STEP>(by, from.add(length - STEP), to.add(length - STEP), STEP)?;
-        }
-    }
-    Some(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use std::sync::atomic::Ordering::Relaxed;
 
-    type Copy = unsafe fn(Restartable<'_>, *const u8, *mut u8, usize) -> Option<()>;
+    type Copy = unsafe fn(Restartable, *const u8, *mut u8, usize) -> Option<()>;
 
     fn check(copy: Copy, length: usize) {
         let permit = AtomicU64::new(1);
@@ -157,8 +142,9 @@ mod tests {
         let copy: Copy = |by, from, to, length| unsafe { by.copy(from, to, length) };
         (1..600).chain([2047, 2048, 5000, (20 << 20) + 77]).for_each(|length| check(copy, length));
         #[cfg(target_arch = "x86_64")]
-        for length in [256, 383, 5000, (20 << 20) + 77] {
-            check(arch::copy_by_vectors, length);
+        for length in [2048, 2049, 5000] {
+            assert!(is_x86_feature_detected!("avx"), "this processor lacks AVX");
+            check(arch::copy_by_avx, length);
         }
     }
 

@@ -1,7 +1,6 @@
 //! The instructions behind `copy`, on x86-64. Every function needs its pointers to be valid for the
 //! bytes that it names.
 
-use super::restartable::copy_by;
 use super::{Atomic, Restartable};
 use std::arch::asm;
 use std::arch::x86_64::{__cpuid, _mm_sfence, _mm256_zeroupper};
@@ -11,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 /// The word that must stand before an abort handler. glibc registers every thread with this value.
 pub(super) const RSEQ_SIG: u32 = 0x5305_3053;
 
-/// From this length on, `rep movsb` beats a loop on Intel's processors.
-const REP_MOVSB_BYTES: usize = 2048;
+/// From this length on, aligning the stores pays, and `rep movsb` beats a loop on Intel's processors.
+const LONG_BYTES: usize = 2048;
 /// From this length on, a copy would only push other data out of the cache.
 const NON_TEMPORAL_BYTES: usize = 16 << 20;
 
@@ -23,8 +22,9 @@ pub(super) fn thread_pointer() -> *mut u8 {
     pointer
 }
 
+/// Loads 1, 2, 4 or 8 bytes.
 #[inline(always)]
-pub(super) unsafe fn load<const BYTES: usize>(from: *const u8) -> u64 {
+pub(crate) unsafe fn load<const BYTES: usize>(from: *const u8) -> u64 {
     let value;
     macro_rules! by {
         ($line:literal) => {
@@ -110,7 +110,7 @@ macro_rules! critical_section {
 
 #[inline(always)]
 pub(super) unsafe fn store_restartably<const BYTES: usize>(
-    by: Restartable<'_>,
+    by: Restartable,
     to: *mut u8,
     value: u64,
 ) -> Option<()> {
@@ -131,7 +131,7 @@ pub(super) unsafe fn store_restartably<const BYTES: usize>(
 
 #[inline(always)]
 pub(super) unsafe fn atomic_restartably(
-    by: Restartable<'_>,
+    by: Restartable,
     to: *mut u64,
     operation: Atomic,
 ) -> Option<u64> {
@@ -151,25 +151,36 @@ pub(super) unsafe fn atomic_restartably(
     .map(|()| old)
 }
 
-/// A loop whose lines copy the `$step` bytes at `{index}`, which counts up to zero from the two ends.
-/// A restart goes on from that index.
+/// A loop whose lines copy the `$step` bytes at the offset `{index}`, from which a restart goes on.
+/// The last step may overlap the one before.
 macro_rules! copy_loop {
     ($by:expr, ($from:expr, $to:expr, $length:expr), $step:literal, [$($line:expr),+], $($operands:tt)*) => {
         critical_section!(
             $by,
-            ["test {index}, {index}", "jz 4f", "5:", $($line,)+ concat!("add {index}, ", $step), "jnz 5b"],
-            from = in(reg) $from.add($length),
-            to = in(reg) $to.add($length),
-            index = inout(reg) $length.wrapping_neg() => _,
+            [
+                "5:",
+                $($line,)+
+                concat!("lea {next}, [{index} + ", $step, "]"),
+                "cmp {next}, {last}",
+                "cmova {next}, {last}",
+                "cmp {index}, {last}",
+                "mov {index}, {next}",
+                "jne 5b"
+            ],
+            from = in(reg) $from,
+            to = in(reg) $to,
+            last = in(reg) $length - $step,
+            index = inout(reg) 0usize => _,
+            next = out(reg) _,
             $($operands)*
         )
     };
 }
 
-/// `length` is a multiple of `STEP`, which is 1, 8 or 16.
+/// `length` is at least `STEP`, which is 1, 8 or 16.
 #[inline(always)]
 pub(super) unsafe fn copy_steps<const STEP: usize>(
-    by: Restartable<'_>,
+    by: Restartable,
     from: *const u8,
     to: *mut u8,
     length: usize,
@@ -194,22 +205,65 @@ pub(super) unsafe fn copy_steps<const STEP: usize>(
     }
 }
 
-/// Copies at least 256 bytes.
-#[inline(never)]
+/// What a long copy can use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Features {
+    Sse = 1,
+    Avx,
+    AvxAndFastRepMovsb,
+}
+
+#[inline(always)]
+fn features() -> u8 {
+    // Zero until it is known, since `cpuid` traps in a virtual machine. A lock would not survive a fork.
+    static KNOWN: AtomicU8 = AtomicU8::new(0);
+    #[cold]
+    fn detect() -> u8 {
+        let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
+        let found = match is_x86_feature_detected!("avx") {
+            true if is_intel && is_x86_feature_detected!("ermsb") => Features::AvxAndFastRepMovsb,
+            true => Features::Avx,
+            false => Features::Sse,
+        };
+        KNOWN.store(found as u8, Relaxed);
+        found as u8
+    }
+    Some(KNOWN.load(Relaxed)).filter(|known| *known != 0).unwrap_or_else(detect)
+}
+
+/// Copies at least 128 bytes.
+#[inline(always)]
 pub(super) unsafe fn copy_long(
-    by: Restartable<'_>,
+    by: Restartable,
     from: *const u8,
     to: *mut u8,
     length: usize,
 ) -> Option<()> {
+    let (features, is_long) = (features(), (LONG_BYTES..NON_TEMPORAL_BYTES).contains(&length));
+    // SAFETY: passed on from the caller, and the processor has what each function needs.
+    unsafe {
+        if features == Features::Sse as u8 {
+            copy_steps::<16>(by, from, to, length)
+        } else if is_long && features == Features::AvxAndFastRepMovsb as u8 {
+            copy_by_rep_movsb(by, from, to, length)
+        } else {
+            copy_by_avx(by, from, to, length)
+        }
+    }
+}
+
+/// The instruction's registers always say what is left to copy, so it can be restarted.
+#[inline(never)]
+unsafe fn copy_by_rep_movsb(
+    by: Restartable,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Option<()> {
+    // The instruction is fastest from the start of a cache line.
+    let lead = to.addr().wrapping_neg() % 64;
     // SAFETY: passed on from the caller.
     unsafe {
-        if length < REP_MOVSB_BYTES || !has_fast_rep_movsb() {
-            return copy_by_vectors(by, from, to, length);
-        }
-        // The instruction is fastest from the start of a cache line. Its registers always say what
-        // is left to copy, so it can be restarted.
-        let lead = to.addr().wrapping_neg() % 64;
         if lead != 0 {
             copy_steps::<16>(by, from, to, 64)?;
         }
@@ -221,34 +275,9 @@ pub(super) unsafe fn copy_long(
     }
 }
 
-fn has_fast_rep_movsb() -> bool {
-    // Zero until it is known, since `cpuid` traps in a virtual machine. A lock would not survive a fork.
-    static ANSWER: AtomicU8 = AtomicU8::new(0);
-    if ANSWER.load(Relaxed) == 0 {
-        let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
-        ANSWER.store(1 + u8::from(is_intel && is_x86_feature_detected!("ermsb")), Relaxed);
-    }
-    ANSWER.load(Relaxed) == 2
-}
-
-pub(super) unsafe fn copy_by_vectors(
-    by: Restartable<'_>,
-    from: *const u8,
-    to: *mut u8,
-    length: usize,
-) -> Option<()> {
-    // SAFETY: passed on from the caller, and the processor has what each function needs.
-    unsafe {
-        match is_x86_feature_detected!("avx") {
-            true => copy_by_avx(by, from, to, length),
-            false => copy_by::<16>(by, from, to, length),
-        }
-    }
-}
-
 #[target_feature(enable = "avx")]
-unsafe fn copy_by_avx(
-    by: Restartable<'_>,
+pub(super) unsafe fn copy_by_avx(
+    by: Restartable,
     from: *const u8,
     to: *mut u8,
     length: usize,
@@ -271,21 +300,20 @@ unsafe fn copy_by_avx(
             )
         };
     }
-    let lead = to.addr().wrapping_neg() % 64;
-    let aligned = (length - lead) / 128 * 128;
-    // SAFETY: passed on from the caller. All three parts lie within `length`.
+    // SAFETY: passed on from the caller. Every part lies within `length`.
     let copy = || unsafe {
-        if lead != 0 {
-            blocks!("vmovdqu", 0, 128usize)?;
+        if length < LONG_BYTES {
+            return blocks!("vmovdqu", 0, length);
         }
+        let lead = to.addr().wrapping_neg() % 64;
+        blocks!("vmovdqu", 0, 128usize)?;
         if length < NON_TEMPORAL_BYTES {
-            blocks!("vmovdqa", lead, aligned)?;
-        } else {
-            let copied = blocks!("vmovntdq", lead, aligned);
-            _mm_sfence();
-            copied?;
+            return blocks!("vmovdqu", lead, length - lead);
         }
-        if lead + aligned < length { blocks!("vmovdqu", length - 128, 128usize) } else { Some(()) }
+        let copied = blocks!("vmovntdq", lead, (length - lead) / 128 * 128);
+        _mm_sfence();
+        copied?;
+        blocks!("vmovdqu", length - 128, 128usize)
     };
     let copied = copy();
     _mm256_zeroupper();

@@ -17,7 +17,7 @@ const SMALLEST_PAGE: usize = 4096;
 
 /// Whether copies must catch faults even where each then costs system calls. Relaxed: a thread that
 /// uses a region has been given its key since.
-static IS_NEEDED: AtomicBool = AtomicBool::new(false);
+static MUST_CATCH_FAULTS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The innermost call of `catch_faults` in this thread, or null.
@@ -39,7 +39,7 @@ struct Recovery {
 /// Call it before a region gets its key. `is_needed` says that the region can fault even in a
 /// program with no `unsafe`.
 pub(super) fn prepare(is_needed: bool) {
-    IS_NEEDED.fetch_or(is_needed, Relaxed);
+    MUST_CATCH_FAULTS.fetch_or(is_needed, Relaxed);
     handlers::install_if_interposed();
 }
 
@@ -73,10 +73,10 @@ pub(crate) unsafe fn catch_faults<T: Copy>(
 #[cold]
 #[inline(never)]
 unsafe fn call_with_own_handlers(recovery: &mut Recovery, mut work: &mut dyn FnMut()) {
-    if !IS_NEEDED.load(Relaxed) {
+    if !MUST_CATCH_FAULTS.load(Relaxed) {
         return work();
     }
-    let _installed = handlers::Temporary::install();
+    let _installed = handlers::TemporaryHandlers::install();
     signal_mask::unblock_faults();
     // SAFETY: passed on from the caller.
     unsafe { call(recovery, &mut work) };

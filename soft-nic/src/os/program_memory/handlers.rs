@@ -34,8 +34,9 @@ static SLOTS: [Slots; FAULT_SIGNALS.len()] = [const {
     Slots { actions, next: AtomicUsize::new(0) }
 }; _];
 
-/// Whether the hooks keep our handler in front, and whether they have put it there.
+/// Whether the hooks put our handler in front of each that the program installs.
 static WRAPS: AtomicBool = AtomicBool::new(false);
+/// Whether our handler is also in front of the one that was there before.
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 
 fn slots(signal: c_int) -> &'static Slots {
@@ -43,7 +44,7 @@ fn slots(signal: c_int) -> &'static Slots {
 }
 
 /// The program's function and flags, if `function` is one of ours.
-fn behind(signal: c_int, function: usize) -> Option<(usize, c_int)> {
+fn programs_handler(signal: c_int, function: usize) -> Option<(usize, c_int)> {
     let slot = HANDLERS.iter().position(|handler| *handler as usize == function)?;
     let (function, flags) = &slots(signal).actions[slot];
     Some((function.load(SeqCst), flags.load(SeqCst)))
@@ -51,8 +52,8 @@ fn behind(signal: c_int, function: usize) -> Option<(usize, c_int)> {
 
 /// The action as the program knows it.
 fn unwrap(signal: c_int, action: Action) -> Action {
-    let (sa_sigaction, sa_flags) =
-        behind(signal, action.sa_sigaction).unwrap_or((action.sa_sigaction, action.sa_flags));
+    let (sa_sigaction, sa_flags) = programs_handler(signal, action.sa_sigaction)
+        .unwrap_or((action.sa_sigaction, action.sa_flags));
     Action { sa_sigaction, sa_flags, ..action }
 }
 
@@ -65,7 +66,7 @@ fn wrap(signal: c_int, action: Action) -> Action {
     let sa_flags = match action.sa_sigaction {
         // Go's runtime demands the alternate stack of every handler but its own.
         SIG_DFL | SIG_IGN => SA_SIGINFO | SA_ONSTACK | libc::SA_RESTART,
-        // A fault of ours must not use up the program's one shot.
+        // A fault of ours must not reset the program's handler, so `handle` does `SA_RESETHAND`.
         _ => (action.sa_flags | SA_SIGINFO) & !SA_RESETHAND,
     };
     Action { sa_sigaction: HANDLERS[slot] as usize, sa_flags, ..action }
@@ -126,9 +127,9 @@ static PROBE: [AtomicUsize; size_of::<Action>() / size_of::<usize>()] =
     [const { AtomicUsize::new(0) }; _];
 
 /// Keeps our handler in front until the last such value is dropped.
-pub(super) struct Temporary(());
+pub(super) struct TemporaryHandlers(());
 
-impl Temporary {
+impl TemporaryHandlers {
     fn count(change: impl FnOnce(&mut usize)) {
         static COUNT: PerProcess<Mutex<usize>> = PerProcess::new();
         let mut count = COUNT.get().lock().unwrap_or_else(PoisonError::into_inner);
@@ -146,7 +147,7 @@ impl Temporary {
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TemporaryHandlers {
     fn drop(&mut self) {
         Self::count(|count| *count -= 1);
     }
@@ -154,7 +155,9 @@ impl Drop for Temporary {
 
 interpose! {
     sigaction => on_sigaction;
-    signal | bsd_signal | sysv_signal | __sysv_signal | sigset => on_signal;
+    signal | bsd_signal => on_bsd_signal;
+    sysv_signal | __sysv_signal => on_sysv_signal;
+    sigset => on_sigset;
 }
 
 fn is_wrapped(signal: c_int) -> bool {
@@ -180,14 +183,38 @@ unsafe fn on_sigaction(next: &Next, arguments: Arguments) -> isize {
     0
 }
 
-/// These calls reach the kernel without passing `sigaction`'s symbol.
-unsafe fn on_signal(next: &Next, arguments: Arguments) -> isize {
+/// `signal` reaches the kernel without passing `sigaction`'s symbol. `flags` are those that it sets.
+unsafe fn on_signal(next: &Next, arguments: Arguments, sa_flags: c_int) -> isize {
+    let (signal, sa_sigaction) = (arguments[0] as c_int, arguments[1]);
+    // SAFETY: the arguments are the program's, and zeroes are an action with an empty mask.
+    unsafe {
+        if !is_wrapped(signal) || sa_sigaction == libc::SIG_ERR {
+            return next.call(arguments);
+        }
+        let new = wrap(signal, Action { sa_sigaction, sa_flags, ..mem::zeroed() });
+        unwrap(signal, exchange(signal, Some(&new))).sa_sigaction as isize
+    }
+}
+
+unsafe fn on_bsd_signal(next: &Next, arguments: Arguments) -> isize {
+    // SAFETY: passed on from the caller.
+    unsafe { on_signal(next, arguments, libc::SA_RESTART) }
+}
+
+unsafe fn on_sysv_signal(next: &Next, arguments: Arguments) -> isize {
+    // SAFETY: passed on from the caller.
+    unsafe { on_signal(next, arguments, SA_RESETHAND | libc::SA_NODEFER) }
+}
+
+/// This obsolete call changes the mask as well as the handler, so the C library carries it out.
+unsafe fn on_sigset(next: &Next, arguments: Arguments) -> isize {
+    signal_mask::restore();
     // SAFETY: the arguments are the program's.
     let (signal, old) = (arguments[0] as c_int, unsafe { next.call(arguments) });
     if !is_wrapped(signal) {
         return old;
     }
-    let old = behind(signal, old as usize).map_or(old, |(function, _)| function as isize);
+    let old = programs_handler(signal, old as usize).map_or(old, |(function, _)| function as isize);
     update(signal, wrap);
     old
 }

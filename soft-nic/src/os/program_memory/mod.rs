@@ -7,6 +7,7 @@
 //! - A page that has been replaced does not fault. `unmap_hooks` and `userfaultfd` learn of each
 //!   unmapping, and `regions` records a hole in every region that had the page. No copy enters a hole.
 
+mod copy_lock;
 mod faults;
 mod handlers;
 mod regions;
@@ -14,9 +15,10 @@ mod signal_mask;
 mod unmap_hooks;
 mod userfaultfd;
 
+pub(crate) use copy_lock::CopyGuard;
 pub(crate) use faults::catch_faults;
 pub(super) use handlers::FAULT_SIGNALS;
-pub(crate) use regions::{Access, PeerCopies, RegionId, TrackedRegion};
+pub(crate) use regions::{PeerCopies, RegionId, TrackedRegion};
 pub use regions::{before_unmapping, is_registered, unmapping_by};
 pub(crate) use userfaultfd::THREAD_NAME as UNMAP_THREAD;
 
@@ -49,7 +51,7 @@ pub(crate) enum Usage {
 /// Tracks the program's memory for one soft NIC.
 pub(crate) struct Tracker {
     peers: Arc<dyn PeerCopies>,
-    userfaultfd: OnceLock<userfaultfd::User>,
+    userfaultfd: OnceLock<userfaultfd::Handle>,
 }
 
 impl Tracker {
@@ -65,10 +67,10 @@ impl Tracker {
         // Anyone may truncate a file.
         faults::prepare(may_be_unmapped || !is_anonymous);
         if may_be_unmapped {
-            let user = self.userfaultfd.get_or_init(userfaultfd::User::new);
+            let handle = self.userfaultfd.get_or_init(userfaultfd::Handle::new);
             // Registering a part of a VMA would split it. That would break the program's `mremap`,
             // and use up its `vm.max_map_count`.
-            vmas.iter().flatten().for_each(|vma| user.watch(vma.addresses.clone()));
+            vmas.iter().flatten().try_for_each(|vma| handle.watch(vma.addresses.clone()))?;
         }
         // An unmapping that is still being reported concerns what was at these addresses before.
         userfaultfd::await_reports();
@@ -78,7 +80,7 @@ impl Tracker {
     /// Fails unless all of `memory` allows `usage`. It faults the pages in, as pinning would, and never
     /// dirties or copies a page of a file. Gives the VMAs, if `/proc` can.
     fn check(memory: NonNull<[u8]>, usage: Usage) -> io::Result<Option<Vec<Vma>>> {
-        let vmas = vma::overlapping(addresses(memory)).ok();
+        let vmas = unless_unavailable(vma::overlapping(addresses(memory)))?;
         if usage != Usage::Read && vmas.iter().flatten().any(|vma| !vma.is_writable) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
@@ -91,8 +93,19 @@ impl Tracker {
     }
 }
 
+/// A system may lack `/proc` or forbid a userfaultfd. A process that is only out of descriptors must
+/// not lose the protection that they give.
+fn unless_unavailable<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+            Err(error)
+        }
+        result => Ok(result.ok()),
+    }
+}
+
 fn are_anonymous(vmas: Option<&[Vma]>) -> bool {
-    vmas.is_some_and(|vmas| vmas.iter().all(|vma| vma.is_anonymous))
+    vmas.is_some_and(|vmas| vmas.iter().all(Vma::is_anonymous))
 }
 
 impl Drop for Tracker {

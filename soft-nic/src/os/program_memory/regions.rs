@@ -4,20 +4,15 @@
 //! call may be inside the program's allocator, under its lock. So whatever records a hole, and
 //! whatever it waits for, must not allocate, free, or take a lock of a queue's.
 
-use crate::os::{PerProcess, page_size};
-use crate::spin_lock::Backoff;
+use super::copy_lock::{self, CopyGuard};
+use super::userfaultfd;
+use crate::os::{PerProcess, page_size, without_cancellation};
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
-
-/// The longest copy takes a few seconds. One that takes longer has been interrupted by a signal
-/// handler, which may be the very caller.
-const LONGEST_COPY: Duration = Duration::from_secs(30);
-const COUNTERS: usize = 64;
 
 /// The number of a tracked region. Numbers start at 1, and the lowest are reused.
 pub(crate) type RegionId = NonZeroU32;
@@ -44,11 +39,7 @@ struct Entry {
     holes: AtomicPtr<AtomicU64>,
 }
 
-/// Threads count their copies in different cache lines.
 #[derive(Default)]
-#[repr(align(128))]
-struct CopyCounter(AtomicU32);
-
 struct Regions {
     /// Chunk `n` holds the regions from `1 << n` on. Entries never move, so they are read with no lock.
     chunks: [OnceLock<Box<[Entry]>>; 32],
@@ -56,18 +47,8 @@ struct Regions {
     highest: AtomicU32,
     free: Mutex<Vec<RegionId>>,
     registrations: AtomicU64,
-    copies: [CopyCounter; COUNTERS],
-    is_paused: AtomicBool,
     /// Held to change an entry.
     peers: Mutex<Option<Arc<dyn PeerCopies>>>,
-}
-
-impl Default for Regions {
-    fn default() -> Self {
-        let (chunks, highest, free, registrations, is_paused, peers) = Default::default();
-        let copies = std::array::from_fn(|_| CopyCounter::default());
-        Self { chunks, highest, free, registrations, copies, is_paused, peers }
-    }
 }
 
 static REGIONS: PerProcess<Regions> = PerProcess::new();
@@ -142,6 +123,7 @@ impl TrackedRegion {
     ) -> Self {
         let (regions, pages) = (REGIONS.get(), addresses.len() / page_size() + 2);
         let holes: Vec<_> = (0..pages.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
+        copy_lock::prepare();
         let id = regions.free_id();
         let entry = regions.entry(id).expect("the number has its chunk");
         let mut current = lock(&regions.peers);
@@ -181,40 +163,7 @@ pub(super) fn forget_peers(peers: &Arc<dyn PeerCopies>) {
     drop(REGIONS.peek().and_then(|regions| lock(&regions.peers).take_if(is_same)));
 }
 
-/// A copy in progress. No hole is recorded until this value is dropped. A thread may hold only one.
-pub(crate) struct Access {
-    regions: &'static Regions,
-    counter: &'static AtomicU32,
-}
-
-impl Access {
-    #[inline(always)]
-    pub(crate) fn begin() -> Self {
-        let regions = REGIONS.get();
-        // Threads have different stacks, and a thread-local variable costs a call in a library.
-        let stack = ((&raw const regions).addr() >> 16).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let counter = &regions.copies[stack >> (usize::BITS - COUNTERS.ilog2())].0;
-        // SeqCst pairs with `Paused::new`: either that sees this copy, or this copy sees the pause.
-        counter.fetch_add(1, SeqCst);
-        let this = Self { regions, counter };
-        if regions.is_paused.load(SeqCst) {
-            this.await_resumption();
-        }
-        this
-    }
-
-    #[cold]
-    fn await_resumption(&self) {
-        let mut backoff = Backoff::default();
-        while self.regions.is_paused.load(SeqCst) {
-            self.counter.fetch_sub(1, Release);
-            while self.regions.is_paused.load(Relaxed) {
-                backoff.pause();
-            }
-            self.counter.fetch_add(1, SeqCst);
-        }
-    }
-
+impl CopyGuard {
     /// Whether the `length` bytes at `start` are still the pages that `region` was registered with.
     ///
     /// # Safety
@@ -227,23 +176,18 @@ impl Access {
         length: usize,
     ) -> bool {
         #[cold]
-        unsafe fn avoids_holes(entry: &Entry, addresses: Range<usize>) -> bool {
+        unsafe fn avoids_holes(regions: &Regions, id: RegionId, addresses: Range<usize>) -> bool {
             // SAFETY: passed on from the caller.
-            unsafe { entry.hole_bits(&addresses) }.all(|(word, bit)| word.load(Relaxed) & bit == 0)
+            let bits = regions.entry(id).map(|entry| unsafe { entry.hole_bits(&addresses) });
+            bits.into_iter().flatten().all(|(word, bit)| word.load(Relaxed) & bit == 0)
         }
-        self.regions.entry(region).is_some_and(|entry| {
+        REGIONS.peek().is_some_and(|regions| {
+            let has_holes = |entry: &Entry| entry.has_holes.load(Relaxed);
+            let addresses = start.addr()..start.addr() + length;
             // SAFETY: passed on from the caller.
-            !entry.has_holes.load(Relaxed)
-                || unsafe { avoids_holes(entry, start.addr()..start.addr() + length) }
+            !regions.entry(region).is_some_and(has_holes)
+                || unsafe { avoids_holes(regions, region, addresses) }
         })
-    }
-}
-
-impl Drop for Access {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // Release pairs with the load in `Paused::new`: the copy is over.
-        self.counter.fetch_sub(1, Release);
     }
 }
 
@@ -257,15 +201,9 @@ impl Paused {
     /// Gives `None` if the process has never had a region.
     pub(super) fn new() -> Option<Self> {
         let regions = REGIONS.peek()?;
-        let (peers, start, mut backoff) =
-            (lock(&regions.peers), Instant::now(), Backoff::default());
-        regions.is_paused.store(true, SeqCst);
+        let peers = lock(&regions.peers);
         peers.as_ref().inspect(|peers| peers.pause());
-        for CopyCounter(count) in &regions.copies {
-            while count.load(SeqCst) != 0 && start.elapsed() < LONGEST_COPY {
-                backoff.pause();
-            }
-        }
+        copy_lock::pause();
         Some(Self { regions, peers })
     }
 
@@ -289,8 +227,7 @@ impl Paused {
 impl Drop for Paused {
     fn drop(&mut self) {
         self.peers.as_ref().inspect(|peers| peers.resume());
-        // SeqCst pairs with the load in `Access::begin`, which then sees the holes.
-        self.regions.is_paused.store(false, SeqCst);
+        copy_lock::resume();
     }
 }
 
@@ -299,12 +236,18 @@ fn any_region(addresses: &Range<usize>, applies: impl Fn(&Entry) -> bool) -> boo
     regions.is_some_and(|regions| regions.overlapping(addresses).any(|(_, entry)| applies(entry)))
 }
 
-fn add_hole_if(addresses: &Range<usize>, applies: impl Fn(&Entry) -> bool) {
-    if any_region(addresses, &applies) {
+/// Says whether any region got the hole.
+fn add_hole_if(addresses: &Range<usize>, applies: impl Fn(&Entry) -> bool) -> bool {
+    let is_needed = any_region(addresses, &applies);
+    if is_needed {
         let errno = nix::errno::Errno::last_raw();
-        Paused::new().inspect(|paused| paused.add_hole_if(addresses, applies));
+        // Waiting sleeps, and none of the hooked calls is a cancellation point.
+        without_cancellation(|| {
+            _ = Paused::new().inspect(|paused| paused.add_hole_if(addresses, applies))
+        });
         nix::errno::Errno::set_raw(errno);
     }
+    is_needed
 }
 
 /// Whether some of these addresses are in a region of the program's memory.
@@ -314,12 +257,18 @@ pub fn is_registered(addresses: Range<usize>) -> bool {
 
 /// Call it before these pages are unmapped. On return, no present key reaches them any more.
 pub fn before_unmapping(addresses: Range<usize>) {
-    add_hole_if(&addresses, |_| true);
+    userfaultfd::yield_to_registrations();
+    after_mapping(addresses);
 }
 
-/// The same before `MADV_DONTNEED`, which replaces only anonymous pages.
-pub(super) fn before_discarding(addresses: Range<usize>) {
-    add_hole_if(&addresses, |entry| entry.is_anonymous.load(Relaxed));
+/// Call it for pages that are new. Says whether a region had pages at these addresses.
+pub(super) fn after_mapping(addresses: Range<usize>) -> bool {
+    add_hole_if(&addresses, |_| true)
+}
+
+/// The same after `MADV_DONTNEED`, which replaces only anonymous pages.
+pub(super) fn after_discarding(addresses: Range<usize>) -> bool {
+    add_hole_if(&addresses, |entry| entry.is_anonymous.load(Relaxed))
 }
 
 /// For a call that tells only afterwards which pages it has unmapped. Another thread may have

@@ -72,6 +72,7 @@ pub(super) fn restore_on_return(signal: c_int, context: &mut libc::ucontext_t) -
 interpose! {
     pthread_sigmask | sigprocmask | sigblock | sigsetmask | sighold => restore_first;
     pthread_create | setcontext | swapcontext => restore_first;
+    siglongjmp | longjmp | __longjmp_chk => restore_first;
 }
 
 unsafe fn restore_first(next: &Next, arguments: Arguments) -> isize {

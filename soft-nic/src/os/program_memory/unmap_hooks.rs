@@ -4,10 +4,11 @@
 //! thread maps there next. They also work where a userfaultfd is forbidden, or cannot watch the
 //! kind of mapping. They miss direct system calls, and the calls that glibc makes within itself.
 
-use super::regions::{before_discarding, before_unmapping, is_registered};
+use super::regions::{after_discarding, after_mapping, before_unmapping, is_registered};
 use super::userfaultfd;
 use crate::os::interpose::{Arguments, Next, interpose};
-use crate::os::{page_size, vma};
+use crate::os::page_size;
+use crate::os::vma::{self, Vma};
 use libc::{MAP_FIXED, MAP_FIXED_NOREPLACE, MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE, c_int};
 use std::ops::Range;
 
@@ -16,6 +17,7 @@ interpose! {
     munmap => on_munmap;
     mremap => on_mremap;
     madvise => on_madvise;
+    shmat => on_shmat;
     shmdt => on_shmdt;
     ioctl => on_ioctl;
 }
@@ -33,8 +35,7 @@ unsafe fn on_mmap(next: &Next, arguments: Arguments) -> isize {
     }
     // SAFETY: the arguments are the program's.
     let result = unsafe { next.call_system(libc::SYS_mmap, arguments) };
-    // The addresses were free, so a region that has them was unmapped behind our back.
-    before_unmapping(pages(result as usize, length));
+    after_mapping(pages(result as usize, length));
     result
 }
 
@@ -67,23 +68,47 @@ unsafe fn on_mremap(next: &Next, arguments: Arguments) -> isize {
 }
 
 unsafe fn on_madvise(next: &Next, arguments: Arguments) -> isize {
-    let [address, length, advice, ..] = arguments;
-    match advice as c_int {
-        libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED => {
-            before_discarding(pages(address, length))
-        }
-        libc::MADV_REMOVE => before_unmapping(pages(address, length)),
-        _ => {}
+    // SAFETY: the arguments are the program's.
+    let call = || unsafe { next.call_system(libc::SYS_madvise, arguments) };
+    // The kernel refuses both kinds of advice for locked pages, whose keys must go on working.
+    let (range, result) = (pages(arguments[0], arguments[1]), call());
+    let has_hit_a_region = match arguments[2] as c_int {
+        _ if result as c_int != 0 => false,
+        libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED => after_discarding(range),
+        libc::MADV_REMOVE => after_mapping(range),
+        _ => false,
+    };
+    // A copy may have written to the new pages before the hole was recorded.
+    if has_hit_a_region { call() } else { result }
+}
+
+unsafe fn on_shmat(next: &Next, arguments: Arguments) -> isize {
+    let [segment, address, flags, ..] = arguments;
+    // SAFETY: zeroes are a value of the structure, which the call fills in.
+    let length = unsafe {
+        let mut status: libc::shmid_ds = std::mem::zeroed();
+        libc::shmctl(segment as c_int, libc::IPC_STAT, &mut status);
+        status.shm_segsz
+    };
+    if flags as c_int & libc::SHM_REMAP != 0 {
+        before_unmapping(pages(address - address % page_size(), length));
     }
     // SAFETY: the arguments are the program's.
-    unsafe { next.call_system(libc::SYS_madvise, arguments) }
+    let result = unsafe { next.call_system(libc::SYS_shmat, arguments) };
+    after_mapping(pages(result as usize, length));
+    result
 }
 
 unsafe fn on_shmdt(next: &Next, arguments: Arguments) -> isize {
-    let first_page = pages(arguments[0], 1);
-    if is_registered(first_page.start..usize::MAX) {
-        let segment = vma::overlapping(first_page).into_iter().flatten();
-        segment.filter(|vma| !vma.is_anonymous).for_each(|vma| before_unmapping(vma.addresses));
+    let start = arguments[0];
+    if is_registered(start..usize::MAX) {
+        // `mprotect` may have split the attachment into several VMAs.
+        let all = vma::overlapping(start..usize::MAX).unwrap_or_default();
+        let is_part = |vma: &&Vma| {
+            let is_in_place = vma.addresses.start.checked_sub(vma.offset) == Some(start);
+            is_in_place && !vma.is_anonymous() && vma.file == all[0].file
+        };
+        all.iter().filter(is_part).for_each(|vma| before_unmapping(vma.addresses.clone()));
     }
     // SAFETY: the arguments are the program's.
     unsafe { next.call_system(libc::SYS_shmdt, arguments) }
@@ -94,7 +119,7 @@ unsafe fn on_ioctl(next: &Next, arguments: Arguments) -> isize {
     // SAFETY: the arguments are the program's.
     unsafe {
         let result = next.call_system(libc::SYS_ioctl, arguments);
-        match result as c_int == -1 && userfaultfd::give_way(arguments) {
+        match result as c_int == -1 && userfaultfd::unregister_on_conflict(arguments) {
             true => next.call_system(libc::SYS_ioctl, arguments),
             false => result,
         }

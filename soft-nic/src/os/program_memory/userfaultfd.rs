@@ -6,18 +6,21 @@
 //! containers often forbid it. `unmap_hooks` then works alone.
 
 use super::regions::Paused;
+use super::unless_unavailable;
 use crate::os::interpose::Arguments;
-use crate::os::{Bell, Generation, PerProcess, Socket, Thread, await_any, without_fork};
-use crate::spin_lock::Backoff;
+use crate::os::{
+    Bell, Generation, PerProcess, Socket, Thread, await_any, without_cancellation, without_fork,
+};
+use crate::spin_lock::wait_while;
 use libc::c_int;
 use nix::errno::Errno;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// The name of the thread that reads the events.
 pub(crate) const THREAD_NAME: &str = "ferroce-unmap";
@@ -36,18 +39,23 @@ const UFFDIO_REGISTER_MODE_WP: u64 = 1 << 1;
 
 /// How long a registration waits while other threads keep unmapping.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// How long an unmapping waits for a registration.
+const LONGEST_YIELD: Duration = Duration::from_millis(100);
 
-/// A process has one userfaultfd, for as long as it has a [`User`].
+/// A process has one userfaultfd, for as long as it has a [`Handle`].
 struct State {
     /// The descriptor, or -1.
     fd: AtomicI32,
     is_reading: AtomicBool,
-    users: Mutex<(usize, Option<Reader>)>,
+    /// The threads in `await_reports`.
+    registrations: AtomicU32,
+    handles: Mutex<(usize, Option<Reader>)>,
 }
 
 impl Default for State {
     fn default() -> Self {
-        Self { fd: (-1).into(), is_reading: false.into(), users: Mutex::default() }
+        let (is_reading, registrations, handles) = Default::default();
+        Self { fd: (-1).into(), is_reading, registrations, handles }
     }
 }
 
@@ -58,7 +66,7 @@ struct Reader {
     thread: Thread,
 }
 
-/// It bypasses the hook on `ioctl`.
+/// `ioctl` as a direct system call, which our own hook does not see.
 fn control(fd: RawFd, request: u32, words: *mut u64) -> nix::Result<()> {
     // SAFETY: each caller passes the words that its request takes, or null.
     Errno::result(unsafe { libc::syscall(libc::SYS_ioctl, fd, request, words) }).map(drop)
@@ -91,11 +99,9 @@ impl Reader {
             // Closing it lets go of any thread that waits, before this one frees anything.
             drop(fd);
         })?;
-        // A thread allocates as it starts. It could not once an allocator waited for an event's reader.
-        let mut backoff = Backoff::default();
-        while !state.is_reading.swap(false, SeqCst) {
-            backoff.pause();
-        }
+        // The thread allocates as it starts, so no VMA may be registered until it is ready. An
+        // allocator that unmapped that VMA would wait for the thread while holding its own lock.
+        wait_while(Duration::MAX, || !state.is_reading.swap(false, SeqCst));
         Ok(Self { stop, thread })
     }
 }
@@ -116,34 +122,36 @@ fn read_event(fd: &Socket, stop: &Bell) -> bool {
 }
 
 /// Keeps the userfaultfd open, if the system allows one.
-pub(super) struct User(Generation);
+pub(super) struct Handle(Generation);
 
-impl User {
+impl Handle {
     pub(super) fn new() -> Self {
-        STATE.get().users.lock().unwrap().0 += 1;
+        STATE.get().handles.lock().unwrap().0 += 1;
         Self(Generation::current())
     }
 
     /// Has the kernel report the unmapping of any part of a VMA. The VMA stays registered until the
     /// userfaultfd is closed, since unregistering takes time in proportion to its size.
-    pub(super) fn watch(&self, vma: Range<usize>) {
+    pub(super) fn watch(&self, vma: Range<usize>) -> io::Result<()> {
         let state = STATE.get();
-        if state.fd.load(SeqCst) < 0 {
-            let (_, reader) = &mut *state.users.lock().unwrap();
-            *reader = reader.take().or_else(|| Reader::start(state).ok());
+        if state.fd.load(SeqCst) < 0
+            && let (_, reader @ None) = &mut *state.handles.lock().unwrap()
+        {
+            *reader = unless_unavailable(Reader::start(state))?;
         }
         let mut request = [vma.start as u64, vma.len() as u64, UFFDIO_REGISTER_MODE_WP, 0];
         _ = control(state.fd.load(SeqCst), UFFDIO_REGISTER, request.as_mut_ptr());
+        Ok(())
     }
 }
 
-impl Drop for User {
+impl Drop for Handle {
     fn drop(&mut self) {
         if self.0.is_inherited() {
             return;
         }
         let state = STATE.get();
-        let (count, reader) = &mut *state.users.lock().unwrap();
+        let (count, reader) = &mut *state.handles.lock().unwrap();
         *count -= 1;
         if let Some(Reader { stop, thread }) = reader.take_if(|_| *count == 0) {
             // The thread would otherwise wait for a fork while it reads no event.
@@ -163,13 +171,23 @@ fn current_fd() -> Option<RawFd> {
 /// Returns once every unmapping that has happened has had its event read.
 pub(super) fn await_reports() {
     let Some(fd) = current_fd() else { return };
-    let (start, mut backoff) = (Instant::now(), Backoff::default());
-    // The kernel gives `EAGAIN` from the start of an unmapping until its event has been read. It
+    // The kernel gives `EAGAIN` from the start of any unmapping until its event has been read. It
     // checks that before it looks at the argument.
-    while control(fd, UFFDIO_WRITEPROTECT, std::ptr::null_mut()) == Err(Errno::EAGAIN)
-        && start.elapsed() < LONGEST_WAIT
-    {
-        backoff.pause();
+    let is_pending =
+        || control(fd, UFFDIO_WRITEPROTECT, std::ptr::null_mut()) == Err(Errno::EAGAIN);
+    if is_pending() {
+        let registrations = &STATE.get().registrations;
+        registrations.fetch_add(1, SeqCst);
+        wait_while(LONGEST_WAIT, is_pending);
+        registrations.fetch_sub(1, SeqCst);
+    }
+}
+
+/// For a thread that is about to unmap. Threads that kept unmapping would starve `await_reports`.
+pub(super) fn yield_to_registrations() {
+    let is_awaited = || STATE.peek().is_some_and(|state| state.registrations.load(SeqCst) > 0);
+    if is_awaited() {
+        without_cancellation(|| wait_while(LONGEST_YIELD, is_awaited));
     }
 }
 
@@ -178,7 +196,7 @@ pub(super) fn await_reports() {
 ///
 /// # Safety
 /// The arguments must be those of that call.
-pub(super) unsafe fn give_way([_, request, argument, ..]: Arguments) -> bool {
+pub(super) unsafe fn unregister_on_conflict([_, request, argument, ..]: Arguments) -> bool {
     let is_conflict = request as u32 == UFFDIO_REGISTER && Errno::last() == Errno::EBUSY;
     let Some(fd) = current_fd().filter(|_| is_conflict) else { return false };
     // The argument starts with the range.
