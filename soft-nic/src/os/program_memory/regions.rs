@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-/// The number of a tracked region. Numbers start at 1, and the lowest are reused.
+/// The number of a tracked region. Numbers start at 1, and are reused.
 pub(crate) type RegionId = NonZeroU32;
 
 /// The copies that other processes make to and from this one's memory. No method may allocate.
