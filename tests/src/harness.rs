@@ -40,6 +40,8 @@ pub enum Need {
     Processes,
     /// Side A kills side B, which passes only by dying of `SIGKILL`.
     KillsB,
+    /// The host must allow a userfaultfd.
+    Userfaultfd,
 }
 
 /// A test.
@@ -173,6 +175,7 @@ fn obstacle(device: &Device, is_local: bool, need: Need) -> Option<String> {
             Some("for one machine".to_owned())
         }
         Need::Local if !is_local => Some("for the local link".to_owned()),
+        Need::Userfaultfd if !sandbox::has_userfaultfd() => Some("no userfaultfd".to_owned()),
         _ => None,
     }
 }

@@ -4,7 +4,7 @@
 use crate::datagrams::Socket;
 use ferroce::raw::{Opcode, Region, WorkCompletion};
 use ferroce::{Access, QpState, RemoteKey, Request, Status, Transport};
-use ferroce_tests::Need::{Local, Processes, Soft};
+use ferroce_tests::Need::{Local, Processes, Soft, Userfaultfd};
 use ferroce_tests::{Damage, End, PATIENCE, Pages, Run, cases, pair, sandbox};
 use std::thread;
 use std::time::Duration;
@@ -20,7 +20,7 @@ cases! {
     the_rest_of_a_region_and_a_new_region_at_its_address_work: Soft;
     without_a_userfaultfd_the_calls_of_the_c_library_are_noticed: Soft, Processes;
     without_rseq_and_membarrier_requests_work_and_fail_as_before: Local, Processes;
-    a_block_that_malloc_hands_out_again_is_out_of_reach: Soft, Processes;
+    a_block_that_malloc_hands_out_again_is_out_of_reach: Soft, Processes, Userfaultfd;
     one_threads_unmapping_leaves_anothers_new_region_whole: Local;
     a_truncated_file_fails_a_read_in_the_safe_api: Soft;
 }
@@ -240,9 +240,6 @@ fn without_rseq_and_membarrier_requests_work_and_fail_as_before(run: &Run) {
 /// glibc gives so large a block a mapping of its own, and unmaps that without calling `munmap`.
 fn a_block_that_malloc_hands_out_again_is_out_of_reach(run: &Run) {
     const LARGE: usize = 40 << 20;
-    if !run.swap(sandbox::has_userfaultfd()) || !sandbox::has_userfaultfd() {
-        return println!("no userfaultfd, so nothing to try");
-    }
     let mut end = run.connected();
     run.a(|| _ = end.finish(end.work(Opcode::WRITE, 0..0)));
     let mut first = vec![0u8; LARGE];
