@@ -47,7 +47,7 @@ pub use objects::{
 pub use opening::{Settings, check_reach, describe_with, is_here};
 pub use os::xdp::Rings;
 pub use os::{Generation, Next, PerProcess, Thread, without_cancellation, without_fork};
-pub use os::{before_unmapping, expect_unmapping, is_registered, unmapping_by};
+pub use os::{before_unmapping, expect_unmapping, is_registered, may_be_shared, unmapping_by};
 pub use roce::faults::Faults;
 #[cfg(fuzzing)]
 pub use roce::fuzz;

@@ -59,7 +59,7 @@ fn map(length: usize) -> Result<MmapRaw> {
 impl Region {
     pub(super) const REGISTER: &str = "register memory";
     /// The rights that the sink of a read needs on iWARP.
-    const READ_SINK: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
+    pub const READ_SINK: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
 
     /// As the contract's [`allocate`](contract::Device::allocate), with a choice of `rights`.
     pub fn allocate(

@@ -184,8 +184,8 @@ impl Link {
         Obstacle::Relay
     }
 
-    /// All that `key` reaches, if it is another process's and mapped. A write with that key must be the last thing done,
-    /// and the result holds until something else is.
+    /// All that `key` reaches, if it is another process's and mapped. A write with that key must
+    /// be the last thing done, and the result holds until something else is.
     #[inline(always)]
     pub(super) fn whole_target(&mut self, key: RemoteKey) -> Option<Target> {
         let (iova, length, place) =

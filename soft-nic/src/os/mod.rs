@@ -39,6 +39,7 @@ pub(crate) use udp::{
     DATAGRAM_BYTES, DATAGRAMS_PER_CALL, Datagram, Datagrams, GLANCE_BYTES, HOP_LIMIT, Marks,
     SEGMENTS, UdpSocket,
 };
+pub use vma::may_be_shared;
 pub(crate) use wake::{Bell, await_any, futex_wait, futex_wake};
 
 /// Unpredictable bits, for keys and names.

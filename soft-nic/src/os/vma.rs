@@ -8,6 +8,7 @@ use std::os::fd::AsRawFd;
 /// `PROCMAP_QUERY` and its flags, from `linux/fs.h`. Linux has had the call since 6.11.
 const PROCMAP_QUERY: u32 = 0xc068_6611;
 const PROCMAP_QUERY_VMA_WRITABLE: u64 = 0x02;
+const PROCMAP_QUERY_VMA_SHARED: u64 = 0x08;
 const PROCMAP_QUERY_COVERING_OR_NEXT_VMA: u64 = 0x10;
 
 /// `struct procmap_query`.
@@ -32,6 +33,7 @@ struct ProcmapQuery {
 pub(super) struct Vma {
     pub(super) addresses: Range<usize>,
     pub(super) is_writable: bool,
+    is_shared: bool,
     /// The device's two numbers and the inode, and how far into that file the VMA starts.
     pub(super) file: (u32, u32, u64),
     pub(super) offset: usize,
@@ -42,6 +44,12 @@ impl Vma {
     pub(super) fn is_anonymous(&self) -> bool {
         self.file == (0, 0, 0)
     }
+}
+
+/// Whether any of `bytes` may lie in a shared mapping, whose file a pin for writing would modify.
+pub fn may_be_shared(bytes: &[u8]) -> bool {
+    let Range { start, end } = bytes.as_ptr_range();
+    overlapping(start.addr()..end.addr()).map_or(true, |vmas| vmas.iter().any(|vma| vma.is_shared))
 }
 
 /// The VMAs that overlap `addresses`, in ascending order.
@@ -75,6 +83,7 @@ fn query(maps: &File, mut rest: Range<usize>) -> io::Result<Vec<Vma>> {
         found.push(Vma {
             addresses: query.vma_start as usize..query.vma_end as usize,
             is_writable: query.vma_flags & PROCMAP_QUERY_VMA_WRITABLE != 0,
+            is_shared: query.vma_flags & PROCMAP_QUERY_VMA_SHARED != 0,
             file: (query.dev_major, query.dev_minor, query.inode),
             offset: query.vma_offset as usize,
         });
@@ -103,6 +112,7 @@ fn parse_line(line: &str) -> Option<Vma> {
     Some(Vma {
         addresses: hex(start)?..hex(end)?,
         is_writable: permissions.contains('w'),
+        is_shared: permissions.ends_with('s'),
         file: (hex(major)? as u32, hex(minor)? as u32, inode.parse().ok()?),
         offset: hex(offset)?,
     })
@@ -130,5 +140,6 @@ mod tests {
         let facts = |vma: &Vma| (vma.addresses.clone(), vma.is_writable, vma.is_anonymous());
         let expected = [(at(1)..at(2), false, true), (at(2)..at(4), true, false)];
         assert_eq!(found.iter().map(facts).collect::<Vec<_>>(), expected);
+        assert!(!may_be_shared(&pages[..2 * page]) && may_be_shared(&pages[..=2 * page]));
     }
 }

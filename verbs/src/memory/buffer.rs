@@ -1,9 +1,10 @@
 //! Registered bytes that only this process can reach.
 
 use super::registration::{Piece, RegisterError};
-use super::{mapping, within};
+use super::within;
 use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result};
+use ferroce_soft_nic::may_be_shared;
 use std::any::TypeId;
 use std::ops::{Deref, DerefMut, RangeBounds};
 use std::{fmt, slice};
@@ -34,7 +35,7 @@ impl Buffer {
         let is_heap =
             [TypeId::of::<Vec<u8>>(), TypeId::of::<Box<[u8]>>()].contains(&TypeId::of::<T>());
         let is_adapter = pd.device().link().is_none();
-        let access = |bytes: &[u8]| match is_adapter && !is_heap && mapping::may_be_shared(bytes) {
+        let access = |bytes: &[u8]| match is_adapter && !is_heap && may_be_shared(bytes) {
             true => Access::empty(),
             false => Access::LOCAL_WRITE,
         };

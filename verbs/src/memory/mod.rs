@@ -4,7 +4,6 @@ mod buffer;
 mod copy;
 mod exposed;
 mod local;
-mod mapping;
 mod parcel;
 mod read_sink;
 mod registration;

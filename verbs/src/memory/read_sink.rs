@@ -12,10 +12,10 @@
 use super::registration::Piece;
 use super::{Memory, copy};
 use crate::{ProtectionDomain, raw};
-use ferroce_driver::{Access, Result, Sge, Status, page_size};
+use ferroce_driver::{Access, Result, Sge, Status, hardware, page_size};
 use std::sync::{Arc, Mutex, Weak};
 
-const ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
+const ACCESS: Access = hardware::Region::READ_SINK;
 
 /// The most bytes of bounce buffers that a queue pair keeps pinned while no read uses them.
 const IDLE_BYTES: usize = 16 << 20;

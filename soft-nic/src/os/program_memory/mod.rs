@@ -24,6 +24,7 @@ pub(crate) use userfaultfd::THREAD_NAME as UNMAP_THREAD;
 
 use super::populate;
 use super::vma::{self, Vma};
+use crate::fault::Cause;
 use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
@@ -97,9 +98,7 @@ impl Tracker {
 /// not lose the protection that they give.
 fn unless_unavailable<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-            Err(error)
-        }
+        Err(error) if Cause::of_limit(&error) == Some(Cause::NoDescriptors) => Err(error),
         result => Ok(result.ok()),
     }
 }
