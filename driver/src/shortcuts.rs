@@ -44,6 +44,16 @@ bitflags::bitflags! {
         const FABRIC_RENDEZVOUS_ACCUMULATE = 1 << 15;
         /// The fabric polls after every eighth small post, instead of when a send queue fills.
         const FABRIC_EARLY_POLL = 1 << 16;
+        /// A run of requests for the program's own memory goes through the ring, with no system call.
+        const STREAM = 1 << 17;
+        /// A send that has found no receive on this host watches for one.
+        const RNR_WATCH = 1 << 18;
+        /// The ends of a stream of sends on this host let messages and receives gather.
+        const PACING = 1 << 19;
+        /// One fence serves both for a post's lock and for its hazard.
+        const EARLY_HAZARD = 1 << 20;
+        /// The fabric reaches the windows of ranks on this host by loads and stores.
+        const FABRIC_MAPPED_WINDOWS = 1 << 21;
     }
 }
 

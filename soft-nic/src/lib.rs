@@ -58,7 +58,7 @@ pub use device::{
     QueuePair, Region, SharedReceiveQueue, Window,
 };
 pub use device::{Bind, BoundPort, CmEvent, CmId, CmListener, ConnParam, Dial, Ece};
-pub use device::{Buffer, ShownWait, Traffic};
+pub use device::{Buffer, Lease, ShownWait, Traffic};
 pub use limits::{NAME, describe};
 pub use link::faults::Faults;
 pub use profile::{Presentation, Profile, parse_device_name};

@@ -56,8 +56,8 @@ pub use ferroce_driver::{
 pub use ferroce_driver::{ErrorDescription, Shortcuts};
 pub use ferroce_soft_nic::{Check, Finding, FindingKind};
 pub use memory::{
-    Buffer, DmaBuffer, ExposedMemory, Exposure, FrozenBuffer, Memory, MemoryWindow, RegisterError,
-    RemoteSlice, Sink, Source,
+    Buffer, DmaBuffer, ExposedMemory, Exposure, FrozenBuffer, MappedMemory, Memory, MemoryWindow,
+    RegisterError, RemoteSlice, Sink, Source,
 };
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{QueuePair, QueuePairBuilder, ReceiveBatch, SendBatch};

@@ -12,12 +12,12 @@
 //! | `description`, `trials` | What an adapter says about itself, and what only a trial shows |
 //! | `context`, `device`, `events` | An open device, its implementation of the contract, and its events |
 //! | `memory`, `channel`, `completions`, `shared_receives`, `queue_pair/` | The verbs objects |
-//! | `held_cqes`, `unflushed` | The CQEs that the driver takes early, or makes itself |
+//! | `held_cqes`, `unflushed`, `failed_qps` | The CQEs that the driver takes early or makes itself, and the QPs that need those |
 //! | `attributes` | Queue pair attributes to and from C |
 //! | `posting`, `rewriting` | The data path, and the requests that some providers need changed |
 //! | `wakeup` | A descriptor that the driver can make readable too |
 //! | `failures` | Turns an `errno` into its cause |
-//! | `cm_id`, `listener`, `connection` | Connections through librdmacm |
+//! | `cm_id`, `listener`, `connection`, `blocking_connect` | Connections through librdmacm |
 
 mod attributes;
 mod blocking_connect;

@@ -3,7 +3,8 @@
 #![allow(unsafe_code)]
 
 use super::wr::SendWr;
-use ferroce_driver::{Capacity, LocalKey, Reserve, SendFlags, SendRequest, Sge, Transport};
+use crate::sys::copy::copy as copy_bytes;
+use ferroce_driver::{Capacity, LocalKey, Opcode, Reserve, SendFlags, SendRequest, Sge, Transport};
 use std::sync::Arc;
 use std::{ptr, slice};
 
@@ -62,15 +63,16 @@ impl<A> Backlog<A> {
         })
     }
 
-    /// Takes the oldest request out. The pointers in the result are stale.
-    #[inline]
-    pub(super) fn pop(&mut self) -> Option<SendRequest> {
+    /// Takes the oldest request out, and gives its `wr_id`, opcode and flags.
+    #[inline(always)]
+    pub(super) fn pop(&mut self) -> Option<(u64, Opcode, SendFlags)> {
         self.length = self.length.checked_sub(1)?;
         // SAFETY: the place was filled, and no longer counts as filled.
-        let (request, _) = unsafe { self.requests.start().add(self.first).read() };
+        let (request, address) = unsafe { &mut *self.requests.start().add(self.first) };
+        *address = None;
         // An empty ring starts again at the front, where the cache is warm.
         self.first = if self.length == 0 { 0 } else { self.place(1) };
-        Some(request)
+        Some((request.wr_id, request.opcode, request.flags))
     }
 
     pub(super) fn clear(&mut self) {
@@ -78,33 +80,39 @@ impl<A> Backlog<A> {
     }
 
     /// The request must have been admitted: there is room for it, and it is within the capacity.
+    #[inline(always)]
     pub(super) fn push(&mut self, wr: SendWr<'_, A>) {
-        let (place, mut copy, sges) = (self.place(self.length), *wr, wr.sges());
+        let (place, sges) = (self.place(self.length), wr.sges());
         let Capacity { send_depth, send_sges, inline_bytes, .. } = self.capacity;
         let is_inline = wr.flags.contains(SendFlags::INLINE);
         let bytes = || sges.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
         assert!(self.length < send_depth as usize && sges.len() <= send_sges as usize);
         assert!(!is_inline || bytes() <= inline_bytes.into());
-        copy.next = ptr::null_mut();
         // SAFETY: places are taken and freed in order, so this place is free. The assertions keep
         // the request within the place's share.
         unsafe {
+            let filled = self.requests.start().add(place);
+            filled.write((*wr, wr.share_address()));
+            let copy = &mut (*filled).0;
+            copy.next = ptr::null_mut();
             let list = self.sges.start().add(place * send_sges as usize);
             if is_inline {
                 let data = self.inline.start().add(place * inline_bytes as usize);
                 let mut length = 0;
                 for sge in sges.iter().filter(|sge| sge.length != 0) {
                     let to = data.add(length as usize);
-                    ptr::copy_nonoverlapping(sge.addr as *const u8, to, sge.length as usize);
+                    copy_bytes(sge.addr as *const u8, to, sge.length as usize);
                     length += sge.length;
                 }
                 list.write(Sge { addr: data as u64, length, lkey: LocalKey(0) });
                 copy.set_sges(slice::from_raw_parts(list, 1));
             } else {
-                ptr::copy_nonoverlapping(sges.as_ptr(), list, sges.len());
+                match sges {
+                    [sge] => list.write(*sge),
+                    _ => ptr::copy_nonoverlapping(sges.as_ptr(), list, sges.len()),
+                }
                 copy.set_sges(slice::from_raw_parts(list, sges.len()));
             }
-            self.requests.start().add(place).write((copy, wr.share_address()));
         }
         self.length += 1;
     }

@@ -52,6 +52,8 @@ pub(crate) enum Wait {
     Replies,
     /// For something at the peer that ends by itself, and wakes nobody.
     Busy,
+    /// For the next turn of the send queue, because this turn has held its thread for long enough.
+    NextTurn,
     /// For peers to finish their accesses through a window's old key.
     Revocation,
     /// For a receive. The value is the peer's `min_rnr_timer`.
@@ -73,6 +75,8 @@ pub(crate) enum Progress {
     Parked,
     /// The peer has discarded the requests. They must be started again after the wait.
     Discarded(Wait),
+    /// The path has taken the requests back from the peer. They must be started again at once.
+    Withdrawn,
     /// The oldest request fails.
     Failed(WcError),
 }
@@ -91,6 +95,9 @@ pub(crate) trait Requester<P: DataPath> {
     #[inline(always)]
     fn post_at_once(&mut self, _qp: &Qp<P>, _chain: &mut Chain<'_, '_, P>) {}
 
+    /// Puts the first requests of a post in flight, behind others that [advance alone](Self::advances_alone).
+    fn post_behind(&mut self, _qp: &Qp<P>, _chain: &mut Chain<'_, '_, P>) {}
+
     /// Advances the requests in flight, of which there is at least one, and completes those that
     /// have succeeded. `is_awaited` says that the send queue can do nothing else until they complete.
     fn progress(
@@ -104,6 +111,21 @@ pub(crate) trait Requester<P: DataPath> {
     /// Tells the peer about the requests that were started. It comes before their CQEs are visible,
     /// and before the send queue's lock is released.
     fn end_batch(&mut self, qp: &Qp<P>);
+
+    /// Whether the requests in flight reach the peer, and are carried out, with no call of `progress`.
+    fn advances_alone(&self) -> bool {
+        false
+    }
+
+    /// Whether a part of the oldest request has been carried out. That request counts as started.
+    fn is_midway(&self) -> bool {
+        false
+    }
+
+    /// For a request that has found no receive: whether the path can see that the peer has one by now.
+    fn sees_receive(&mut self, _qp: &Qp<P>) -> bool {
+        false
+    }
 
     /// Whether the peer has answered a request in flight, and `progress` has yet to read the answer.
     fn has_replies(&self) -> bool {
@@ -215,7 +237,7 @@ pub(crate) trait DataPath: Sized + Send + Sync + 'static {
     /// Lets go of a QP that has been destroyed.
     fn forget(qp: &Arc<Qp<Self>>);
 
-    /// Comes first in a post, even before the send queue's lock.
+    /// Comes first in a post, before the send queue's lock and a `SeqCst` fence.
     fn before_post(qp: &Qp<Self>);
 
     /// Shows the peer `count` new receives of `ring`, from the sequence number `first` on.

@@ -1,4 +1,5 @@
-//! Shortcut `FAST_PATH`: the requests at the start of a post that have one SGE and succeed at once.
+//! Shortcut `FAST_PATH`: the requests at the start of a post that have one SGE, and succeed at once
+//! or join a stream.
 //! The rate of 8 B writes gains 59%, and the rate of 8 B sends 20%.
 //!
 //! The fast path has no rule of its own. It calls the same checks and the same completion as the send
@@ -14,7 +15,7 @@ use super::wqe::{POST, Wqe, is_remote_operation};
 use super::wr::SendWr;
 use ferroce_driver::Opcode;
 
-/// The requests of a post that have yet to be tried. Nothing is in flight before them.
+/// The requests of a post that have yet to be tried.
 pub(crate) struct Chain<'a, 'b, P: DataPath> {
     pub(super) qp: &'b Qp<P>,
     pub(super) outstanding: &'b mut Outstanding<P>,
@@ -23,7 +24,7 @@ pub(crate) struct Chain<'a, 'b, P: DataPath> {
     pub(super) room: u32,
 }
 
-impl<P: DataPath> Chain<'_, '_, P> {
+impl<'a, P: DataPath> Chain<'a, '_, P> {
     /// The opcode of the next request, if that request may take the fast path.
     #[inline(always)]
     pub(crate) fn opcode(&self) -> Option<Opcode> {
@@ -44,20 +45,39 @@ impl<P: DataPath> Chain<'_, '_, P> {
         opcode: Opcode,
         attempt: impl FnOnce(Wqe<'_>, &KeyUser) -> bool,
     ) -> bool {
-        let (Some(wr), qp, keys) = (self.next, self.qp, &self.outstanding.keys) else {
-            return false;
-        };
+        let Some((wr, length)) = self.take_if(opcode, attempt) else { return false };
+        self.outstanding.complete(self.qp, (wr.wr_id, opcode, wr.flags), Ok(length));
+        true
+    }
+
+    /// As `try_next`, for an attempt that puts the request in flight.
+    #[inline(always)]
+    pub(crate) fn start_next(
+        &mut self,
+        opcode: Opcode,
+        attempt: impl FnOnce(Wqe<'_>, &KeyUser) -> bool,
+    ) -> bool {
+        let Some((wr, _)) = self.take_if(opcode, attempt) else { return false };
+        self.outstanding.backlog.push(wr);
+        self.outstanding.in_flight += 1;
+        true
+    }
+
+    #[inline(always)]
+    fn take_if(
+        &mut self,
+        opcode: Opcode,
+        attempt: impl FnOnce(Wqe<'_>, &KeyUser) -> bool,
+    ) -> Option<(SendWr<'a, Address<P>>, u32)> {
+        let (wr, qp, keys) = (self.next?, self.qp, &self.outstanding.keys);
         if !is_remote_operation(qp.transport, opcode) || wr.check_size(POST, &qp.capacity).is_err()
         {
-            return false;
+            return None;
         }
-        let Ok(wqe) = qp.check_single(wr, opcode, keys) else { return false };
+        let wqe = qp.check_single(wr, opcode, keys).ok()?;
         let length = wqe.len();
-        if !attempt(wqe, keys) {
-            return false;
-        }
+        attempt(wqe, keys).then_some(())?;
         (self.next, self.room) = (wr.next(), self.room - 1);
-        self.outstanding.complete(qp, (wr.wr_id, opcode, wr.flags), Ok(length));
-        true
+        Some((wr, length))
     }
 }

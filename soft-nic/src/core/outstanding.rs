@@ -74,7 +74,7 @@ impl<P: DataPath> Outstanding<P> {
     }
 
     /// Completes the oldest request in flight, which has moved `length` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete_oldest(&mut self, qp: &Qp<P>, length: u32) {
         self.in_flight -= 1;
         // The peer has answered the request, so its CQE need not wait for the end of the batch.
@@ -85,10 +85,10 @@ impl<P: DataPath> Outstanding<P> {
     }
 
     /// Completes the first request of the backlog, which is not in flight.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_front(&mut self, qp: &Qp<P>, result: Result<u32, WcError>) {
         if let Some(request) = self.backlog.pop() {
-            self.complete(qp, (request.wr_id, request.opcode, request.flags), result);
+            self.complete(qp, request, result);
         }
         self.retry.reset();
     }

@@ -136,6 +136,7 @@ impl<P: DataPath> Qp<P> {
         let gid = QpContext::words_of(self.device.addresses()[0]);
         context.gid.iter().zip(gid).for_each(|(word, value)| word.store(value, Relaxed));
         context.watched.store(0, Relaxed);
+        context.is_srq_empty.store(0, Relaxed);
         context.receive_depth.store(self.capacity.receive_depth, Relaxed);
         context.receive_sges.store(self.capacity.receive_sges, Relaxed);
         sends.clear();
@@ -240,9 +241,9 @@ impl<P: DataPath> Qp<P> {
         self: &Arc<Self>,
         first: SendWr<'_, Address<P>>,
     ) -> Result<(), PostError> {
-        P::before_post(self);
         self.nic.check_owner(POST).map_err(|error| PostError { posted: 0, error })?;
-        let mut send_queue = self.send_queue.lock();
+        P::before_post(self);
+        let mut send_queue = self.send_queue.lock_with_fence();
         self.send_turn(
             #[inline(always)]
             || send_queue.post(self, first),
@@ -256,7 +257,7 @@ impl<P: DataPath> Qp<P> {
 
     /// Drives the send queue. If the queue is still stalled, says how soon to come back.
     pub(crate) fn resume(self: &Arc<Self>, caller: Caller) -> Option<Duration> {
-        match self.send_queue.try_lock() {
+        match self.send_queue.try_lock_behind_waiters() {
             Some(mut send_queue) => self.send_turn(|| send_queue.resume(self, caller)),
             None => {
                 self.send_cq.stall(self, caller);

@@ -50,7 +50,7 @@ impl<P: DataPath> Receiver<P> {
     #[inline(never)]
     fn take_from_srq(&self) {
         if let (Some(srq), None) = (self.qp.receive_queue.srq(), self.ring.get(self.next)) {
-            srq.take(|wqe| self.ring.publish_copy(self.next, wqe));
+            srq.take(&self.qp.record, |wqe| self.ring.publish_copy(self.next, wqe));
         }
     }
 }
@@ -60,6 +60,11 @@ impl<P: DataPath> Target<'_, '_, P> {
     #[inline]
     pub(crate) fn next_receive(&self) -> u32 {
         self.receiver.next
+    }
+
+    /// Whether the QP's own queue has `count` receives, which is not zero.
+    pub(crate) fn has_receives(&self, count: u32) -> bool {
+        self.receiver.ring.get(self.receiver.next.wrapping_add(count - 1)).is_some()
     }
 
     /// Runs `work` on the memory for the first `length` bytes of the next receive. Also returns the

@@ -11,6 +11,9 @@ pub(crate) const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 const LONGEST_SLEEP: Duration = Duration::from_millis(16);
 /// With no limit on RNR retries, the pause between them grows to this.
 const LONGEST_RNR_PAUSE: Duration = Duration::from_millis(2);
+/// How often a request looks for a receive during an RNR wait. Each look takes a cache line from the
+/// peer, which should be left to post a run of receives.
+const LOOK_INTERVAL: Duration = Duration::from_micros(3);
 /// A peer that is not stopped may leave a request unanswered for at least this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 /// How long a request waits, whatever its retry budget, for a process to get below a resource limit.
@@ -32,7 +35,12 @@ pub(crate) struct RetryState {
 /// The timers of a request whose path keeps none of its own.
 struct Stall {
     since: Instant,
-    not_before: Instant,
+    reason: Wait,
+    /// The end of the present wait, or `None` if the request may be tried at any time.
+    not_before: Option<Instant>,
+    /// When the RNR timer ends, and when to look for a receive before then.
+    rnr_until: Instant,
+    look_at: Instant,
     /// Since when the peer has been missing.
     missing_since: Option<Instant>,
     /// When the peer's process was last inspected.
@@ -92,10 +100,24 @@ impl RetryState {
         self.stall.as_ref().map_or(Duration::ZERO, |stall| stall.since.elapsed())
     }
 
-    /// Whether it is too early to try the request again.
+    /// Whether the request has nothing to wait for but its next turn.
+    pub(super) fn awaits_turn(&self) -> bool {
+        self.stall.as_ref().is_some_and(|stall| stall.reason == Wait::NextTurn)
+    }
+
+    /// Whether it is too early to try the request again. `sees_receive` can end an RNR wait.
     #[inline]
-    pub(super) fn is_backing_off(&self) -> bool {
-        self.stall.as_ref().is_some_and(|stall| Instant::now() < stall.not_before)
+    pub(super) fn is_backing_off(&mut self, sees_receive: impl FnOnce() -> bool) -> bool {
+        let Some(Stall { not_before: Some(not_before), reason, look_at, .. }) = &mut self.stall
+        else {
+            return false;
+        };
+        let now = Instant::now();
+        if matches!(reason, Wait::Rnr(_)) && now >= *look_at {
+            *look_at = now + LOOK_INTERVAL;
+            *not_before = if sees_receive() { now } else { *not_before };
+        }
+        now < *not_before
     }
 
     /// Notes that the request has to wait once more, and fails if its retries are spent.
@@ -108,7 +130,10 @@ impl RetryState {
         let now = Instant::now();
         let mut stall = self.stall.take().unwrap_or(Stall {
             since: now,
-            not_before: now,
+            reason,
+            not_before: None,
+            rnr_until: now,
+            look_at: now,
             missing_since: None,
             inspected_at: now,
             silent_seconds: 0,
@@ -124,19 +149,23 @@ impl RetryState {
             }
         }
         let backoff = ((now - stall.since) / 8).clamp(Duration::from_micros(5), LONGEST_SLEEP / 4);
-        let delay = match reason {
-            Wait::Replies => Duration::ZERO,
-            Wait::Busy | Wait::Revocation => backoff,
+        let not_before = match reason {
+            Wait::Replies | Wait::NextTurn => None,
+            Wait::Busy | Wait::Revocation => Some(now + backoff),
             Wait::Rnr(min_rnr_timer) => {
-                stall.missing_since = None;
-                self.on_rnr_nak(min_rnr_timer)?
+                (stall.missing_since, stall.look_at) = (None, now + LOOK_INTERVAL);
+                // A try before the end of the timer spends no retry.
+                if now >= stall.rnr_until {
+                    stall.rnr_until = now + self.on_rnr_nak(min_rnr_timer)?;
+                }
+                Some(stall.rnr_until)
             }
             Wait::Peer(cause) => {
                 self.on_missing_peer(cause, now - *stall.missing_since.get_or_insert(now))?;
-                backoff
+                Some(now + backoff)
             }
         };
-        self.stall = Some(Stall { not_before: now + delay, ..stall });
+        self.stall = Some(Stall { reason, not_before, ..stall });
         Ok(())
     }
 
@@ -160,8 +189,11 @@ impl RetryState {
     /// How long a thread may sleep before it tries again. The longer the stall, the longer the sleep.
     pub(super) fn next_timeout(&self) -> Duration {
         let Some(stall) = &self.stall else { return SHORTEST_SLEEP };
+        if self.awaits_turn() {
+            return Duration::ZERO;
+        }
         let now = Instant::now();
         let backoff = ((now - stall.since) / 2).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
-        backoff.max(stall.not_before.saturating_duration_since(now))
+        backoff.max(stall.not_before.unwrap_or(now).saturating_duration_since(now))
     }
 }

@@ -37,13 +37,25 @@ impl<P: DataPath> Qp<P> {
         fence(Release);
         let result = turn();
         // Pairs with the loads below: the turn's CQEs are in their CQ.
-        count.store(before.wrapping_add(2), Release);
+        count.store(count.load(Relaxed).wrapping_add(1), Release);
         // If this misses the responder's store, the responder looks again after `Served::RECHECK`.
         if is_awaited.load(Relaxed) {
             is_awaited.store(false, Relaxed);
             self.call_responder();
         }
         result
+    }
+
+    /// Takes the present turn out of the count, because the turn has not looked for replies.
+    #[inline(always)]
+    pub(super) fn discount_send_turn(&self) {
+        self.send_turns.count.store(self.send_turn_number().wrapping_sub(2), Relaxed);
+    }
+
+    /// A number that differs from one counted turn to the next.
+    #[inline(always)]
+    pub(crate) fn send_turn_number(&self) -> u32 {
+        self.send_turns.count.load(Relaxed)
     }
 
     /// For a responder that has seen a message: says when to come back, if the message must wait.

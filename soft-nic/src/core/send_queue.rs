@@ -101,7 +101,32 @@ impl<P: DataPath> SendQueue<P> {
             }
             self.make_room_for_cqe(qp);
         }
+        if self.has_fast_path && posted == 0 && self.requester.advances_alone() {
+            return self.post_behind(qp, rest, room);
+        }
         self.post_rest(qp, rest, (posted, room))
+    }
+
+    /// The fast path of a post that finds requests in flight.
+    #[inline(never)]
+    fn post_behind(
+        &mut self,
+        qp: &Arc<Qp<P>>,
+        first: SendWr<'_, Address<P>>,
+        room: u32,
+    ) -> Result<(), PostError> {
+        let outstanding = &mut self.outstanding;
+        let may_start = outstanding.in_flight == outstanding.backlog.len() && qp.is_ready_to_send();
+        let most = if may_start && outstanding.in_flight > 0 { room } else { 0 };
+        let mut chain = Chain { qp, outstanding, next: Some(first), room: most };
+        self.requester.post_behind(qp, &mut chain);
+        let posted = most - chain.room;
+        if let Some(rest) = chain.next {
+            return self.post_rest(qp, rest, (posted, room));
+        }
+        self.count_posted(qp, posted);
+        self.end_turn_unresumed(qp);
+        Ok(())
     }
 
     #[inline(always)]
@@ -110,7 +135,7 @@ impl<P: DataPath> SendQueue<P> {
         qp.record.sends.posted.store(self.posted, Relaxed);
     }
 
-    /// Posts a chain from `first` on. `posted` requests of the same post have completed before `first`.
+    /// Posts a chain from `first` on. `posted` requests of the same post come before `first`.
     #[inline(never)]
     fn post_rest(
         &mut self,
@@ -145,9 +170,16 @@ impl<P: DataPath> SendQueue<P> {
         self.count_posted(qp, posted);
         if may_start && self.outstanding.in_flight == 0 {
             self.end_batch(qp);
-        } else if self.resume(qp, Caller::Program).is_some() && qp.send_cq.is_armed() {
-            // The program is about to sleep on its channel, and will not resume the queue itself.
-            qp.nic.notifier.request_progress(qp.send_cq.index, Urgency::Now);
+        } else if may_start && self.requester.advances_alone() {
+            self.end_turn_unresumed(qp);
+        } else if self.resume(qp, Caller::Program).is_some() {
+            let is_unpolled = &qp.send_cq.record.is_unpolled;
+            // The program may be about to sleep on its channel, or may never poll for a long request.
+            if (self.outstanding.retry.awaits_turn() && is_unpolled.swap(1, Relaxed) == 0)
+                || qp.send_cq.is_armed()
+            {
+                qp.nic.notifier.request_progress(qp.send_cq.index, Urgency::Now);
+            }
         }
         result
     }
@@ -258,11 +290,24 @@ impl<P: DataPath> SendQueue<P> {
     #[inline(never)]
     pub(crate) fn resume(&mut self, qp: &Arc<Qp<P>>, caller: Caller) -> Option<Duration> {
         let timeout = self.run(qp, caller);
+        self.end_turn(qp, caller, timeout.is_some());
+        timeout
+    }
+
+    /// Ends a post whose requests advance alone.
+    #[inline(always)]
+    fn end_turn_unresumed(&mut self, qp: &Arc<Qp<P>>) {
+        self.end_turn(qp, Caller::Program, true);
+        qp.discount_send_turn();
+    }
+
+    #[inline(always)]
+    fn end_turn(&mut self, qp: &Arc<Qp<P>>, caller: Caller, is_stalled: bool) {
         self.end_batch(qp);
         let shares_cq = self.outstanding.in_flight > 0 && Arc::ptr_eq(&qp.send_cq, &qp.receive_cq);
         qp.send_turns.shares_cq_in_flight.store(shares_cq, Relaxed);
         self.publish_debug_state(qp);
-        if timeout.is_some() {
+        if is_stalled {
             qp.send_cq.stall(qp, caller);
         } else if qp.state() == QpState::SendQueueDrained
             && self.outstanding.in_flight == 0
@@ -270,7 +315,6 @@ impl<P: DataPath> SendQueue<P> {
         {
             qp.device.events.push(Event::SendQueueDrained(qp.number));
         }
-        timeout
     }
 
     #[inline(always)]
@@ -280,13 +324,18 @@ impl<P: DataPath> SendQueue<P> {
             if matches!(state, QpState::Error | QpState::SendQueueError) {
                 self.flush(qp);
             }
-            let Outstanding { backlog, in_flight, retry, .. } = &self.outstanding;
-            let next = backlog.get(*in_flight).filter(|_| state == QpState::ReadyToSend);
+            let is_backing_off =
+                self.outstanding.retry.is_backing_off(|| self.requester.sees_receive(qp));
+            let Outstanding { backlog, in_flight, .. } = &self.outstanding;
+            let next = backlog.get(*in_flight).filter(|_| match state {
+                QpState::SendQueueDrained => *in_flight == 0 && self.requester.is_midway(),
+                state => state == QpState::ReadyToSend,
+            });
             // A reset waits for this lock and discards the requests, so none may fail any more.
             if state == QpState::Reset || (*in_flight == 0 && next.is_none()) {
                 return None;
             }
-            if retry.is_backing_off() {
+            if is_backing_off {
                 break;
             }
             let started =
@@ -299,6 +348,7 @@ impl<P: DataPath> SendQueue<P> {
                     let is_awaited = started.is_some() || state != QpState::ReadyToSend;
                     match self.requester.progress(qp, &mut self.outstanding, is_awaited, caller) {
                         Progress::Advanced => {}
+                        Progress::Withdrawn => self.outstanding.in_flight = 0,
                         Progress::Timer(timeout) => return Some(timeout),
                         Progress::Parked => return None,
                         Progress::Failed(error) => self.fail_oldest(qp, error),

@@ -294,23 +294,33 @@ impl<'a> Sgl<'a> {
         }
     }
 
-    /// As [`IoVec::write_to`].
+    /// As [`IoVec::write_to`], for the bytes from `offset` on.
     #[inline(always)]
-    pub(crate) fn write_to(self, to: IoVec<'_>, by: impl Storer) -> Result<(), WcError> {
+    pub(crate) fn write_to(
+        self,
+        offset: usize,
+        to: IoVec<'_>,
+        by: impl Storer,
+    ) -> Result<(), WcError> {
         match self.many {
-            [] => self.only.write_to(to, by),
-            many => Self::write_many_to(many, to, by),
+            [] => self.only.slice(offset, to.len()).write_to(to, by),
+            many => Self::write_many_to(many, offset, to, by),
         }
     }
 
     #[inline(never)]
-    fn write_many_to(many: &[IoVec<'_>], to: IoVec<'_>, by: impl Storer) -> Result<(), WcError> {
+    fn write_many_to(
+        many: &[IoVec<'_>],
+        offset: usize,
+        to: IoVec<'_>,
+        by: impl Storer,
+    ) -> Result<(), WcError> {
         let sgl = Sgl::new(many);
-        let (tail, mut word) = (tail_length(to.address(), sgl.length), [0; 8]);
-        let (body, word) = (sgl.length - tail, IoVec::from(&mut word[..tail]));
-        sgl.gather(0, to.slice(0, body), by)?;
+        let (tail, mut word) = (tail_length(to.address(), to.len()), [0; 8]);
+        let (body, word) = (to.len() - tail, IoVec::from(&mut word[..tail]));
+        sgl.gather(offset, to.slice(0, body), by)?;
         // The tail may come from several iovecs, and is still stored at once.
-        sgl.gather(body, word, Unconditional)?;
+        sgl.gather(offset + body, word, Unconditional)?;
         word.write_to(to.slice(body, tail), by)
     }
 
@@ -367,7 +377,7 @@ mod tests {
         ) {
             let iovecs: IoVecs<'_> = parts.iter().map(|part| IoVec::from(&part[..])).collect();
             let (sgl, mut target) = (Sgl::new(&iovecs), [0u8; 200]);
-            sgl.write_to((&mut target[shift..][..sgl.len()]).into(), Unconditional).unwrap();
+            sgl.write_to(0, (&mut target[shift..][..sgl.len()]).into(), Unconditional).unwrap();
             let mut expected = [vec![0; shift], parts.concat()].concat();
             expected.resize(target.len(), 0);
             prop_assert_eq!(&target[..], expected);

@@ -5,7 +5,9 @@ use super::data_path::DataPath;
 use super::device::Device;
 use super::receive_queue::{POST, publish};
 use super::wr::RecvWr;
+use crate::shm::layout::QpRecord;
 use crate::shm::receive_ring::{ReceiveRing, RecvWqe, Shape};
+use crate::shm::segment::View;
 use crate::sys::spin_lock::SpinLock;
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{Event, QueueId, Result, check_limit};
@@ -30,6 +32,8 @@ struct Counts {
     taken: u32,
     waiting: u32,
     limit: u32,
+    /// The QPs that have found the SRQ empty. Their peers watch for the next post.
+    starved: Vec<View<QpRecord>>,
 }
 
 impl<P: DataPath> Srq<P> {
@@ -73,13 +77,21 @@ impl<P: DataPath> Srq<P> {
         let free = (counts.taken.wrapping_add(counts.waiting), self.shape.depth - counts.waiting);
         let (count, result) = publish(&self.ring, self.shape, free, chain);
         counts.waiting += count;
+        while let Some(record) = counts.starved.pop() {
+            record.context.is_srq_empty.store(0, Relaxed);
+        }
         result
     }
 
-    /// Takes the oldest receive, which `copy` must copy out.
-    pub(super) fn take(&self, copy: impl FnOnce(RecvWqe<'_>)) {
+    /// Takes the oldest receive for the QP of `record`. `copy` must copy the receive out.
+    pub(super) fn take(&self, record: &View<QpRecord>, copy: impl FnOnce(RecvWqe<'_>)) {
         let mut counts = self.counts.lock();
-        let Some(wqe) = self.ring.get(counts.taken) else { return };
+        let Some(wqe) = self.ring.get(counts.taken) else {
+            if record.context.is_srq_empty.swap(1, Relaxed) == 0 {
+                counts.starved.push(record.clone());
+            }
+            return;
+        };
         copy(wqe);
         counts.taken = counts.taken.wrapping_add(1);
         counts.waiting -= 1;

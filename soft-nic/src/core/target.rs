@@ -85,13 +85,19 @@ impl<P: DataPath> Target<'_, '_, P> {
         &self.receiver.qp
     }
 
-    /// Notes that the peer has begun to send. A QP in RTR tells its program so, once.
+    /// Whether the QP is in RTR, and has yet to tell its program that the peer has begun to send.
+    #[inline(always)]
+    pub(crate) fn awaits_first_request(&self) -> bool {
+        let Receiver { qp, is_established, .. } = &*self.receiver;
+        !qp.is_ready_to_send() && !is_established && qp.state() == QpState::ReadyToReceive
+    }
+
+    /// Notes that the peer has begun to send.
     #[inline]
     pub(crate) fn note_first_request(&mut self) {
-        let Receiver { qp, is_established, .. } = &mut *self.receiver;
-        if !*is_established && qp.state() == QpState::ReadyToReceive {
-            *is_established = true;
-            qp.device.events.push(Event::CommunicationEstablished(qp.number));
+        if self.awaits_first_request() {
+            self.receiver.is_established = true;
+            self.qp().device.events.push(Event::CommunicationEstablished(self.qp().number));
         }
     }
 

@@ -101,6 +101,7 @@ impl<'a, A> SendWr<'a, A> {
     }
 
     /// As `address`, for a request that outlives its post.
+    #[inline(always)]
     pub(super) fn share_address(self) -> Option<Arc<A>> {
         self.address()?;
         let address = self.destination().0.0 as *const A;

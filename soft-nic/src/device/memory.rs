@@ -9,7 +9,7 @@ use crate::core::key_user::RegionEntry;
 use crate::core::quota::Charge;
 use crate::path::shm::revoke;
 use crate::shm::heap::Block;
-use crate::shm::key_table::{Scope, Translation};
+use crate::shm::key_table::{LEASABLE, Scope, Translation};
 use crate::sys::{self, CopiedOnFork, TrackedRegion, Tracker, Usage, out_of_resources};
 use crate::wc_error::Cause;
 use ferroce_driver::contract::DmaBufRange;
@@ -79,8 +79,8 @@ impl Buffer {
 }
 
 enum Pages {
-    /// The region is all or part of this buffer.
-    Library(Buffer),
+    /// The region is all or part of this buffer. With `LEASABLE`, nothing else holds the buffer.
+    Library(Buffer, Access),
     Program(TrackedRegion),
     /// The mapping outlasts the tracking.
     DmaBuf(TrackedRegion, #[expect(dead_code, reason = "it keeps the pages mapped")] MmapRaw),
@@ -89,12 +89,12 @@ enum Pages {
 impl Pages {
     /// The key table's entry for `memory`, which these pages hold.
     fn entry(&self, memory: NonNull<[u8]>, pd: u32, access: Access, iova: u64) -> RegionEntry {
-        let (offset, region) = match self {
-            Self::Library(buffer) => {
+        let (offset, region, access) = match self {
+            Self::Library(buffer, more) => {
                 let within = buffer.offset_of(memory).expect("the region is in its buffer");
-                (buffer.block.offset() + within as u64, None)
+                (buffer.block.offset() + within as u64, None, access | *more)
             }
-            Self::Program(tracked) | Self::DmaBuf(tracked, _) => (0, Some(tracked.id())),
+            Self::Program(tracked) | Self::DmaBuf(tracked, _) => (0, Some(tracked.id()), access),
         };
         let start = Translation { address: memory.addr().get() as u64, offset, region };
         // SAFETY: a region drops its pages only after `revoke` has succeeded.
@@ -118,16 +118,26 @@ impl Region {
         iova: Option<u64>,
     ) -> Result<Self> {
         let buffer = Buffer::new(device, length)?;
-        Self::in_buffer(device, pd, (&buffer, buffer.memory), access, iova)
+        Self::of_library(device, pd, (&buffer, buffer.memory), (access, iova), LEASABLE)
     }
 
     /// Registers `memory`, which is all or part of `buffer`.
     pub fn in_buffer(
         device: &Device,
         pd: &ProtectionDomain,
-        (buffer, memory): (&Buffer, NonNull<[u8]>),
+        part: (&Buffer, NonNull<[u8]>),
         access: Access,
         iova: Option<u64>,
+    ) -> Result<Self> {
+        Self::of_library(device, pd, part, (access, iova), Access::empty())
+    }
+
+    fn of_library(
+        device: &Device,
+        pd: &ProtectionDomain,
+        (buffer, memory): (&Buffer, NonNull<[u8]>),
+        (access, iova): (Access, Option<u64>),
+        leasable: Access,
     ) -> Result<Self> {
         let pd = device.domain(ALLOCATE, pd)?;
         if buffer.offset_of(memory).is_none() || !Arc::ptr_eq(&buffer.nic, &device.nic) {
@@ -141,7 +151,7 @@ impl Region {
         Self::new(device, pd, (memory, pinned), (access, iova), || {
             sys::populate(memory, true)
                 .map_err(|error| out_of_resources(REGISTER, "faulting pages in", error))?;
-            Ok(Pages::Library(buffer.clone()))
+            Ok(Pages::Library(buffer.clone(), leasable))
         })
     }
 
@@ -248,7 +258,7 @@ impl Region {
     /// Withdraws the key, and returns once no access through it can land. `stays` says that the region
     /// will be published again.
     fn revoke(&self, stays: bool) -> Result<()> {
-        let block = if let Some((Pages::Library(buffer), ..)) = &self.pages {
+        let block = if let Some((Pages::Library(buffer, _), ..)) = &self.pages {
             Some(&buffer.block)
         } else {
             None
@@ -353,7 +363,7 @@ impl contract::Region for Region {
         }
         self.revoke(false)?;
         nic.keys.remove(self.key);
-        nic.paths.shm.revocation.free_unused();
+        nic.paths.shm.free_unused();
         self.pages = None;
         self.memory = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
         Ok(())

@@ -18,6 +18,7 @@ pub(crate) mod settings;
 mod tests;
 mod window;
 
+pub use crate::path::shm::lease::Lease;
 pub use cm::{
     Bind, BoundPort, CmEvent, CmId, CmListener, ConnParam, Connection, Dial, Ece, Listener,
 };
@@ -30,7 +31,7 @@ pub use queues::{Channel, CompletionQueue, SharedReceiveQueue};
 pub use window::Window;
 
 ferroce_driver::opaque_debug!(AddressHandle, Buffer, Device, ProtectionDomain, Region, Window);
-ferroce_driver::opaque_debug!(Channel, CompletionQueue, QueuePair, SharedReceiveQueue);
+ferroce_driver::opaque_debug!(Channel, CompletionQueue, Lease, QueuePair, SharedReceiveQueue);
 ferroce_driver::opaque_debug!(
     ShownWait, Traffic, BoundPort, CmId, CmListener, Connection, Listener
 );

@@ -8,6 +8,7 @@ use super::port_monitor::PortMonitor;
 use crate::core::data_path::DataPath;
 use crate::path::packet::rx_polling::LinkWatcher;
 use crate::path::shm::kernel_copies::KernelCopies;
+use crate::path::shm::stream_server::StreamServer;
 use crate::path::{self, Nic, Paths};
 use crate::shm::sleep::Depth;
 use crate::sys::{self, DeathWatch, Thread};
@@ -45,7 +46,8 @@ fn run(nic: &Nic, copies: &KernelCopies, ports: &PortMonitor, is_stopping: &Atom
     let _watch = DeathWatch::start(&nic.control.life);
     let (control, Paths { shm, packet, cm, .. }) = (&*nic.control, &nic.paths);
     let (mut cqs, mut links) = (Vec::with_capacity(64), LinkWatcher::new());
-    let (mut last_request, mut tick) = (None::<Instant>, TICK);
+    let (mut last_request, mut tick, mut streams) =
+        (None::<Instant>, TICK, StreamServer::default());
 
     while !is_stopping.load(SeqCst) {
         let longest = if packet.is_open() { LONGEST_TICK_FOR_PACKETS } else { LONGEST_TICK };
@@ -64,6 +66,7 @@ fn run(nic: &Nic, copies: &KernelCopies, ports: &PortMonitor, is_stopping: &Atom
         cqs.sort_unstable();
         cqs.dedup();
 
+        pause = pause.min(streams.turn(nic, &cqs));
         copies.reopen_if_idle();
         pause = pause.min(shm.peers.retry_accept(nic));
         cqs.retain(|&index| {

@@ -9,11 +9,12 @@ use crate::core::qp::QpInit;
 use crate::core::quota::Charge;
 use crate::core::window::BIND_TYPE_1;
 use crate::core::wr::{RecvWr, SendWr};
+use crate::path::shm::lease::Lease;
 use crate::path::{Address, Cq, Qp, Srq};
 use ferroce_driver::contract::{self, PostError, QpParts};
 use ferroce_driver::{
-    Binding, Capabilities, Capacity, Counters, Error, Gid, Handle, QpAttributes, QpNumber, QpState,
-    ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
+    Access, Binding, Capabilities, Capacity, Counters, Error, Gid, Handle, QpAttributes, QpNumber,
+    QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
 };
 use std::sync::Arc;
 
@@ -82,6 +83,18 @@ impl QueuePair {
             Some(checker) => checker.send_room(&self.qp),
             None => self.qp.send_room(),
         }
+    }
+
+    /// Maps the peer's `length` bytes at `addr`, if they are the library's memory on this host and `key`
+    /// gives the rights `need`. Under a profile or the checker, all accesses must be requests.
+    pub fn lease(
+        &self,
+        key: RemoteKey,
+        need: Access,
+        (addr, length): (u64, usize),
+    ) -> Option<Lease> {
+        let may_lease = self.is_plain && !self.qp.nic.generation.is_inherited();
+        may_lease.then(|| Lease::take(&self.qp, key.0, need & Access::REMOTE, (addr, length)))?
     }
 
     /// Takes the queue pair to RESET, even where a profile would refuse that.

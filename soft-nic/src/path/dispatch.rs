@@ -48,6 +48,11 @@ impl Requester<Paths> for AnyRequester {
         on_requester!(self, one => one.post_at_once(qp, chain))
     }
 
+    #[inline(always)]
+    fn post_behind(&mut self, qp: &Qp, chain: &mut Chain<'_, '_>) {
+        on_requester!(self, one => one.post_behind(qp, chain))
+    }
+
     #[inline]
     fn progress(
         &mut self,
@@ -62,6 +67,19 @@ impl Requester<Paths> for AnyRequester {
     #[inline(always)]
     fn end_batch(&mut self, qp: &Qp) {
         on_requester!(self, one => one.end_batch(qp))
+    }
+
+    #[inline(always)]
+    fn advances_alone(&self) -> bool {
+        on_requester!(self, one => one.advances_alone())
+    }
+
+    fn is_midway(&self) -> bool {
+        on_requester!(self, one => one.is_midway())
+    }
+
+    fn sees_receive(&mut self, qp: &Qp) -> bool {
+        on_requester!(self, one => one.sees_receive(qp))
     }
 
     fn has_replies(&self) -> bool {

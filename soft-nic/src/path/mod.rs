@@ -32,6 +32,7 @@ use datagram::{AddressPath, DatagramRequester};
 use ferroce_driver::{QpAttributes, QpState, Result, Shortcuts, Transport};
 use packet::PacketPath;
 use shm::shared_rq::SharedRq;
+use shm::stream_server::StreamCounts;
 use shm::{ShmPath, ShmQp};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -109,6 +110,7 @@ pub(crate) struct CqPath {
     datagram_qps: AtomicU32,
     /// Whether one of the CQ's QPs has been connected by packets.
     has_packets: AtomicBool,
+    streams: StreamCounts,
 }
 
 impl DataPath for Paths {
@@ -175,7 +177,7 @@ impl DataPath for Paths {
     fn disconnect(qp: &Qp) {
         qp.path.has_packets.store(false, SeqCst);
         qp.path.shm.set_dest_qpn(None);
-        qp.nic.paths.shm.revocation.free_unused();
+        qp.nic.paths.shm.free_unused();
     }
 
     fn forget(qp: &Arc<Qp>) {

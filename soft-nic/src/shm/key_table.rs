@@ -12,6 +12,8 @@ use ferroce_driver::Access;
 
 /// The right to be named by a local key. Regions have it, and windows do not.
 pub(crate) const LOCAL_READ: Access = Access::from_bits_retain(1 << 31);
+/// The right to be mapped by a peer's program. A region has it if its pages are freed with it.
+pub(crate) const LEASABLE: Access = Access::from_bits_retain(1 << 30);
 /// The rights that a receive, a read or an atomic needs of its local key.
 pub(crate) const LOCAL_SINK: Access = LOCAL_READ.union(Access::LOCAL_WRITE);
 

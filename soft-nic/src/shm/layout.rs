@@ -9,8 +9,10 @@ use super::doorbell::Doorbell;
 use super::hazard::HazardSlot;
 use super::index_set::IndexSet;
 use super::key_entry::KeyEntry;
+use super::lease_table::LeaseTable;
 use super::recv_run::SharedRecvRun;
 use super::sleep::{Alarm, Waiter};
+use super::stream_flag::StreamFlag;
 use crate::limits::{COMPLETION_QUEUES, KEYS, LOOPBACKS, QUEUE_PAIRS, SLOTS, index_of};
 use crate::packet_counter::PacketCounter;
 use ferroce_driver::{Gid, QpNumber};
@@ -19,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Processes attach only to the same version. Raise the version with any change to what they share.
-pub(crate) const VERSION: u64 = 7;
+pub(crate) const VERSION: u64 = 8;
 
 const _: () = assert!(QUEUE_PAIRS <= Doorbell::CAPACITY && COMPLETION_QUEUES <= Doorbell::CAPACITY);
 
@@ -44,6 +46,7 @@ pub(crate) struct Control {
     pub(crate) packet_counters: [AtomicU64; PacketCounter::NAMES.len()],
     pub(crate) peers: [PeerRecord; SLOTS],
     pub(crate) copy_gate: CopyGate,
+    pub(crate) leases: LeaseTable,
     /// The CQs that peers have sent messages to since a key was last revoked.
     pub(crate) cqs_with_messages: IndexSet,
     /// The QPs that a peer's hazard has named since a key was last revoked.
@@ -130,6 +133,8 @@ pub(crate) struct QpContext {
     pub(crate) receive_sges: AtomicU32,
     /// Whether the QP takes only packets, even from this host.
     pub(crate) wants_packets: AtomicU32,
+    /// Whether the QP has found its SRQ empty, and no receive has been posted there since.
+    pub(crate) is_srq_empty: AtomicU32,
     /// The first GID of the QP's port.
     pub(crate) gid: [AtomicU64; 2],
 }
@@ -211,6 +216,7 @@ pub(crate) struct CqRecord {
     pub(crate) armed: AtomicU32,
     /// Whether no thread polls, so that the progress thread drives the requests that wait.
     pub(crate) is_unpolled: AtomicU32,
+    pub(crate) stream: StreamFlag,
     /// The members whose responders have work.
     pub(crate) doorbell: Doorbell,
     pub(crate) debug: CqDebugState,

@@ -1,10 +1,13 @@
 //! A message ring in a block of the shared heap: the data area, a header, and the slots. The data
 //! area comes first, because copies between equal offsets in a page are the fastest.
 
+use super::claims::Claims;
 use super::heap::{Block, Heap};
 use super::ring::{ConsumerPosition, DATA_BYTES, Slot};
 use super::segment::{Plain, Segment, View};
+use crate::sys;
 use std::io;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
@@ -25,14 +28,25 @@ pub(crate) struct Replies {
 pub(crate) struct Sender {
     /// The PSN of the requester's next request.
     pub(crate) psn: AtomicU32,
+    /// The number of the requester's next slot.
+    pub(crate) slot: AtomicU32,
     /// Whether the requester has ever had a request.
     pub(crate) has_started: AtomicU32,
+}
+
+/// Written by the consumer, and rarely.
+#[repr(C, align(128))]
+pub(crate) struct Hints {
+    /// Whether the consumer paces its looks at the ring.
+    pub(crate) is_paced: AtomicU32,
 }
 
 #[repr(C)]
 pub(crate) struct Head {
     pub(crate) replies: Replies,
     pub(crate) sender: Sender,
+    pub(crate) claims: Claims,
+    pub(crate) hints: Hints,
 }
 
 // SAFETY: the type has only atomics.
@@ -64,6 +78,15 @@ impl MessageRing {
         let offset = offset + size_of::<Head>() as u64;
         let slots = segment.view(offset, slots.is_power_of_two().then_some(slots as usize)?)?;
         Some(Self { head, slots, data })
+    }
+
+    /// Faults the data area in. The first page faults of a long chunk would look like a peer that has stalled.
+    #[cold]
+    pub(crate) fn populate(&self) {
+        _ = sys::populate(
+            NonNull::slice_from_raw_parts(NonNull::from(&*self.data).cast(), self.data.len()),
+            true,
+        );
     }
 
     /// The `length` bytes at `position` in the data area, unless they would run off its end.

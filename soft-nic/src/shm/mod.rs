@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod claims;
 pub(crate) mod copy_gate;
 pub(crate) mod debug_state;
 pub(crate) mod doorbell;
@@ -15,6 +16,7 @@ pub(crate) mod index_set;
 pub(crate) mod key_entry;
 pub(crate) mod key_table;
 pub(crate) mod layout;
+pub(crate) mod lease_table;
 pub(crate) mod message_ring;
 pub(crate) mod notifier;
 pub(crate) mod receive_ring;
@@ -22,6 +24,7 @@ pub(crate) mod recv_run;
 pub(crate) mod ring;
 pub(crate) mod segment;
 pub(crate) mod sleep;
+pub(crate) mod stream_flag;
 pub(crate) mod this_process;
 
 // `tests/loom` builds the files that use `super::atomic` over loom's atomics instead.

@@ -110,6 +110,12 @@ impl Producer {
         }
     }
 
+    /// Whether the consumer is known to be done with the slot that lies `ahead` of the next.
+    #[inline(always)]
+    pub(crate) fn is_free(&self, slots: &[Slot], ahead: u32) -> bool {
+        (self.next.ahead(ahead).slot.wrapping_sub(self.free.slot) as usize) < slots.len()
+    }
+
     /// Finds room for a message with `length` bytes in the data area, and returns their position.
     /// If there seems to be none, it asks `free` what may be reused by now.
     #[inline(always)]

@@ -46,13 +46,14 @@ pub(crate) use process::{
 };
 pub(crate) use program_memory::UNMAP_THREAD;
 pub(crate) use program_memory::{
-    CopyGuard, PeerCopies, RegionId, TrackedRegion, Tracker, Usage, catch_faults,
+    CopyGuard, PeerCopies, RegionId, TrackedRegion, Tracker, Usage, are_copies_cheap, catch_faults,
 };
 pub use program_memory::{before_unmapping, expect_unmapping, is_registered, unmapping_by};
 pub(crate) use routing::{NextHop, Routing};
 pub(crate) use socket::{
     Descriptors, PENDING_CONNECTIONS, Socket, SocketSet, SpareDescriptor, note_opening_user, user,
 };
+pub(crate) use thread::ThreadUsage;
 pub use thread::{Thread, without_cancellation};
 pub(crate) use udp::{
     DATAGRAM_BYTES, DATAGRAMS_PER_CALL, Datagrams, HOP_LIMIT, IpFields, SEGMENTS, UdpSocket,

@@ -7,14 +7,15 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence, fence};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 #[derive(Default)]
 pub(crate) struct SpinLock<T> {
     held: AtomicBool,
+    waiters: AtomicU32,
     value: UnsafeCell<T>,
 }
 
@@ -25,7 +26,7 @@ pub(crate) struct Guard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
 
 impl<T> SpinLock<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { held: AtomicBool::new(false), value: UnsafeCell::new(value) }
+        Self { held: false.into(), waiters: 0.into(), value: UnsafeCell::new(value) }
     }
 
     #[inline]
@@ -34,18 +35,39 @@ impl<T> SpinLock<T> {
         if self.held.swap(true, Acquire) { None } else { Some(Guard(self, PhantomData)) }
     }
 
+    /// For a thread that takes the lock again and again, and would otherwise starve those in `lock`.
+    #[inline]
+    pub(crate) fn try_lock_behind_waiters(&self) -> Option<Guard<'_, T>> {
+        if self.waiters.load(Relaxed) == 0 { self.try_lock() } else { None }
+    }
+
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
         self.try_lock().unwrap_or_else(|| self.wait())
     }
 
+    /// As `lock`, followed by a `SeqCst` fence. On x86-64 the lock's exchange is such a fence.
+    #[inline(always)]
+    pub(crate) fn lock_with_fence(&self) -> Guard<'_, T> {
+        compiler_fence(SeqCst);
+        let guard = self.lock();
+        if cfg!(target_arch = "x86_64") {
+            compiler_fence(SeqCst)
+        } else {
+            fence(SeqCst)
+        }
+        guard
+    }
+
     #[cold]
     fn wait(&self) -> Guard<'_, T> {
         let mut backoff = Backoff::default();
+        self.waiters.fetch_add(1, Relaxed);
         loop {
             if !self.held.load(Relaxed)
                 && let Some(guard) = self.try_lock()
             {
+                self.waiters.fetch_sub(1, Relaxed);
                 return guard;
             }
             backoff.pause();

@@ -6,9 +6,11 @@
 use super::program_memory::FAULT_SIGNALS;
 use libc::{c_int, c_void};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::time::{ClockId, clock_gettime};
 use std::ffi::CString;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 use std::{io, ptr};
 
 /// Rust's default stack size. The C library's default is four times as large, and `mlockall` would
@@ -80,4 +82,37 @@ pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
     let result = work();
     pthread_setcancelstate(state, &mut 0);
     result
+}
+
+/// How much of a processor the calling thread has had so far.
+#[derive(Clone, Copy)]
+pub(crate) struct ThreadUsage {
+    /// Tells whose usage this is.
+    thread: libc::pthread_t,
+    running: Duration,
+    sleeps: libc::c_long,
+}
+
+impl ThreadUsage {
+    pub(crate) fn now() -> Self {
+        // SAFETY: `rusage` is plain numbers, and neither call can fail.
+        let (usage, thread) = unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+            (usage, libc::pthread_self())
+        };
+        let running =
+            clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from);
+        Self { thread, running, sleeps: usage.ru_nvcsw }
+    }
+
+    /// How much of the `elapsed` time since this usage the thread has waited for a processor. Gives zero if
+    /// that cannot be told, because the thread has slept or is another thread.
+    pub(crate) fn waited_since(self, elapsed: Duration) -> Duration {
+        let now = Self::now();
+        match (now.thread, now.sleeps) == (self.thread, self.sleeps) {
+            true => elapsed.saturating_sub(now.running.saturating_sub(self.running)),
+            false => Duration::ZERO,
+        }
+    }
 }

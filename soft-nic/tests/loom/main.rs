@@ -6,6 +6,8 @@
 
 use loom::sync::atomic;
 
+#[path = "../../src/shm/claims.rs"]
+mod claims;
 #[path = "../../src/shm/doorbell.rs"]
 mod doorbell;
 #[path = "../../src/shm/recv_run.rs"]
@@ -180,5 +182,18 @@ fn a_run_never_describes_a_receive_by_anothers_key() {
             }
         }
         owner.join().unwrap();
+    });
+}
+
+#[test]
+fn each_message_is_either_claimed_or_withdrawn() {
+    loom::model(|| {
+        let claims = Arc::new(claims::Claims::default());
+        let responder = thread::spawn({
+            let claims = claims.clone();
+            move || [0, 2].into_iter().take_while(|taken| claims.claim(*taken, 2).is_ok()).count()
+        });
+        let withdrawn = claims.withdraw(4);
+        assert_eq!(2 * responder.join().unwrap() as u32 + withdrawn, 4);
     });
 }

@@ -123,13 +123,29 @@ unsafe impl Sync for Region {}
 
 #[test]
 fn memory_is_reused_only_after_a_peers_last_access() {
-    loom::model(|| {
+    revoke_beside(|slot| slot.publish(Hazard::active(QP, 1)));
+}
+
+#[test]
+fn the_flag_of_a_post_protects_as_a_hazard_does() {
+    revoke_beside(|slot| {
+        slot.begin_post();
+        atomic::fence(atomic::Ordering::SeqCst);
+        assert!(slot.is_posting());
+    });
+}
+
+/// The peer has used the key before, and uses the key again after `enter`.
+fn revoke_beside(enter: fn(&HazardSlot)) {
+    loom::model(move || {
         let region = Arc::new(Region::default());
         region.entry.publish(1, &entry_of(1));
+        region.peer.publish(Hazard::active(QP, 1));
+        region.peer.retreat(Hazard::NONE);
         let peer = thread::spawn({
             let region = region.clone();
             move || {
-                region.peer.publish(Hazard::active(QP, 1));
+                enter(&region.peer);
                 if region.entry.read(1).is_some() {
                     // loom fails the test if this access races with the owner's.
                     region.memory.with_mut(|_| ());

@@ -9,6 +9,7 @@ mod datagrams;
 mod extensions;
 mod fault_handlers;
 mod lifecycle;
+mod mapped;
 mod missing_peers;
 mod notification;
 mod packets;
@@ -16,6 +17,7 @@ mod registration;
 mod shared_receives;
 mod signals;
 mod small_sends;
+mod streams;
 mod transfers;
 mod unmapped;
 mod unreliable;
@@ -25,6 +27,8 @@ fn main() -> std::process::ExitCode {
     let modules = [
         transfers::cases(),
         small_sends::cases(),
+        streams::cases(),
+        mapped::cases(),
         bad_requests::cases(),
         missing_peers::cases(),
         completions::cases(),

@@ -41,7 +41,7 @@ fn end_process(process: Pid) {
     await_state(process, "ZX");
 }
 
-fn stop(process: Pid) {
+pub(crate) fn stop(process: Pid) {
     kill(process, Signal::SIGSTOP).unwrap();
     await_state(process, "T");
 }

@@ -34,13 +34,27 @@ pub(super) unsafe fn write(from: &[u8], to: *mut u8) {
     unsafe { copy(from.as_ptr(), to, from.len(), to) }
 }
 
+/// Copies between two shared ranges. Where they overlap, each byte ends as one of the source's bytes.
+///
+/// # Safety
+/// As for `write`, and `from` must point to `length` readable bytes.
+#[inline]
+pub(super) unsafe fn between(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: passed on from the caller.
+    unsafe { copy(from, to, length, to) }
+}
+
 /// `shared` is `from` or `to`. A short copy accesses each aligned word of the shared side with one
 /// instruction.
 ///
 /// # Safety
-/// Both sides must have `length` bytes, and must not overlap.
+/// Both sides must have `length` bytes.
 #[inline(always)]
 unsafe fn copy(from: *const u8, to: *mut u8, length: usize, shared: *const u8) {
+    if length == 8 {
+        // SAFETY: passed on from the caller.
+        return unsafe { copy_word(from, to) };
+    }
     #[cfg(target_arch = "x86_64")]
     if length >= LONG {
         // SAFETY: passed on from the caller.

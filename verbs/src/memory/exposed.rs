@@ -177,7 +177,7 @@ impl ExposedMemory {
     /// A pointer to the `length` bytes at `offset`. Panics if the bytes are out of bounds.
     #[inline]
     #[track_caller]
-    fn pointer(&self, offset: usize, length: usize) -> *mut u8 {
+    pub(super) fn pointer(&self, offset: usize, length: usize) -> *mut u8 {
         self.as_ptr().wrapping_add(within(offset..offset.saturating_add(length), self.len()).start)
     }
 

@@ -1,8 +1,10 @@
 //! Queue pairs, and the steps that connect them.
 
 use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
-use crate::backend::{self, create, dispatch};
-use crate::{Connection, Device, ProtectionDomain, QpAddress, QueuePairBuilder};
+use crate::backend::{self, create, dispatch, soft_part};
+use crate::{
+    Connection, Device, MappedMemory, ProtectionDomain, QpAddress, QueuePairBuilder, RemoteSlice,
+};
 use ferroce_driver::contract::{
     DATAGRAM_QKEY, Device as _, PostError, QpParts, QueuePair as _, Window as _,
 };
@@ -267,6 +269,17 @@ impl QueuePair {
     /// The queue pair's counters, if the device counts by queue pair, as the soft NIC does.
     pub fn counters(&self) -> Option<Counters> {
         dispatch!(&*self.backend, qp => qp.counters())
+    }
+
+    /// Maps the peer's memory into this process, for reading and, if `access` has `REMOTE_WRITE`, for writing.
+    ///
+    /// This works only between soft NICs on the `local` link, with no profile and no checker, and only for
+    /// memory that the peer's library has allocated. The queue pairs must be connected, and the key must
+    /// allow the access. Otherwise the result is `None`, and the program should post requests.
+    pub fn map(&self, remote: RemoteSlice, access: Access) -> Option<MappedMemory> {
+        let (need, range) = (access | Access::REMOTE_READ, (remote.addr(), remote.len()));
+        let lease = soft_part(&*self.backend).ok()?.lease(remote.rkey(), need, range)?;
+        Some(MappedMemory::new(lease, access.contains(Access::REMOTE_WRITE)))
     }
 
     /// Attaches a UD queue pair to a multicast group. On RoCE, `group` is an IP address and `lid`

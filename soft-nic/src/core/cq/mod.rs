@@ -78,6 +78,7 @@ impl<P: DataPath> Cq<P> {
             for word in [armed, is_unpolled, &debug.is_overrun, &debug.was_armed] {
                 word.store(0, Relaxed);
             }
+            record.stream.decline();
             let descriptor = channel.as_ref().map(|channel| channel.number());
             debug.channel.store(descriptor.unwrap_or(CqDebugState::NO_CHANNEL), Relaxed);
             let state = CqState {

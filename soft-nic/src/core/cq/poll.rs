@@ -53,16 +53,24 @@ impl<P: DataPath> Cq<P> {
     }
 
     /// Lists a QP whose send queue needs to be resumed later.
+    #[inline(always)]
     pub(in crate::core) fn stall(&self, qp: &Arc<Qp<P>>, caller: Caller) {
+        if !qp.is_stalled.load(SeqCst) {
+            self.add_stalled(qp);
+        }
+        if caller != Caller::ProgressThread {
+            self.nic.notifier.request_progress(self.index, Urgency::Lazy);
+        }
+    }
+
+    #[inline(never)]
+    fn add_stalled(&self, qp: &Arc<Qp<P>>) {
         if !qp.is_stalled.swap(true, SeqCst) {
             let mut stalled = self.stalled.lock();
             stalled.push_back(qp.clone());
             self.has_stalled.store(true, Relaxed);
             drop(stalled);
             fence(SeqCst);
-        }
-        if caller != Caller::ProgressThread {
-            self.nic.notifier.request_progress(self.index, Urgency::Lazy);
         }
     }
 
@@ -217,6 +225,14 @@ impl<P: DataPath> Cq<P> {
             self.nic.notifier.request_progress(self.index, Urgency::Now);
         }
         Ok(())
+    }
+
+    /// The progress thread's look at the responders, while it spins for messages.
+    pub(crate) fn serve_unless_locked(&self) {
+        if let Some(mut state) = self.state.try_lock_behind_waiters() {
+            self.serve(&mut state, Caller::ProgressThread);
+            self.unlock(state);
+        }
     }
 
     /// The progress thread's turn. Says how soon the thread should come back, if it has to.

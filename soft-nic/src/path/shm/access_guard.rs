@@ -2,7 +2,8 @@
 //! peer still allows that.
 //!
 //! Shortcut `KEY_CACHE`: while the hazard names a key, the peer cannot finish revoking that key. So the
-//! requests of one post that share a remote key have it looked up only once.
+//! requests of one post that share a remote key have it looked up only once, and the next post only
+//! compares the key's version.
 //! The rate of 8 B writes gains 37%.
 
 use super::peer::Peer;
@@ -25,6 +26,8 @@ pub(super) struct AccessGuard {
     /// The epoch of the connection that the guard was made for.
     epoch: u32,
     hazard: Hazard,
+    /// This process's own copy of the slot's last hazard.
+    last: Hazard,
     /// What the hazard's key allows, if it has been looked up for the rights `granted`.
     grant: Grant,
     granted: Access,
@@ -39,20 +42,28 @@ impl AccessGuard {
         caches_keys: bool,
     ) -> Self {
         let (hazard, grant, granted) = (Hazard::NONE, Grant::default(), Access::empty());
-        Self { context, slot, target, epoch, hazard, grant, granted, caches_keys }
+        Self { context, slot, target, epoch, hazard, last: hazard, grant, granted, caches_keys }
     }
 
     /// Publishes a hazard for the peer's message ring and, unless `key` is zero, for the memory behind
     /// `key`. Says whether the connection is still open. A post pays once for each key.
     #[inline(always)]
     pub(super) fn enter(&mut self, peer: &Peer, key: u32) -> bool {
-        let hazard = Hazard::active(self.target.0, key);
+        let mut hazard = Hazard::active(self.target.0, key);
         if self.hazard == hazard || (key == 0 && self.hazard.is_active()) {
             return true;
         }
-        self.slot.publish(hazard);
-        self.granted = Access::empty();
+        if (self.last == hazard || (key == 0 && self.last.is_active())) && self.slot.is_posting() {
+            hazard = self.last;
+        } else {
+            self.slot.publish(hazard);
+            (self.last, self.granted) = (hazard, Access::empty());
+        }
         peer.control().accessed_qps.insert(index_of(self.target));
+        // The peer reads the hazard only once the QP is in that set, so the key is checked afterwards.
+        if key == 0 || !peer.keys.entry(key).is_at(self.grant.version) {
+            self.granted = Access::empty();
+        }
         let is_open = self.is_open(peer);
         if is_open {
             self.hazard = hazard;
@@ -120,6 +131,7 @@ impl AccessGuard {
 
 impl Drop for AccessGuard {
     fn drop(&mut self) {
+        self.slot.forget_last();
         self.leave(false);
     }
 }

@@ -1,21 +1,19 @@
 //! One-sided requests that the requester carries out alone. A request that is not done here has left
 //! no trace that doing it again would not overwrite.
 
-use super::kernel_copies::KERNEL_COPY_BYTES;
 use super::message::INLINE_BYTES;
+use super::parts::SHORT_BYTES;
 use super::remote_qp::{NO_ADDRESSES, RemoteQp};
 use crate::core::key_user::KeyUser;
-use crate::core::sgl::{IoVec, Sgl, tail_length};
+use crate::core::sgl::IoVec;
 use crate::core::target::RemoteAccess;
 use crate::core::wqe::Wqe;
 use crate::path::Qp;
 use crate::shm::key_table::{Grant, Translation};
 use crate::sys::copy::Restartable;
-use crate::sys::{CopyError, Direction};
 use crate::wc_error::WcError;
 use ferroce_driver::{Access, Opcode};
-use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, fence};
 
 /// Why a request was not done directly.
@@ -24,6 +22,8 @@ pub(super) enum Obstacle {
     /// The request needs the peer's process, or is going to fail.
     Bounce,
     NoReceive,
+    /// This turn of the send queue has copied enough.
+    Budget,
     /// The peer has gone, failed or been reset.
     Closed,
     /// An atomic has been carried out and its result could not be stored, so it must not be repeated.
@@ -48,13 +48,13 @@ pub(super) struct WritableRegion<'a> {
 }
 
 impl WritableRegion<'_> {
-    /// Gives `None` for a write that has another key, is empty or out of range, or was cut short.
+    /// Gives `None` for a write that has another key, is empty, long or out of range, or was cut short.
     #[inline(always)]
     pub(super) fn write(&self, wqe: Wqe<'_>) -> Option<()> {
         let ((address, key), length) = (wqe.remote(), wqe.sgl.len());
-        (key == self.key && length > 0).then_some(())?;
+        (key == self.key && (1..=SHORT_BYTES).contains(&length)).then_some(())?;
         let offset = self.grant.offset_of(address, length as u64).ok()? as usize;
-        wqe.sgl.write_to(self.bytes.get(offset..offset + length)?.into(), self.by).ok()
+        wqe.sgl.write_to(0, self.bytes.get(offset..offset + length)?.into(), self.by).ok()
     }
 }
 
@@ -76,9 +76,24 @@ impl RemoteQp {
             && self.undelivered.start < at.address.wrapping_add(length)
     }
 
-    /// With `SHORT`, this leaves out the ways that need a call, and so keeps the WQE in registers.
+    /// With `SHORT`, this leaves out the ways that need a call, and so keeps the WQE in registers. The
+    /// request must then be no longer than `SHORT_BYTES`.
     #[inline(always)]
     pub(super) fn direct<const SHORT: bool>(
+        &mut self,
+        qp: &Qp,
+        wqe: Wqe<'_>,
+        keys: &KeyUser,
+    ) -> Result<(), Obstacle> {
+        self.by_opcode::<SHORT>(qp, wqe, keys)?;
+        if !SHORT {
+            self.copied = 0;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn by_opcode<const SHORT: bool>(
         &mut self,
         qp: &Qp,
         wqe: Wqe<'_>,
@@ -198,14 +213,17 @@ impl RemoteQp {
             return Ok(());
         }
         let at = self.translate(bytes)?;
-        let (Some(to), Some(by)) = (self.map(keys, bytes, at), self.storer()) else {
-            if SHORT {
-                return Err(Obstacle::Bounce);
-            }
-            return self.kernel_copy(qp, Direction::ToPeer, wqe.sgl, 0..wqe.sgl.len(), at);
-        };
+        if !SHORT {
+            return self.copy_in_parts(qp, (wqe, 0), keys, (bytes, at));
+        }
+        let to = self.map(keys, bytes, at).ok_or(Obstacle::Bounce)?;
         qp.path.shm.next_store.store(to.address() as *mut u8, Relaxed);
-        wqe.sgl.write_to(to, by).map_err(|_| self.start_over())
+        self.copy_whole(wqe, to).then_some(()).ok_or_else(|| self.start_over())
+    }
+
+    #[inline(always)]
+    fn copy_whole(&self, wqe: Wqe<'_>, memory: IoVec<'_>) -> bool {
+        self.copy_mapped(wqe, 0, memory) == Some(true)
     }
 
     /// A read or an atomic.
@@ -227,16 +245,9 @@ impl RemoteQp {
         }
         let at = self.translate(bytes)?;
         match (opcode, self.map(keys, bytes, at)) {
+            (Opcode::READ, _) if !SHORT => self.copy_in_parts(qp, (wqe, 0), keys, (bytes, at)),
             (Opcode::READ, Some(from)) => {
-                let copied = wqe.sgl.scatter(0, from);
-                // The peer may have reused the memory while this process was stopped. The fence keeps
-                // the permit from being read before the bytes.
-                fence(Acquire);
-                let is_permitted = self.guard.slot.permit().load(Relaxed) != 0;
-                if copied.is_ok() && is_permitted { Ok(()) } else { Err(self.start_over()) }
-            }
-            (Opcode::READ, None) if !SHORT => {
-                self.kernel_copy(qp, Direction::FromPeer, wqe.sgl, 0..wqe.sgl.len(), at)
+                self.copy_whole(wqe, from).then_some(()).ok_or_else(|| self.start_over())
             }
             (_, Some(word)) => {
                 let access = RemoteAccess { opcode, address: bytes.address };
@@ -257,44 +268,5 @@ impl RemoteQp {
         self.guard.slot.permit().store(self.peer.identity.guard, Relaxed);
         self.guard.leave(true);
         Obstacle::Bounce
-    }
-
-    /// Copies between `part` of the local memory and the peer's memory at `at`, by system call. The
-    /// key of `at` must have been checked under the present hazard.
-    #[inline(never)]
-    pub(super) fn kernel_copy(
-        &mut self,
-        qp: &Qp,
-        direction: Direction,
-        local: Sgl<'_>,
-        part: Range<usize>,
-        at: Translation,
-    ) -> Result<(), Obstacle> {
-        let process = self.peer.copy_target().ok_or(Obstacle::Bounce)?;
-        for offset in part.clone().step_by(KERNEL_COPY_BYTES) {
-            let length = (part.end - offset).min(KERNEL_COPY_BYTES);
-            let address = at.address.wrapping_add((offset - part.start) as u64);
-            // The kernel copies iovecs in order, so the last word of a write lands last.
-            let tail =
-                if direction == Direction::ToPeer { tail_length(address, length) } else { 0 };
-            let body = (length - tail) as u64;
-            let words = [1, address, body, address.wrapping_add(body), tail as u64];
-            let (iovecs, gate) = (&self.guard.slot.iovecs, &self.peer.control().copy_gate);
-            // The first word is the permit.
-            for (word, value) in iovecs.as_flattened()[1..].iter().zip(words) {
-                word.store(value, Relaxed);
-            }
-            let (range, enter) = (offset..offset + length, || gate.enter(qp.nic.slot, at.region));
-            let copied = local.copy_with_process(range, (process, direction), iovecs, enter);
-            match copied.ok_or(Obstacle::Bounce)? {
-                Ok(()) => qp.record.sends.kernel_copies.add(1),
-                Err(CopyError::Forbidden) => {
-                    self.peer.forbid_copies();
-                    return Err(Obstacle::Bounce);
-                }
-                Err(CopyError::Incomplete) => return Err(self.start_over()),
-            }
-        }
-        Ok(())
     }
 }

@@ -10,6 +10,7 @@
 
 use super::direct::{Obstacle, RemoteBytes};
 use super::message::{self, Chunk, Flags, INLINE_BYTES};
+use super::pacing;
 use super::remote_qp::RemoteQp;
 use super::shared_rq::{Landing, PeerReceives, enclose};
 use crate::core::key_user::{KeyUser, for_each_filled_sge};
@@ -93,6 +94,9 @@ impl RemoteQp {
         let joins = is_open && header == message::PLAIN && length == self.open_slot.length;
         // The check of a run in this post holds for the rest of the run.
         if !(joins && self.open_slot.has_checked_run && self.receives.is_in_run()) {
+            if self.receives.is_short_of_receives() && self.is_paced() {
+                pacing::wait_one_interval();
+            }
             let run = self.receives.check_run(&self.peer, self.scope, length);
             self.open_slot.has_checked_run = run.is_some();
             let addresses = match run {
@@ -135,6 +139,9 @@ impl RemoteQp {
                 None,
             );
             qp.path.shm.next_store.store(ptr::from_ref(self.slot()).cast_mut().cast(), Relaxed);
+            if self.is_paced() {
+                self.prefetch_slots();
+            }
         }
     }
 
@@ -145,7 +152,7 @@ impl RemoteQp {
         let needs_system_call = !is_mapped && !self.is_loopback;
         let may_buffer =
             wqe.len() <= BUFFERED_BYTES && self.shortcuts.contains(Shortcuts::BUFFERED_SEND);
-        if needs_system_call && may_buffer && self.send_buffered(wqe)? {
+        if needs_system_call && may_buffer && self.copied == 0 && self.send_buffered(wqe)? {
             self.undelivered = enclose(&self.undelivered, &addresses);
             return Ok(());
         }
@@ -181,12 +188,9 @@ impl RemoteQp {
                 RemoteBytes { key: sge.lkey.0, need: LOCAL_SINK, address: sge.addr, length };
             self.enter(bytes.key)?;
             self.reserve_slot().then_some(()).ok_or(Obstacle::Bounce)?;
-            let (at, end) = (self.translate(bytes)?, done + length as usize);
-            match self.map(keys, bytes, at).zip(self.storer()) {
-                Some((to, by)) => wqe.sgl.gather(done, to, by).map_err(|_| self.start_over())?,
-                None => self.copy_cooperatively(qp, wqe.sgl, done..end, at)?,
-            }
-            done = end;
+            let at = self.translate(bytes)?;
+            self.copy_in_parts(qp, (wqe, done), keys, (bytes, at))?;
+            done += length as usize;
         }
         // An offer of a cooperative copy may have taken the slot.
         self.reserve_slot().then_some(()).ok_or(Obstacle::Bounce)?;

@@ -7,8 +7,6 @@ use crate::sys::{GuardPage, PeerCopies, RegionId};
 use std::sync::Mutex;
 use std::time::Duration;
 
-/// The most that a peer copies with one system call, which takes a few milliseconds.
-pub(crate) const KERNEL_COPY_BYTES: usize = 16 << 20;
 /// A peer whose copy takes longer than this is assumed to be stopped, before its system call or after it.
 const LONGEST_COPY: Duration = Duration::from_secs(2);
 

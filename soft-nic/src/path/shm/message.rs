@@ -11,6 +11,7 @@
 //! | 4, 5 | the operands of an atomic | |
 //!
 //! An `INLINE` send has its payload in words 1 to 6 instead, and a `PLACED` message has only word 0.
+//! A `COMPACT` message has its payload, or gets its result, in words 4 to 6.
 //! Plain inline sends of one length may share a slot. Their payloads follow each other, and the top
 //! byte of the header counts the sends after the first.
 
@@ -25,6 +26,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The most payload that travels in the slot itself.
 pub(super) const INLINE_BYTES: usize = 48;
+/// The same for a one-sided request.
+const COMPACT_BYTES: usize = 24;
 
 /// The header of an inline send that has no immediate and is not solicited.
 pub(super) const PLAIN: u32 = Opcode::SEND.0 | Flags::INLINE.bits();
@@ -44,6 +47,7 @@ bitflags::bitflags! {
         const RESTART = 1 << 12;
         /// The message offers a part of the next send. See `cooperative_copy`.
         const OFFER = 1 << 13;
+        const COMPACT = 1 << 14;
     }
 }
 
@@ -55,9 +59,67 @@ pub(super) struct Chunk {
     pub(super) offset: u32,
 }
 
+/// Where a message has its payload, or gets its result.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Place {
+    #[default]
+    Data,
+    Inline,
+    Compact,
+}
+
+impl Place {
+    #[inline(always)]
+    pub(super) fn of(wqe: Wqe<'_>) -> Self {
+        match wqe.sgl.len() {
+            ..=INLINE_BYTES if wqe.opcode.is_send() => Self::Inline,
+            ..=COMPACT_BYTES => Self::Compact,
+            _ => Self::Data,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn flags(self) -> Flags {
+        match self {
+            Self::Data => Flags::empty(),
+            Self::Inline => Flags::INLINE,
+            Self::Compact => Flags::COMPACT,
+        }
+    }
+
+    /// The bytes of the message in `slot`, unless they would not fit their place.
+    #[inline(always)]
+    pub(super) fn bytes<'a>(
+        self,
+        ring: &'a MessageRing,
+        slot: &'a Slot,
+        Chunk { position, length, .. }: Chunk,
+    ) -> Option<IoVec<'a>> {
+        let room = match self {
+            Self::Data => return ring.data(position, length).map(IoVec::from),
+            Self::Inline => inline_payload(slot),
+            Self::Compact => slot.words[4..].into(),
+        };
+        (length as usize <= room.len()).then(|| room.slice(0, length as usize))
+    }
+
+    /// The message's part of the data area, as a position and a length.
+    #[inline(always)]
+    pub(super) fn extent(self, chunk: Chunk) -> Option<(u32, u32)> {
+        (self == Self::Data).then_some((chunk.position, chunk.length))
+    }
+}
+
 #[inline(always)]
 pub(super) fn is_plain(header: u32) -> bool {
     header % ONE_MORE == PLAIN
+}
+
+/// Whether the message is bounced, and is a request that takes no receive.
+#[inline(always)]
+pub(super) fn is_one_sided(header: u32) -> bool {
+    let opcode = Opcode(header & 0xff);
+    header & Flags::BOUNCED.bits() != 0 && (opcode == Opcode::WRITE || opcode.fetches())
 }
 
 #[inline(always)]
@@ -72,7 +134,8 @@ pub(super) fn describe(slot: &Slot, wqe: Wqe<'_>) {
     slot.set_pair(0, wqe.len(), wqe.request.extra());
 }
 
-/// Fills in words 1 to 5.
+/// Fills in words 1 to 5. A payload in the slot goes over them afterwards.
+#[inline(always)]
 pub(super) fn describe_chunk(slot: &Slot, wqe: Wqe<'_>, chunk: Chunk) {
     let ((address, key), [first, second]) = (wqe.request.remote(), wqe.request.operands());
     slot.set_pair(1, chunk.position, chunk.length);
@@ -104,17 +167,22 @@ pub(super) struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(ring: &'a MessageRing, header: u32, slot: &'a Slot) -> Option<Self> {
         let ((length, extra), flags) = (slot.pair(0), Flags::from_bits_truncate(header));
         let ((position, bytes), (offset, key)) = (slot.pair(1), slot.pair(2));
-        let (data, offset, extent) = if flags.contains(Flags::INLINE) {
-            let fits = length as usize <= INLINE_BYTES;
-            (fits.then(|| inline_payload(slot).slice(0, length as usize))?, 0, None)
-        } else {
-            let fits = bytes <= length && offset <= length - bytes;
-            (ring.data(position, bytes).filter(|_| fits)?.into(), offset, Some((position, bytes)))
+        let (place, chunk) = match () {
+            _ if flags.contains(Flags::INLINE) => {
+                (Place::Inline, Chunk { position, length, offset: 0 })
+            }
+            _ if flags.contains(Flags::COMPACT) => {
+                (Place::Compact, Chunk { position, length: bytes, offset })
+            }
+            _ => (Place::Data, Chunk { position, length: bytes, offset }),
         };
+        let (offset, extent) = (chunk.offset, place.extent(chunk));
+        let fits = chunk.length <= length && offset <= length - chunk.length;
+        let data = place.bytes(ring, slot, chunk).filter(|_| fits)?;
         let fragment = Fragment {
             opcode: Opcode(header & 0xff),
             offset,
@@ -122,7 +190,7 @@ impl<'a> Message<'a> {
             is_last: offset + data.len() as u32 == length,
             address: slot.words[3].load(Relaxed),
             key,
-            operands: [4, 5].map(|word| slot.words[word].load(Relaxed)),
+            operands: [slot.words[4].load(Relaxed), slot.words[5].load(Relaxed)],
             extra,
             solicited: flags.contains(Flags::SOLICITED),
         };

@@ -10,10 +10,14 @@
 //! | --- | --- |
 //! | `requester`, `remote_qp` | Chooses the way for each request, and holds the peer's QP |
 //! | `direct`, `direct_send`, `cooperative_copy`, `bounce` | The ways |
+//! | `parts` | Cuts a long direct request into parts, and copies each by stores or by system call |
+//! | `stream`, `stream_server` | Bounces a run of requests that would each need a system call |
 //! | `message`, `responder` | The messages in a ring, and their consumer |
+//! | `pacing` | Keeps the ends of a stream of sends off each other's cache lines |
 //! | `shared_rq` | The copy of a receive queue that the peer reads |
 //! | `datagram` | Unreliable datagrams |
 //! | `access_guard`, `revoke`, `kernel_copies` | Ends a peer's access to memory |
+//! | `lease` | Lets the program reach a peer's region by loads and stores |
 //! | `peer`, `peers` | Finds other processes, and maps their memory |
 
 mod access_guard;
@@ -23,7 +27,10 @@ pub(super) mod datagram;
 mod direct;
 mod direct_send;
 pub(crate) mod kernel_copies;
+pub(crate) mod lease;
 mod message;
+mod pacing;
+mod parts;
 pub(super) mod peer;
 pub(super) mod peers;
 mod remote_qp;
@@ -31,11 +38,14 @@ pub(super) mod requester;
 pub(super) mod responder;
 pub(crate) mod revoke;
 pub(super) mod shared_rq;
+mod stream;
+pub(crate) mod stream_server;
 
 use crate::shm::this_process::{OPEN, ThisProcess};
 use crate::sys::spin_lock::SpinLock;
 use crate::sys::{Socket, SpareDescriptor, out_of_resources};
 use ferroce_driver::{QpNumber, Result};
+use lease::Leases;
 use peer::Peer;
 use peers::Peers;
 use revoke::Revocation;
@@ -50,6 +60,7 @@ pub(crate) struct ShmPath {
     pub(super) this: Arc<Peer>,
     pub(crate) peers: Peers,
     pub(crate) revocation: Revocation,
+    leases: Leases,
     pub(crate) spare_descriptor: SpareDescriptor,
     /// Held while datagrams are taken from the peers' rings.
     delivering_datagrams: SpinLock<()>,
@@ -63,9 +74,16 @@ impl ShmPath {
             this: Arc::new(Peer::this(process)),
             peers: Peers::new(listener).map_err(system("epoll"))?,
             revocation: Revocation::default(),
+            leases: Leases::default(),
             spare_descriptor: SpareDescriptor::new().map_err(system("opening a socket"))?,
             delivering_datagrams: SpinLock::default(),
         })
+    }
+
+    /// Frees the pages that were kept for peers which are now done with them.
+    pub(crate) fn free_unused(&self) {
+        self.revocation.free_unused();
+        self.leases.free_unused();
     }
 }
 

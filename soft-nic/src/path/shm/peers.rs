@@ -78,6 +78,12 @@ impl Peers {
         self.state.lock().unwrap().attached.get(&slot).cloned()
     }
 
+    /// This process, and every process that is attached.
+    pub(super) fn all(&self, nic: &Nic) -> Vec<Arc<Peer>> {
+        let state = self.state.lock().unwrap();
+        state.attached.values().chain([&nic.paths.shm.this]).cloned().collect()
+    }
+
     /// The process in `slot`, which is dialed if need be. It never waits.
     pub(crate) fn reach(&self, nic: &Nic, slot: u16) -> Reach {
         let us = nic.paths.shm.this.identity;
@@ -157,7 +163,7 @@ impl Peers {
                 _ => state.read(nic, token as usize),
             }
             drop(state);
-            nic.paths.shm.revocation.free_unused();
+            nic.paths.shm.free_unused();
         })
     }
 

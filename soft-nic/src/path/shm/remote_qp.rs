@@ -1,11 +1,13 @@
 //! The peer's QP, as the requester that is connected to it holds it.
 
 use super::access_guard::AccessGuard;
-use super::bounce::BounceState;
+use super::bounce::{BounceState, SLOTS_AHEAD};
 use super::direct_send::OpenSlot;
+use super::parts::Budget;
 use super::peer::Peer;
 use super::peers::Reach;
 use super::shared_rq::PeerReceives;
+use super::stream::Stream;
 use crate::core::data_path::Wait;
 use crate::limits::slot_of;
 use crate::path::Qp;
@@ -15,12 +17,13 @@ use crate::shm::message_ring::MessageRing;
 use crate::shm::ring::{Producer, Slot};
 use crate::shm::segment::ArenaCache;
 use crate::shm::sleep::Urgency;
+use crate::sys::prefetch::prefetch_for_write;
 use crate::wc_error::Cause;
 use ferroce_driver::{Psn, QpNumber, QpState, Shortcuts, Transport};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::{compiler_fence, fence};
 
 /// The empty range that any other range encloses.
 #[expect(clippy::reversed_empty_ranges)]
@@ -39,11 +42,16 @@ pub(super) struct RemoteQp {
     /// The protection domain and the serial number of the peer's QP.
     pub(super) scope: Scope,
     pub(super) ring: MessageRing,
+    pub(super) is_ring_populated: bool,
     pub(super) producer: Producer,
     pub(super) open_slot: OpenSlot,
     pub(super) receives: PeerReceives,
     /// Encloses the peer's addresses of the receives whose payloads may still be in the ring.
     pub(super) undelivered: Range<u64>,
+    /// How many bytes of the oldest request have been copied, by either side.
+    pub(super) copied: usize,
+    pub(super) budget: Budget,
+    pub(super) stream: Stream,
     pub(super) bounce: BounceState,
     pub(super) shortcuts: Shortcuts,
     /// The lowest notify level of the messages that have not been announced.
@@ -100,13 +108,21 @@ impl RemoteQp {
             producer: Producer::at(start),
             open_slot: OpenSlot::default(),
             undelivered: NO_ADDRESSES,
-            bounce: BounceState::default(),
+            copied: 0,
+            budget: Budget::default(),
+            stream: Stream::new(
+                peer.segment.control.map(|control| control.cq(cq)),
+                ring.head.clone(),
+                shortcuts.contains(Shortcuts::STREAM),
+            ),
+            bounce: BounceState::new(head.claims.settled()),
             notify_level: NO_MESSAGES,
             urgency: Urgency::Lazy,
             member: context.member.load(Relaxed),
             is_loopback: peer.is_this,
             arena: ArenaCache::default(),
             has_written: false,
+            is_ring_populated: false,
             guard,
             peer,
             ring,
@@ -129,6 +145,17 @@ impl RemoteQp {
         self.producer.next().slot(&self.ring.slots)
     }
 
+    /// Starts to take the slots of later messages from the responder's cache. The nearer slot is taken a
+    /// second time, because the responder's processor reads ahead too.
+    #[inline(always)]
+    pub(super) fn prefetch_slots(&self) {
+        if self.producer.is_free(&self.ring.slots, SLOTS_AHEAD) {
+            for ahead in [2, SLOTS_AHEAD] {
+                prefetch_for_write(self.producer.next().ahead(ahead).slot(&self.ring.slots));
+            }
+        }
+    }
+
     /// Says whether the next slot is free.
     #[inline(always)]
     pub(super) fn reserve_slot(&mut self) -> bool {
@@ -148,6 +175,9 @@ impl RemoteQp {
             return;
         }
         let level = std::mem::replace(&mut self.notify_level, NO_MESSAGES);
+        if self.is_paced() && self.urgency == Urgency::Lazy && !self.stream.is_on() {
+            return;
+        }
         // Pairs with the fence of a peer that stops watching, arms its CQ, or goes to sleep.
         fence(SeqCst);
         if self.guard.context.watched.load(Relaxed) == 0 {
@@ -155,7 +185,16 @@ impl RemoteQp {
         }
         self.peer.control().cqs_with_messages.insert(self.cq as usize);
         let urgency = std::mem::replace(&mut self.urgency, Urgency::Lazy);
+        let urgency = if self.stream.is_abandoned() { Urgency::Now } else { urgency };
         self.peer.notifier.announce_messages(self.cq, level, urgency);
+    }
+
+    /// Whether the responder paces its looks at the ring. It then needs no announcement of the messages
+    /// that were published before this call.
+    #[inline(always)]
+    pub(super) fn is_paced(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.ring.head.hints.is_paced.load(Relaxed) != 0
     }
 
     fn ring_doorbell(&self) {
@@ -164,6 +203,14 @@ impl RemoteQp {
 
     pub(super) fn wake_progress_thread(&self) {
         self.peer.notifier.request_progress(self.cq, Urgency::Now);
+    }
+
+    /// Whether the next message would find a receive.
+    pub(super) fn has_receive(&self) -> bool {
+        match self.receives.is_srq() {
+            true => self.guard.context.is_srq_empty.load(Relaxed) == 0,
+            false => self.receives.next().is_some(),
+        }
     }
 
     /// The wait of a request that has found no receive.

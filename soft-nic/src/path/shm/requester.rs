@@ -4,11 +4,16 @@
 //! Shortcut `POST_PREFETCH`: taking a cache line from the peer is the slowest part of a small request.
 //! So a post starts to take the line that the last request wrote, or the next slot, before it checks
 //! anything. An 8 B send's latency gains 13%.
+//!
+//! Shortcut `RNR_WATCH`: a send that has found no receive starts again as soon as the peer has one,
+//! and does not wait for the end of the RNR timer. `ib_send_bw` at 8 B is 7 times as fast.
 
 use super::direct::Obstacle;
 use super::message::INLINE_BYTES;
+use super::parts::SHORT_BYTES;
 use super::peers::Reach;
 use super::remote_qp::RemoteQp;
+use super::stream::LONGEST_SILENCE;
 use crate::core::data_path::{Caller, Progress, Requester, Step, Wait};
 use crate::core::key_user::KeyUser;
 use crate::core::wqe::Wqe;
@@ -30,6 +35,9 @@ pub(in crate::path) fn before_post(qp: &Qp) {
     // A prefetch of the null pointer would walk the page tables each time.
     if !line.is_null() && qp.device.shortcuts.contains(Shortcuts::POST_PREFETCH) {
         prefetch_for_write(line);
+    }
+    if qp.device.shortcuts.contains(Shortcuts::EARLY_HAZARD) {
+        qp.record.hazard.begin_post();
     }
 }
 
@@ -77,6 +85,15 @@ fn try_directly<const SHORT: bool>(
     )
 }
 
+#[inline(always)]
+fn join_stream(qp: &Qp, remote: &mut RemoteQp, chain: &mut Chain<'_, '_>, opcode: Opcode) -> bool {
+    chain.start_next(
+        opcode,
+        #[inline(always)]
+        |wqe, _| remote.bounce(qp, wqe, u8::MAX) == Step::InFlight,
+    )
+}
+
 /// Carries out the writes that have the key of the write before them.
 #[inline(always)]
 fn write_more(remote: &RemoteQp, psn: &mut PsnCounter, chain: &mut Chain<'_, '_>) {
@@ -114,9 +131,10 @@ impl ShmRequester {
                 let wait = remote.rnr_wait();
                 return self.wait_or_drop(qp, wait, wqe.len());
             }
+            Some(Obstacle::Budget) => return Step::Wait(Wait::NextTurn),
             Some(Obstacle::Failed(error)) => return Step::Fail(error),
             Some(obstacle) => obstacle == Obstacle::Bounce,
-            None => remote.will_bounce(wqe),
+            None => remote.stream.goes_on() || remote.will_bounce(wqe),
         };
         if bounces && remote.guard.enter(&remote.peer, 0) {
             let step = remote.bounce(qp, wqe, self.max_rd_atomic);
@@ -125,6 +143,10 @@ impl ShmRequester {
                 // The ring is full of direct messages, and the peer's program may not be polling.
                 remote.announce();
                 remote.wake_progress_thread();
+                if remote.stream.is_on() {
+                    remote.stream.give_up();
+                    return self.start(qp, wqe, keys);
+                }
             }
             return step;
         }
@@ -147,6 +169,7 @@ impl ShmRequester {
             return Step::Wait(wait);
         }
         qp.record.sends.dropped.add(1);
+        self.remote.iter_mut().for_each(|remote| remote.copied = 0);
         self.psn.count(length);
         Step::Done
     }
@@ -201,6 +224,7 @@ impl Requester<Paths> for ShmRequester {
         while let Some(opcode) = chain.opcode() {
             // Each call but the last is compiled for its opcode.
             let is_done = match opcode {
+                _ if chain.length() > SHORT_BYTES => false,
                 Opcode::SEND if chain.length() <= INLINE_BYTES => {
                     try_directly::<true>(qp, remote, psn, chain, Opcode::SEND)
                 }
@@ -220,36 +244,74 @@ impl Requester<Paths> for ShmRequester {
         }
     }
 
+    #[inline(always)]
+    fn post_behind(&mut self, qp: &Qp, chain: &mut Chain<'_, '_>) {
+        let Some(remote) = &mut self.remote else { return };
+        // The hazard of the requests in flight holds the ring, and a closed peer ignores its ring.
+        while chain.length() <= SHORT_BYTES
+            && remote.stream.goes_on()
+            && match chain.opcode() {
+                Some(Opcode::WRITE) => join_stream(qp, remote, chain, Opcode::WRITE),
+                Some(Opcode::READ) => join_stream(qp, remote, chain, Opcode::READ),
+                _ => false,
+            }
+        {}
+    }
+
     fn progress(
         &mut self,
         qp: &Qp,
         outstanding: &mut Outstanding,
-        _: bool,
+        is_awaited: bool,
         caller: Caller,
     ) -> Progress {
         let remote = self.remote.as_mut().expect("a request is in flight");
         if let Err(error) = remote.send_rest(qp, outstanding) {
             return Progress::Failed(error);
         }
-        match remote.read_replies(qp, outstanding) {
-            Ok(length) => {
-                self.psn.count(length);
-                outstanding.complete_oldest(qp, length);
-                Progress::Advanced
+        let mut has_advanced = false;
+        let stop = loop {
+            let length = match remote.read_replies(qp, outstanding) {
+                Ok(length) => length,
+                Err(stop) => break stop,
+            };
+            self.psn.count(length);
+            outstanding.complete_oldest(qp, length);
+            has_advanced = true;
+            // The room that a long request frees is used at once.
+            if outstanding.in_flight() == 0 || length as usize > SHORT_BYTES {
+                return Progress::Advanced;
             }
-            Err(progress @ Progress::Discarded(_)) => {
+        };
+        match stop {
+            Progress::Stalled(_) if has_advanced && is_awaited => Progress::Advanced,
+            progress @ Progress::Discarded(_) => {
                 self.abort(qp);
                 progress
             }
-            Err(Progress::Stalled(Wait::Peer(_))) if qp.transport == Transport::Uc => {
+            Progress::Stalled(Wait::Peer(_)) if qp.transport == Transport::Uc => {
                 self.abort(qp);
                 Progress::Discarded(Wait::Busy)
             }
-            Err(progress @ Progress::Stalled(Wait::Replies)) => {
+            Progress::Stalled(Wait::Replies) if remote.budget.is_spent(qp) => {
+                Progress::Stalled(Wait::NextTurn)
+            }
+            progress @ Progress::Stalled(Wait::Replies) if remote.bounce.is_streamed() => {
+                let is_needed = is_awaited || !remote.bounce.is_all_sent();
+                let has_lost_peer = match is_needed {
+                    true => !remote.await_reply(),
+                    false => outstanding.retry.stalled_for() > LONGEST_SILENCE,
+                };
+                if has_lost_peer {
+                    remote.withdraw();
+                }
+                if is_needed || has_lost_peer { Progress::Advanced } else { progress }
+            }
+            progress @ Progress::Stalled(Wait::Replies) => {
                 self.hasten_replies(outstanding.retry.stalled_for(), caller);
                 progress
             }
-            Err(progress) => progress,
+            progress => progress,
         }
     }
 
@@ -261,10 +323,33 @@ impl Requester<Paths> for ShmRequester {
             if remote.guard.holds_ring() {
                 remote.close_slot(qp);
                 remote.ring.head.sender.psn.store(psn.0, Relaxed);
+                remote.ring.head.sender.slot.store(remote.producer.next().slot, Relaxed);
                 remote.guard.leave(remote.bounce.is_busy());
+            } else {
+                remote.guard.slot.end_post();
             }
             remote.announce();
         }
+    }
+
+    #[inline(always)]
+    fn advances_alone(&self) -> bool {
+        let bounce = self.remote.as_ref().map(|remote| &remote.bounce);
+        bounce.is_some_and(|bounce| bounce.is_streamed() && bounce.is_all_sent())
+    }
+
+    fn is_midway(&self) -> bool {
+        self.remote.as_ref().is_some_and(|remote| remote.copied > 0)
+    }
+
+    fn sees_receive(&mut self, qp: &Qp) -> bool {
+        if !qp.device.shortcuts.contains(Shortcuts::RNR_WATCH) {
+            return false;
+        }
+        if self.remote.is_none() {
+            self.remote = RemoteQp::open(qp, self.dest_qpn, self.next_psn()).ok();
+        }
+        self.remote.as_ref().is_some_and(RemoteQp::has_receive)
     }
 
     fn has_replies(&self) -> bool {
@@ -273,6 +358,11 @@ impl Requester<Paths> for ShmRequester {
 
     #[cold]
     fn abort(&mut self, qp: &Qp) {
+        if let Some(remote) = self.remote.as_mut().filter(|remote| remote.bounce.is_streamed())
+            && remote.guard.holds_ring()
+        {
+            remote.withdraw();
+        }
         self.end_batch(qp);
         self.remote = None;
     }

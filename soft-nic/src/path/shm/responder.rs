@@ -1,8 +1,9 @@
 //! The responder of the shared-memory path: takes the messages from a connection's ring, and replies.
 
-use super::bounce::WINDOW;
+use super::bounce::{SLOTS_AHEAD, WINDOW};
 use super::cooperative_copy;
 use super::message::{self, Flags, INLINE_BYTES, Message};
+use super::pacing::{LEAST_RECEIVES, Pacing};
 use super::revoke::{Presence, RemoteAccessor, end_epoch};
 use crate::core::cq::Outcome;
 use crate::core::data_path::{Caller, Responder, Served};
@@ -11,14 +12,20 @@ use crate::path::{Paths, Qp, Target};
 use crate::shm::heap::Block;
 use crate::shm::message_ring::MessageRing;
 use crate::shm::ring::{Cursor, DATA_BYTES, Slot};
+use crate::shm::sleep::Urgency;
 use crate::sys::prefetch::prefetch;
 use crate::wc_error::Cause;
-use ferroce_driver::{Opcode, Psn, QpNumber, QpState, Transport};
+use ferroce_driver::{Opcode, Psn, QpNumber, Shortcuts, Transport};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Instant;
+
+/// The most messages that are claimed at once.
+const BATCH: u32 = 32;
+/// A batch ends after this many bytes.
+const BATCH_BYTES: u32 = 32 << 10;
 
 const MALFORMED: Nak = Nak::Invalid(Cause::Malformed);
 
@@ -41,15 +48,22 @@ struct Consumer {
     /// A message has put the QP in the error state, or the ring is closed. No more are delivered.
     is_stopped: bool,
     recheck_at: Option<Instant>,
+    /// How many bounced messages have been taken, which wraps.
+    bounced: u32,
+    /// How many of the next bounced messages are claimed or, with `are_withdrawn`, are withdrawn.
+    settled: u32,
+    are_withdrawn: bool,
     /// See `Qp::hold_for_sends`.
     release_at: Option<u32>,
+    pacing: Pacing,
 }
 
 impl ShmResponder {
     /// Allocates the ring. `psn` is that of the peer's first request.
     pub(in crate::path) fn new(qp: &Qp, psn: Psn) -> io::Result<Self> {
-        // A slot for every receive, so that a send never waits for this process to make room.
-        let slots = qp.capacity.receive_depth.max(WINDOW).next_power_of_two();
+        // A slot for every receive, so that a send never waits for this process to make room, even behind
+        // withdrawn messages.
+        let slots = (qp.capacity.receive_depth + WINDOW).next_power_of_two();
         let (block, ring) = MessageRing::allocate(&qp.nic.heap, slots)?;
         ring.head.sender.psn.store(psn.0, Relaxed);
         Ok(Self { ring, block: Arc::new(block), state: Consumer::default() })
@@ -65,11 +79,13 @@ impl ShmResponder {
         self.state.publish_progress(&self.ring, target);
     }
 
-    /// Takes messages, up to a ring's worth. With no `caller`, it stops at a bounced message.
+    /// Takes messages, up to a ring's worth. With no `caller`, it stops at a bounced message
+    /// that is not withdrawn.
     #[inline(never)]
     fn drain(&mut self, target: &mut Target<'_, '_>, caller: Option<Caller>) -> Served {
         let (Self { ring, state, .. }, mut served) = (self, Served::All);
         let (slots, start, mut has_replied) = (&*ring.slots, state.cursor, false);
+        let mut is_last_batch = false;
         while !state.is_stopped
             && let Some((header, slot)) = state.cursor.peek(slots)
         {
@@ -78,6 +94,7 @@ impl ShmResponder {
                 break;
             }
             if caller.is_some_and(|caller| caller != Caller::Control)
+                && !message::is_one_sided(header)
                 && let Some(later) = target.qp().hold_for_sends(&mut state.release_at)
             {
                 served = later;
@@ -97,14 +114,31 @@ impl ShmResponder {
                     break;
                 }
             } else {
-                let Some(caller) = caller else { break };
                 if state.cursor.data.wrapping_sub(start.data) >= 8 * DATA_BYTES {
                     served = Served::More;
                     break;
                 }
-                state.take_bounced(ring, target, (header, slot), caller);
+                if state.settled == 0 {
+                    is_last_batch = state.claim(ring, if caller.is_some() { BATCH } else { 0 });
+                }
+                if caller.is_none() && !state.are_withdrawn {
+                    break;
+                }
+                state.take_bounced(ring, target, header, slot);
                 has_replied = true;
+                // Rule S41: a send's reply must be there before this process's program can answer.
+                if state.settled == 0 || !message::is_one_sided(header) {
+                    state.publish_progress(ring, target);
+                }
+                // To look further would only chase the requester, one cache miss for each message.
+                if state.settled == 0 && is_last_batch && caller != Some(Caller::Control) {
+                    break;
+                }
             }
+        }
+        if has_replied {
+            ring.head.replies.polled.store((caller == Some(Caller::Program)).into(), Relaxed);
+            target.qp().receive_cq.path.streams.count_batch();
         }
         state.publish_progress(ring, target);
         state.release_at.take_if(|_| state.cursor != start);
@@ -115,6 +149,42 @@ impl ShmResponder {
         served
     }
 
+    /// Only a poll that is sure to look at the ring again may leave messages there.
+    #[inline(never)]
+    fn serve_paced(&mut self, target: &mut Target<'_, '_>, caller: Caller) -> Served {
+        let Self { ring, state, .. } = self;
+        let is_watched = target.qp().record.context.watched.load(Relaxed) != 0;
+        let allowance = match caller {
+            Caller::Program if is_watched => state.pacing.allowance(ring, state.cursor),
+            Caller::ProgressThread | Caller::Control if state.pacing.is_polled() => {
+                note_unannounced_messages(target.qp());
+                return self.drain(target, Some(caller)).max(Served::Later);
+            }
+            _ => None,
+        };
+        let Some(allowance) = allowance else {
+            state.pacing.end(ring, state.cursor);
+            note_unannounced_messages(target.qp());
+            return self.drain(target, Some(caller)).max(Served::Later);
+        };
+        if allowance == 0 {
+            return Served::All;
+        }
+        let (slots, end) = (&*ring.slots, state.cursor.ahead(allowance).slot);
+        (1..allowance.min(SLOTS_AHEAD))
+            .for_each(|ahead| prefetch(state.cursor.ahead(ahead).slot(slots)));
+        while state.cursor.slot != end && !target.cqes.is_poll_satisfied() {
+            if end.wrapping_sub(state.cursor.slot) > SLOTS_AHEAD {
+                prefetch(state.cursor.ahead(SLOTS_AHEAD).slot(slots));
+            }
+            if !state.deliver_plain(ring, target) {
+                return self.drain(target, Some(caller));
+            }
+        }
+        state.publish_progress(ring, target);
+        Served::All
+    }
+
     /// Delivers the sends that have completed at their sender, and gives up the ring.
     #[cold]
     fn close(&mut self, target: &mut Target<'_, '_>) {
@@ -123,12 +193,47 @@ impl ShmResponder {
     }
 }
 
+/// Does for a paced ring what its requester's announcements would have done.
+fn note_unannounced_messages(qp: &Qp) {
+    qp.nic.control.cqs_with_messages.insert(qp.receive_cq.index as usize);
+    qp.nic.notifier.request_progress(qp.receive_cq.index, Urgency::Lazy);
+}
+
 impl Consumer {
     #[inline(always)]
     fn publish_progress(&self, ring: &MessageRing, target: &Target<'_, '_>) {
         let replies = &ring.head.replies;
         replies.receives.store(target.next_receive(), Relaxed);
         replies.progress.set(self.cursor);
+    }
+
+    #[cold]
+    fn try_pacing(&mut self, ring: &MessageRing, target: &Target<'_, '_>) {
+        let qp = target.qp();
+        // One thread may both post and poll a loopback connection, and would wait for itself.
+        let is_possible = qp.device.shortcuts.contains(Shortcuts::PACING)
+            && target.has_receives(LEAST_RECEIVES)
+            && qp.record.context.watched.load(Relaxed) != 0
+            && !(qp.receive_cq.is_armed() || qp.receive_cq.record.waiter.is_waiting())
+            && self.requester(qp).is_some_and(|requester| !requester.peer.is_this);
+        self.pacing.try_if(is_possible, ring, self.cursor);
+        note_unannounced_messages(qp);
+    }
+
+    /// Takes the slot at the cursor, if it has plain sends and nothing stands in their way. If not,
+    /// `drain` finds out why.
+    #[inline(always)]
+    fn deliver_plain(&mut self, ring: &MessageRing, target: &mut Target<'_, '_>) -> bool {
+        self.cursor.peek(&ring.slots).is_some_and(
+            #[inline(always)]
+            |(header, slot)| {
+                message::is_plain(header)
+                    && !self.is_stopped
+                    && self.release_at.is_none()
+                    && target.qp().hold_for_sends(&mut None).is_none()
+                    && self.deliver(ring, target, header, slot).is_ok()
+            },
+        )
     }
 
     /// Takes the messages of a slot, which the requester has checked against their receives.
@@ -218,22 +323,46 @@ impl Consumer {
         is_poll && target.cqes.has_cqes()
     }
 
-    /// Checks a bounced message, carries it out and replies.
+    /// Claims the bounced messages at the cursor, up to `most`, or finds that they are withdrawn. Says
+    /// whether the claimed messages are short, and are the last in the ring.
+    fn claim(&mut self, ring: &MessageRing, most: u32) -> bool {
+        let (mut count, mut bytes, mut is_last) = (0, 0u32, false);
+        while count < most && bytes < BATCH_BYTES {
+            match self.cursor.ahead(count).peek(&ring.slots) {
+                Some((header, slot)) if header & Flags::BOUNCED.bits() != 0 => {
+                    (count, bytes) = (count + 1, bytes.saturating_add(slot.pair(0).0));
+                }
+                next => {
+                    is_last = next.is_none();
+                    break;
+                }
+            }
+        }
+        let claimed = ring.head.claims.claim(self.bounced, count);
+        (self.settled, self.are_withdrawn) = (claimed.err().unwrap_or(count), claimed.is_err());
+        is_last && claimed.is_ok()
+    }
+
+    /// Checks a bounced message and carries it out, unless it is withdrawn. The reply is the next progress.
     #[inline(never)]
     fn take_bounced(
         &mut self,
         ring: &MessageRing,
         target: &mut Target<'_, '_>,
-        (header, slot): (u32, &Slot),
-        caller: Caller,
+        header: u32,
+        slot: &Slot,
     ) {
+        (self.bounced, self.settled) = (self.bounced.wrapping_add(1), self.settled - 1);
         let Some(Message { fragment, data, extent }) = Message::read(ring, header, slot) else {
+            self.are_withdrawn &= self.settled > 0;
             return self.refuse_direct(target, MALFORMED, header);
         };
         let (sequence, replies) = (self.cursor.slot, &ring.head.replies);
         self.cursor.advance(extent);
-        // The copy hides the wait for the next slot.
-        prefetch(self.cursor.slot(&ring.slots));
+        if self.are_withdrawn {
+            self.are_withdrawn = self.settled > 0;
+            return;
+        }
         let is_reliable = target.qp().transport == Transport::Rc;
         if header & Flags::RESTART.bits() != 0 || (!is_reliable && fragment.offset == 0) {
             self.is_discarding = false;
@@ -253,8 +382,6 @@ impl Consumer {
                 end_epoch(target.qp());
             }
         }
-        replies.polled.store((caller == Caller::Program).into(), Relaxed);
-        self.publish_progress(ring, target);
     }
 
     #[inline(never)]
@@ -291,26 +418,27 @@ impl Responder<Paths> for ShmResponder {
 
     #[inline(always)]
     fn has_message(&self) -> bool {
-        self.state.cursor.peek(&self.ring.slots).is_some() && !self.state.is_stopped
+        let Self { ring, state, .. } = self;
+        (state.pacing.is_on() || state.cursor.peek(&ring.slots).is_some()) && !state.is_stopped
     }
 
     #[inline(always)]
     fn serve(&mut self, target: &mut Target<'_, '_>, caller: Caller) -> Served {
-        // Only a QP in RTR reads the requester's cache line.
-        if !target.qp().is_ready_to_send()
-            && target.qp().state() == QpState::ReadyToReceive
-            && self.ring.head.sender.has_started.load(Relaxed) != 0
-        {
+        if target.awaits_first_request() && self.ring.head.sender.has_started.load(Relaxed) != 0 {
             target.note_first_request();
         }
         let Self { ring, state, .. } = self;
-        // The one message of a ping-pong is taken without the set-up that the loop in `drain` needs.
-        if let Some((message::PLAIN, slot)) = state.cursor.peek(&ring.slots)
+        if state.pacing.is_on() {
+            return self.serve_paced(target, caller);
+        }
+        if state.pacing.is_trial_due(state.cursor, target.qp().send_turn_number())
             && caller == Caller::Program
-            && !state.is_stopped
-            && state.release_at.is_none()
-            && target.qp().hold_for_sends(&mut None).is_none()
-            && state.deliver(ring, target, message::PLAIN, slot).is_ok()
+        {
+            state.try_pacing(ring, target);
+        }
+        // The one message of a ping-pong is taken without the set-up that the loop in `drain` needs.
+        if caller == Caller::Program
+            && state.deliver_plain(ring, target)
             && (target.cqes.is_poll_satisfied() || state.cursor.peek(&ring.slots).is_none())
         {
             state.publish_progress(ring, target);

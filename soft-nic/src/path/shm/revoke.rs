@@ -142,7 +142,7 @@ impl Revocation {
         }
     }
 
-    pub(crate) fn free_unused(&self) {
+    pub(super) fn free_unused(&self) {
         self.deferred.lock().unwrap().retain(|(accessor, key, _)| accessor.hazard(*key).is_some());
     }
 
@@ -158,6 +158,7 @@ pub(crate) fn revoke_region(nic: &Nic, key: u32, block: Option<&Arc<Block>>) -> 
     // Sends that have completed at their sender must land while they still can.
     deliver_completed_sends(nic);
     nic.keys.withdraw_region(key)?;
+    block.inspect(|block| nic.paths.shm.leases.keep_if_leased(nic, key, block));
     nic.quiesce_send_queues();
     nic.quiesce_responders();
     for accessor in

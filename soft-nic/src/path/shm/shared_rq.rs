@@ -5,6 +5,7 @@
 //! peer checks them all there, and leaves the cache lines of the single receives alone.
 //! The rate of 8 B sends gains 43%.
 
+use super::pacing::LEAST_GATHERED;
 use super::peer::Peer;
 use crate::core::key_user::for_each_filled_sge;
 use crate::path::{Nic, Qp};
@@ -91,6 +92,8 @@ pub(super) struct PeerReceives {
     run: RecvRun,
     /// The version of the run's key when the run was checked.
     version: Version,
+    /// Whether the run had only a few receives then.
+    was_short: bool,
 }
 
 impl PeerReceives {
@@ -106,7 +109,8 @@ impl PeerReceives {
             }
         };
         let shared_run = peer.segment.control.map(|control| &control.qp(qp).recv_run);
-        Ok(Self { ring, shared_run, next: 0, run: RecvRun::default(), version: Version::default() })
+        let (run, version) = Default::default();
+        Ok(Self { ring, shared_run, next: 0, run, version, was_short: false })
     }
 
     pub(super) fn restart_at(&mut self, next: u32) {
@@ -138,6 +142,12 @@ impl PeerReceives {
         self.run.count != 0
     }
 
+    /// Whether the run is used up, and had only a few receives.
+    #[inline(always)]
+    pub(super) fn is_short_of_receives(&self) -> bool {
+        self.run.count == 0 && self.was_short
+    }
+
     /// Checks that the next receive is part of a run, and takes `length` bytes. Gives the addresses of
     /// the whole run.
     #[inline(always)]
@@ -163,6 +173,7 @@ impl PeerReceives {
             Some((RecvRun { addresses: start..start.wrapping_add(bytes), ..run }, grant.version))
         };
         (self.run, self.version) = find().unwrap_or_default();
+        self.was_short = (1..LEAST_GATHERED).contains(&self.run.count);
     }
 
     /// Checks that `wqe` takes `length` bytes.

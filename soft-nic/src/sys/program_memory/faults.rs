@@ -43,6 +43,11 @@ pub(super) fn prepare(is_needed: bool) {
     handlers::install_if_interposed();
 }
 
+/// Whether a copy on the program's memory needs no system call.
+pub(crate) fn are_copies_cheap() -> bool {
+    handlers::are_interposed() || !MUST_CATCH_FAULTS.load(Relaxed)
+}
+
 /// Runs `copy`, which touches `length` bytes from each of `starts`. Returns `None` if the copy
 /// faults.
 ///
@@ -55,7 +60,8 @@ pub(crate) unsafe fn catch_faults<T: Copy>(
     copy: impl FnOnce() -> Option<T> + Copy,
 ) -> Option<T> {
     let mut result = None;
-    let mut recovery = Recovery { registers: [0; 4], starts: starts.map(|at| at.addr()), length };
+    let mut recovery =
+        Recovery { registers: [0; 4], starts: [starts[0].addr(), starts[1].addr()], length };
     let mut work = || result = copy();
     // SAFETY: passed on from the caller.
     unsafe {

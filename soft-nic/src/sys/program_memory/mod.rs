@@ -17,7 +17,7 @@ mod unmap_hooks;
 mod userfaultfd;
 
 pub(crate) use copy_lock::CopyGuard;
-pub(crate) use faults::catch_faults;
+pub(crate) use faults::{are_copies_cheap, catch_faults};
 pub(super) use handlers::FAULT_SIGNALS;
 pub(crate) use regions::{PeerCopies, RegionId, TrackedRegion};
 pub use regions::{before_unmapping, is_registered, unmapping_by};
