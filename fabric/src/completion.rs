@@ -14,6 +14,28 @@ pub(crate) struct Outcome {
     pub(crate) data: SmallVec<[u8; 8]>,
 }
 
+/// The result of an operation that has succeeded within its call, and so has no record in the engine.
+#[derive(Clone, Copy)]
+pub(crate) enum Ended {
+    Received(Envelope),
+    Done,
+    /// The previous value of an element, and its size.
+    Fetched([u8; 8], usize),
+}
+
+impl From<Ended> for Outcome {
+    #[inline(always)]
+    fn from(ended: Ended) -> Self {
+        match ended {
+            Ended::Received(envelope) => Self { envelope: Some(envelope), ..Self::default() },
+            Ended::Done => Self::default(),
+            Ended::Fetched(bytes, size) => {
+                Self { data: SmallVec::from_buf_and_len(bytes, size), ..Self::default() }
+            }
+        }
+    }
+}
+
 /// The counts that the clones of a [`Counter`](crate::Counter) share.
 #[derive(Default)]
 pub(crate) struct CounterState {

@@ -1,7 +1,7 @@
 //! The facts about a job that all modules share. They do not change after joining.
 
 use crate::{Address, Error, Progress, Result};
-use ferroce::{ProtectionDomain, QpAddress, Shortcuts};
+use ferroce::{Link, ProtectionDomain, QpAddress, Shortcuts};
 use std::time::Duration;
 
 pub(crate) struct JobInfo {
@@ -14,6 +14,8 @@ pub(crate) struct JobInfo {
     /// How long a rank may be silent before it counts as failed: the builder's `patience`.
     pub(crate) failure_timeout: Duration,
     pub(crate) shortcuts: Shortcuts,
+    /// Whether the program or its environment has set the budget of lanes.
+    pub(crate) has_chosen_lanes: bool,
 }
 
 /// How to reach one rank.
@@ -31,6 +33,17 @@ impl JobInfo {
     #[inline]
     pub(crate) fn size(&self) -> usize {
         self.ranks.len()
+    }
+
+    /// How many endpoints all ranks have together.
+    pub(crate) fn endpoints(&self) -> usize {
+        self.ranks.last().map_or(0, |last| last.first_endpoint + last.endpoints)
+    }
+
+    /// Whether this rank maps the memory of the ranks on its host, and lets them map its windows.
+    pub(crate) fn maps_windows(&self) -> bool {
+        self.shortcuts.contains(Shortcuts::FABRIC_MAPPED_WINDOWS)
+            && self.pd.device().link() == Some(Link::Local)
     }
 
     #[inline]

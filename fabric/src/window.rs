@@ -4,9 +4,9 @@ use crate::engine::Command;
 use crate::memory::{Array, Element, RemoteRange, Shape};
 use crate::worker::Worker;
 use crate::{Error, Result};
-use ferroce::RemoteSlice;
+use ferroce::{MappedMemory, RemoteSlice};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// An array on every rank, which all ranks can access.
 /// [`Endpoint::window`](crate::Endpoint::window) makes a window, and any endpoint of the job may
@@ -26,11 +26,21 @@ pub(crate) struct WindowState {
     pub(crate) id: u32,
     /// Each rank's memory, indexed by rank.
     pub(crate) regions: Box<[RemoteSlice]>,
+    /// Each rank's memory with its flags, if the first operation there could map it. Empty if this rank
+    /// maps no windows.
+    pub(crate) mapped: Box<[OnceLock<Option<MappedMemory>>]>,
     /// Clones of the token exist while this rank may still access the window: here, in held locks,
     /// and in engines that have unfinished operations. The window is freed when no rank has a
     /// clone.
     pub(crate) token: Arc<()>,
     pub(crate) workers: Arc<[Arc<Worker>]>,
+}
+
+impl WindowState {
+    #[inline(always)]
+    pub(crate) fn mapped_at(&self, rank: usize) -> Option<&MappedMemory> {
+        self.mapped.get(rank)?.get()?.as_ref()
+    }
 }
 
 impl Drop for WindowState {
@@ -69,7 +79,7 @@ impl<T: Element> fmt::Debug for Window<T> {
 #[derive(Clone, Copy, Debug)]
 pub struct Remote<'a, T: Element> {
     pub(crate) window: &'a Window<T>,
-    rank: usize,
+    pub(crate) rank: usize,
     index: usize,
     pub(crate) shape: Shape,
 }
@@ -85,16 +95,27 @@ impl<T: Element> Remote<'_, T> {
         Self { shape: Shape::new::<T>(block, stride), ..self }
     }
 
-    /// Checks that `length` bytes fit the window at this position.
+    /// The position in bytes, if `length` bytes fit the window there.
+    #[inline(always)]
+    pub(crate) fn offset_for(self, length: usize) -> Option<usize> {
+        let offset = self.index.checked_mul(size_of::<T>())?;
+        let end = offset.checked_add(self.shape.extent(length))?;
+        (end <= self.window.state.regions.get(self.rank)?.len()).then_some(offset)
+    }
+
+    /// As `offset_for`, with all that the engine needs.
     #[inline(always)]
     pub(crate) fn resolve(self, length: usize) -> Result<RemoteRange> {
         let (Self { rank, shape, .. }, state) = (self, &*self.window.state);
-        let (offset, extent) = (self.index.saturating_mul(size_of::<T>()), shape.extent(length));
-        match state.regions.get(rank) {
-            Some(&memory) if offset.saturating_add(extent) <= memory.len() => {
-                Ok(RemoteRange { window: state.id, rank, memory, offset, shape })
-            }
-            _ => Err(self.window.out_of_bounds(rank, self.index, extent)),
+        match self.offset_for(length) {
+            Some(offset) => Ok(RemoteRange {
+                window: state.id,
+                rank,
+                memory: state.regions[rank],
+                offset,
+                shape,
+            }),
+            None => Err(self.window.out_of_bounds(rank, self.index, shape.extent(length))),
         }
     }
 }

@@ -1,22 +1,24 @@
-//! The atomics: accumulates, and the operations that are atomic against them. Each is sent as
-//! messages, which the target's processor applies.
+//! The atomics: accumulates, and the operations that are atomic against them. A short atomic on a
+//! mapped window is applied at once. Any other is sent as messages, which the target's processor applies.
 //!
-//! Shortcut `FABRIC_RENDEZVOUS_ACCUMULATE`: if an array of operands is larger than the message
-//! credits cover, the target reads the array instead. Without the shortcut, an accumulate of
-//! 128 KiB takes at least 3 times as long.
+//! Shortcut `FABRIC_RENDEZVOUS_ACCUMULATE`: if the operands are more than the message credits cover,
+//! the target reads them instead, from their array or from a bounce buffer. Without the shortcut, an accumulate of
+//! 128 KiB takes at least 3 times as long from an array, and one of 1 MiB a third longer from a slice.
 
-use crate::completion::Outcome;
-use crate::engine::{CREDIT_WINDOW_BYTES, Header, Kind, PAYLOAD_BYTES};
+use crate::completion::{Ended, Outcome};
+use crate::engine::{CREDIT_WINDOW_BYTES, Header, Kind, MAX_CACHED_BYTES, PAYLOAD_BYTES};
 use crate::memory::SideRef;
 use crate::worker::WorkerGuard;
 use crate::{Element, Endpoint, Error, Op, Posted, Remote, Result, Sink, Source};
 use ferroce::Shortcuts;
+use zerocopy::IntoBytes;
 
 impl Endpoint {
     /// Combines each element of a window with one of `from`.
     ///
     /// Each element changes atomically against the accumulates and the other three atomics of any
     /// rank. The atomics of one endpoint take effect at a target in the order of the calls.
+    #[inline(always)]
     pub fn accumulate<T: Element>(
         &mut self,
         from: impl Source<T>,
@@ -24,10 +26,14 @@ impl Endpoint {
         op: Op,
     ) -> Result<Posted<'_, ()>> {
         const NAME: &str = "accumulate";
-        let started = self.worker.lock().start_accumulate(
+        let from = from.side().0;
+        if self.mapped.atomic(&self.worker, (&from, to, op), &[], &mut []) {
+            return self.done(Ended::Done, drop);
+        }
+        let started = self.mapped.lock(&self.worker, to.rank).start_accumulate(
             NAME,
             Kind::Accumulate,
-            &from.side().0,
+            &from,
             to,
             op,
             None,
@@ -44,13 +50,20 @@ impl Endpoint {
         old: impl Sink<T>,
     ) -> Result<Posted<'_, ()>> {
         const NAME: &str = "get and accumulate";
-        let started = self.worker.lock().start_accumulate(
+        let (from, mut old) = (from.side().0, old.side().0);
+        if let SideRef::SliceMut(old) = &mut old
+            && old.len() == from.len()
+            && self.mapped.atomic(&self.worker, (&from, to, op), &[], old)
+        {
+            return self.done(Ended::Done, drop);
+        }
+        let started = self.mapped.lock(&self.worker, to.rank).start_accumulate(
             NAME,
             Kind::Fetch,
-            &from.side().0,
+            &from,
             to,
             op,
-            Some(&mut old.side().0),
+            Some(&mut old),
         );
         self.posted(NAME, started, drop)
     }
@@ -63,7 +76,10 @@ impl Endpoint {
         op: Op,
     ) -> Result<Posted<'_, T>> {
         const NAME: &str = "fetch and combine";
-        let started = self.worker.lock().start_accumulate(
+        if let Some(ended) = self.fetch_mapped(operand, at, op, &[]) {
+            return self.done(ended, fetched);
+        }
+        let started = self.mapped.lock(&self.worker, at.rank).start_accumulate(
             NAME,
             Kind::Fetch,
             &SideRef::of(&[operand]),
@@ -82,8 +98,29 @@ impl Endpoint {
         expected: T,
         new: T,
     ) -> Result<Posted<'_, T>> {
-        let started = self.worker.lock().start_swap(at, [expected, new]);
+        if let Some(ended) = self.fetch_mapped(new, at, Op::Replace, expected.as_bytes()) {
+            return self.done(ended, fetched);
+        }
+        let started = self.mapped.lock(&self.worker, at.rank).start_swap(at, [expected, new]);
         self.posted(SWAP, started, fetched)
+    }
+
+    #[inline(always)]
+    fn fetch_mapped<T: Element>(
+        &mut self,
+        operand: T,
+        at: Remote<'_, T>,
+        op: Op,
+        expected: &[u8],
+    ) -> Option<Ended> {
+        let (operands, mut old, size) = ([operand], [0; 8], size_of::<T>());
+        let is_done = self.mapped.atomic(
+            &self.worker,
+            (&SideRef::of(&operands), at, op),
+            expected,
+            &mut old[..size],
+        );
+        is_done.then_some(Ended::Fetched(old, size))
     }
 }
 
@@ -105,7 +142,7 @@ impl WorkerGuard<'_> {
         old: Option<&mut SideRef<'_>>,
     ) -> Result<()> {
         reduce_op.check::<T>()?;
-        let (target, length) = (self.resolve(to, from)?, from.len());
+        let (target, length) = (self.resolve_and_map(to, from)?, from.len());
         if let Some(old) = &old {
             self.check_side(old)?;
             if old.len() != length {
@@ -120,12 +157,19 @@ impl WorkerGuard<'_> {
             && old.is_none()
             && length > CREDIT_WINDOW_BYTES
             && target.shape.is_contiguous(length)
-            && let Some(array) = from.contiguous_array()
+            && let array = from.contiguous_array()
+            && (array.is_some() || length <= MAX_CACHED_BYTES)
         {
             let lanes = self.connect_lanes(conn, |_| target.rank.into(), length)?;
             self.wait_on_rank(target.rank, |engine| engine.can_send_atomic(conn))?;
+            let is_in_place = array.is_some();
+            let local = array.map_or_else(|| self.bounce_buffer(length), Ok)?;
             let op = self.operations.begin(name, target.window, target.rank);
-            self.operations[op].local = array;
+            (self.operations[op].local, self.operations[op].has_bounce_buffer) =
+                (local, !is_in_place);
+            if !is_in_place {
+                self.fill_bounce_buffer(op, from, 0..length);
+            }
             let header = Header::new(Kind::AccumulateRts, target.window, target.offset as u64)
                 .code(reduce_op as u8);
             self.send_rts(conn, header, op, lanes);
@@ -157,18 +201,12 @@ impl WorkerGuard<'_> {
     }
 
     fn start_swap<T: Element>(&mut self, at: Remote<'_, T>, values: [T; 2]) -> Result<()> {
-        let target = self.resolve(at, &SideRef::of(&values[..1]))?;
+        let target = self.resolve_and_map(at, &SideRef::of(&values[..1]))?;
         let conn = self.connection_to(target.rank.into())?;
         self.wait_on_rank(target.rank, |engine| engine.can_send_atomic(conn))?;
         let header =
             Header::new(Kind::Swap, target.window, target.offset as u64).code(Op::Replace as u8);
-        self.start_request(
-            SWAP,
-            target.window,
-            target.rank.into(),
-            header,
-            zerocopy::IntoBytes::as_bytes(&values),
-        )
-        .map(drop)
+        self.start_request(SWAP, target.window, target.rank.into(), header, values.as_bytes())
+            .map(drop)
     }
 }

@@ -1,10 +1,10 @@
 //! The handles through which a program learns how an operation has ended.
 
 use super::Endpoint;
-use crate::completion::{CounterState, Outcome};
+use crate::completion::{CounterState, Ended, Outcome};
 use crate::engine::{Command, OpId, Recipient};
 use crate::worker::{Worker, WorkerGuard};
-use crate::{Envelope, Error, Result};
+use crate::{Error, Result};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -18,9 +18,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 /// [`Job::finish`](crate::Job::finish).
 pub struct Posted<'a, R> {
     pub(crate) endpoint: &'a mut Endpoint,
-    /// The result of a blocking receive, which has no record. Any other operation is the newest of
-    /// its engine.
-    pub(crate) received: Option<Envelope>,
+    /// `None` for an operation that has a record, which is then the newest of its engine.
+    pub(crate) ended: Option<Ended>,
     pub(crate) read: fn(Outcome) -> R,
 }
 
@@ -29,8 +28,8 @@ impl<R> Posted<'_, R> {
     #[inline(always)]
     fn lock_record(&self) -> (WorkerGuard<'_>, Option<OpId>) {
         let mut guard = self.endpoint.worker.lock();
-        if let Some(envelope) = self.received {
-            guard.operations.record_received(envelope);
+        if let Some(ended) = self.ended {
+            guard.operations.record_ended(ended.into());
         }
         let op = guard.operations.newest.take();
         (guard, op)
@@ -39,8 +38,8 @@ impl<R> Posted<'_, R> {
     /// Waits until the operation has ended.
     #[inline(always)]
     pub fn wait(self) -> Result<R> {
-        if let Some(envelope) = self.received {
-            return Ok((self.read)(Outcome { envelope: Some(envelope), ..Outcome::default() }));
+        if let Some(ended) = self.ended {
+            return Ok((self.read)(ended.into()));
         }
         let (mut guard, op) = self.lock_record();
         guard.wait_and_take(op.ok_or_else(Error::ended)?).map(self.read)

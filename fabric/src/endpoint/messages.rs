@@ -1,6 +1,6 @@
 //! Tagged messages, and active messages that call a handler.
 
-use crate::completion::Outcome;
+use crate::completion::{Ended, Outcome};
 use crate::engine::{
     ConnectionId, Context, Engine, Filter, Header, Kind, OpId, PAYLOAD_BYTES, SEND_GROUP,
     UNBOUNDED_GROUP, Unsent,
@@ -59,7 +59,8 @@ impl Endpoint {
         };
         drop(guard);
         let read = |outcome: Outcome| outcome.envelope.expect("the receive has been matched");
-        self.posted(RECEIVE, started, read).map(|posted| Posted { received, ..posted })
+        self.posted(RECEIVE, started, read)
+            .map(|posted| Posted { ended: received.map(Ended::Received), ..posted })
     }
 
     /// Makes `handler` serve the [calls](Self::call) of `id` to this endpoint, replacing any
@@ -223,7 +224,7 @@ impl WorkerGuard<'_> {
     }
 
     /// An empty bounce buffer for a message of `length` bytes.
-    fn bounce_buffer(&mut self, length: usize) -> Result<StoredSide> {
+    pub(super) fn bounce_buffer(&mut self, length: usize) -> Result<StoredSide> {
         let Engine { operations, job, .. } = &mut **self;
         let (memory, job_id) = (operations.bounce_buffers.take(&job.pd, length)?, job.id);
         Ok(StoredSide::Array { memory, job_id, offset: 0, length, shape: Shape::CONTIGUOUS })

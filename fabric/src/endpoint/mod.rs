@@ -6,6 +6,7 @@
 mod atomics;
 mod collectives;
 mod handles;
+mod mapped;
 mod messages;
 mod one_sided;
 mod start;
@@ -14,9 +15,10 @@ mod windows;
 pub use handles::{Counter, Posted, Request};
 pub use windows::Lock;
 
-use crate::completion::{CounterState, Outcome};
+use crate::completion::{CounterState, Ended, Outcome};
 use crate::worker::Worker;
 use crate::{Address, Completion, Error, Result};
+use mapped::MappedAccess;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -32,9 +34,16 @@ pub struct Endpoint {
     pub(crate) worker: Arc<Worker>,
     pub(crate) workers: Arc<[Arc<Worker>]>,
     pub(crate) address: Address,
+    mapped: MappedAccess,
 }
 
 impl Endpoint {
+    pub(crate) fn new(workers: &Arc<[Arc<Worker>]>, address: Address) -> Self {
+        let worker = workers[address.endpoint].clone();
+        let mapped = MappedAccess::new(&worker, address.endpoint);
+        Self { worker, workers: workers.clone(), address, mapped }
+    }
+
     /// The rank that the endpoint belongs to.
     pub fn rank(&self) -> usize {
         self.address.rank
@@ -56,9 +65,11 @@ impl Endpoint {
     }
 
     /// For each lane, the bytes that the endpoint has moved in puts, gets and reads of large
-    /// messages.
+    /// messages. What the endpoint has copied to or from a mapped window counts for lane 0.
     pub fn bytes_by_lane(&self) -> Vec<u64> {
-        self.worker.lock().bytes_by_lane()
+        let mut bytes = self.worker.lock().bytes_by_lane();
+        bytes[0] += self.worker.mapped_bytes.load(Relaxed) + self.mapped.bytes;
+        bytes
     }
 
     /// Makes progress without waiting, and returns whether there was any work. With
@@ -159,6 +170,12 @@ impl Endpoint {
         assert!(Arc::ptr_eq(worker, &self.worker), "the {what} is another endpoint's");
     }
 
+    /// The handle of an operation that has been done in a mapped window.
+    #[inline(always)]
+    fn done<R>(&mut self, ended: Ended, read: fn(Outcome) -> R) -> Result<Posted<'_, R>> {
+        Ok(Posted { endpoint: self, ended: Some(ended), read })
+    }
+
     /// The handle of the operation that has just been started, or its error.
     #[inline(always)]
     fn posted<R>(
@@ -168,7 +185,7 @@ impl Endpoint {
         read: fn(Outcome) -> R,
     ) -> Result<Posted<'_, R>> {
         match started {
-            Ok(()) => Ok(Posted { endpoint: self, received: None, read }),
+            Ok(()) => Ok(Posted { endpoint: self, ended: None, read }),
             Err(error) => Err(error.during(name)),
         }
     }
@@ -176,6 +193,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        self.worker.mapped_bytes.fetch_add(self.mapped.bytes, Relaxed);
         self.worker.is_taken.store(false, Release);
     }
 }

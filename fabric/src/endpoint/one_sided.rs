@@ -1,9 +1,10 @@
-//! Puts and gets: RDMA writes and reads, in which the target's processor takes no part.
+//! Puts and gets: copies in a mapped window, or else RDMA writes and reads. The target's program takes no part.
 //!
 //! Shortcut `FABRIC_INLINE_PUT`: a contiguous put of up to [`INLINE_BYTES`] is posted at once as
 //! one inline write, with no transfer and no staging slot. Without the shortcut, an 8-byte put and
 //! flush takes 17 to 25% longer.
 
+use crate::completion::Ended;
 use crate::engine::{Direction, INLINE_BYTES, Transfer};
 use crate::memory::{RemoteRange, SideRef};
 use crate::worker::WorkerGuard;
@@ -21,26 +22,34 @@ impl Endpoint {
         from: impl Source<T>,
         to: Remote<'_, T>,
     ) -> Result<Posted<'_, ()>> {
-        let started = self.worker.lock().put(&mut from.side().0, to);
+        let mut from = from.side().0;
+        if self.mapped.put(&self.worker, &from, to) {
+            return self.done(Ended::Done, drop);
+        }
+        let started = self.mapped.lock(&self.worker, to.rank).put(&mut from, to);
         self.posted(PUT, started, drop)
     }
 
     /// Fills `into` from a window.
-    #[inline]
+    #[inline(always)]
     pub fn get<T: Element>(
         &mut self,
         from: Remote<'_, T>,
         into: impl Sink<T>,
     ) -> Result<Posted<'_, ()>> {
-        let started = self.worker.lock().get(from, &mut into.side().0);
+        let mut into = into.side().0;
+        if self.mapped.get(&self.worker, from, &mut into) {
+            return self.done(Ended::Done, drop);
+        }
+        let started = self.mapped.lock(&self.worker, from.rank).get(from, &mut into);
         self.posted(GET, started, drop)
     }
 }
 
 impl WorkerGuard<'_> {
-    #[inline(always)]
+    #[inline]
     fn put<T: Element>(&mut self, from: &mut SideRef<'_>, to: Remote<'_, T>) -> Result<()> {
-        let (target, length) = (self.resolve(to, from)?, from.len());
+        let (target, length) = (self.resolve_and_map(to, from)?, from.len());
         let is_inline = self.job.shortcuts.contains(Shortcuts::FABRIC_INLINE_PUT)
             && (1..=INLINE_BYTES).contains(&length)
             && target.shape.is_contiguous(length);
@@ -54,9 +63,9 @@ impl WorkerGuard<'_> {
         self.finish_post(conn, op)
     }
 
-    #[inline(always)]
+    #[inline]
     fn get<T: Element>(&mut self, from: Remote<'_, T>, into: &mut SideRef<'_>) -> Result<()> {
-        let target = self.resolve(from, into)?;
+        let target = self.resolve_and_map(from, into)?;
         self.transfer(Direction::Read, into, target)
     }
 

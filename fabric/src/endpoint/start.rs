@@ -81,16 +81,19 @@ impl WorkerGuard<'_> {
         if job_id == self.job.id { Ok(()) } else { Err(wrong_job(what)) }
     }
 
-    /// Checks both sides of an operation on a window, and returns the remote range.
+    /// Checks both sides of an operation on a window, and returns the remote range. If the rank is
+    /// connected, this also maps the window there for later operations.
     #[inline(always)]
-    pub(super) fn resolve<T: Element>(
+    pub(super) fn resolve_and_map<T: Element>(
         &self,
         remote: Remote<'_, T>,
         side: &SideRef<'_>,
     ) -> Result<RemoteRange> {
         self.check_side(side)?;
         self.check_job(remote.window.local.job_id, "window")?;
-        remote.resolve(side.len())
+        remote
+            .resolve(side.len())
+            .inspect(|range| self.map_window(&remote.window.state, range.rank))
     }
 
     /// Fails the call if its operation has already failed.

@@ -1,12 +1,12 @@
 //! Making windows, and the calls that order their use: flushes, fences and locks.
 
 use crate::engine::{FIRST_WINDOW, Header, HeldLock, Kind, TargetWindow};
-use crate::memory::reduction::reduce;
+use crate::memory::TargetMemory;
 use crate::window::WindowState;
 use crate::worker::WorkerGuard;
 use crate::{Array, Element, Endpoint, Error, ErrorKind, Op, Result, Window};
-use ferroce::{Access, RemoteKey, RemoteSlice};
-use std::sync::Arc;
+use ferroce::{RemoteKey, RemoteSlice};
+use std::sync::{Arc, OnceLock};
 
 const CREATE: &str = "create the window";
 const LOCK: &str = "take the lock";
@@ -33,24 +33,44 @@ impl Endpoint {
         }
         let (mut guard, token) = (self.worker.lock(), Arc::new(()));
         let id = guard.free_windows()?;
-        let local =
-            Array::<T>::allocate(&guard.job, len, Access::REMOTE_READ | Access::REMOTE_WRITE);
+        let allocated = Array::<T>::allocate_window(&guard.job, len);
         // The target's entry must exist before any peer can return from this call and use the
         // window.
-        guard.target.windows[id] = (local.as_ref().ok()).map(|local| {
-            TargetWindow::new(local.memory.clone(), reduce::<T>, Arc::downgrade(&token))
+        let local = allocated.map(|(local, flags)| {
+            let part = TargetMemory::new::<T>(local.memory.clone(), flags);
+            guard.target.windows[id] = Some(TargetWindow::new(part, Arc::downgrade(&token)));
+            local
         });
         let regions = guard.exchange_regions(local.as_ref().ok());
         let local = local.map_err(|error| error.during(CREATE))?;
-        let state =
-            WindowState { id: id as u32, regions: regions?, token, workers: self.workers.clone() };
+        let mappable = if guard.job.maps_windows() { guard.job.size() } else { 0 };
+        let mapped = (0..mappable).map(|_| OnceLock::new()).collect();
+        let state = WindowState {
+            id: id as u32,
+            regions: regions?,
+            mapped,
+            token,
+            workers: self.workers.clone(),
+        };
         Ok(Window { state: Arc::new(state), local })
     }
 
     /// Waits until this endpoint's operations on the window at `rank` have completed.
-    #[inline]
+    #[inline(always)]
     pub fn flush<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
-        self.worker.lock().flush(window, rank).map_err(|error| error.during("flush"))
+        if self.mapped.is_flushed(&self.worker, window, rank) {
+            Ok(())
+        } else {
+            self.flush_engine(window, rank)
+        }
+    }
+
+    #[inline]
+    fn flush_engine<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
+        let mut guard = self.worker.lock();
+        guard.flush(window, rank).map_err(|error| error.during("flush"))?;
+        self.mapped.settle(&guard, &window.state, rank);
+        Ok(())
     }
 
     /// Waits until all of this endpoint's operations on the window have completed.

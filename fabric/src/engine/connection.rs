@@ -15,8 +15,8 @@ use super::staging::Slot;
 use super::{Engine, OpId, Transfer};
 use crate::Address;
 use crate::memory::RemoteRange;
-use ferroce::Shortcuts;
 use ferroce::raw::{LocalKey, Opcode, QueuePair, SendFlags, SendRequest, Sge};
+use ferroce::{Access, MappedMemory, RemoteSlice, Shortcuts};
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
@@ -84,6 +84,16 @@ impl Engine {
     #[inline]
     pub(crate) fn has_room(&self, conn: ConnectionId) -> bool {
         self.connections[conn].in_flight.len() < PROGRAM_SEND_DEPTH
+    }
+
+    /// Maps memory of the connection's peer, if the peer is on this host and the device allows that.
+    pub(crate) fn map(
+        &self,
+        conn: ConnectionId,
+        remote: RemoteSlice,
+        access: Access,
+    ) -> Option<MappedMemory> {
+        self.connections[conn].qp.as_ref().filter(|_| self.job.maps_windows())?.map(remote, access)
     }
 
     /// Posts one work request. The send queue must have room. A refused post shuts the engine down.
@@ -170,7 +180,7 @@ impl Engine {
 
     /// Counts one CQE for `op`. After the last read of a rendezvous, also sends the `Fin`.
     #[inline(always)]
-    fn complete_one(&mut self, op: OpId) {
+    pub(super) fn complete_one(&mut self, op: OpId) {
         if self.operations[op].fin_to.is_some() && self.operations.has_one_outstanding(op) {
             self.send_fin(op);
         }

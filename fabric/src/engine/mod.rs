@@ -21,6 +21,7 @@ mod target;
 mod transfer;
 mod waker;
 
+pub(crate) use bounce::MAX_CACHED_BYTES;
 pub(crate) use connection::{ConnectionId, INLINE_BYTES};
 pub(crate) use flow::Unsent;
 pub(crate) use locks::HeldLock;
@@ -28,7 +29,7 @@ pub(crate) use message::{CREDIT_WINDOW_BYTES, Header, Kind, PAYLOAD_BYTES};
 pub(crate) use operations::{FIRST_WINDOW, OpId, Recipient, SEND_GROUP, UNBOUNDED_GROUP};
 pub(crate) use tagged::{Context, Filter};
 pub(crate) use target::TargetWindow;
-pub(crate) use transfer::{Direction, Transfer};
+pub(crate) use transfer::{CHUNK_BYTES, Direction, Transfer};
 pub(crate) use waker::Waker;
 
 use crate::control::{Control, FailureCause, Hello};
@@ -114,7 +115,7 @@ impl Engine {
         let entries = (connections * connection::CQES_PER_CONNECTION as usize)
             .min(device.info().limits.cq_entries as usize);
         let cq = CompletionQueue::new(device, entries as u32, Some(channel))?;
-        let endpoints = job.ranks.iter().map(|peer| peer.endpoints).sum();
+        let endpoints = job.endpoints();
         Ok(Self {
             index,
             lanes,
@@ -151,6 +152,10 @@ impl Engine {
         if self.waker.take() {
             std::hint::cold_path();
             self.run_commands();
+            found = true;
+        }
+        if self.target.has_mapped_accumulates() {
+            self.apply_mapped_piece();
             found = true;
         }
         if !self.scheduled.is_empty() {
@@ -227,7 +232,11 @@ impl Engine {
                 Command::End(error) => self.shut_down(error),
             }
         }
-        !self.pending_failures.is_empty()
+        if self.pending_failures.is_empty() {
+            return false;
+        }
+        self.waker.note_failure();
+        true
     }
 
     /// Fails if `rank` has failed or does not exist.
@@ -292,6 +301,7 @@ impl Engine {
     /// Disconnects the ranks in `pending_failures`, and fails every operation that involves them.
     #[cold]
     fn apply_failures(&mut self) {
+        self.waker.note_failure();
         // Messages that a rank sent before it failed can still be received, so drain the CQ first.
         for _ in 0..self.cq.capacity().div_ceil(self.batch.len() as u32) {
             if self.poll() == 0 {
@@ -303,6 +313,7 @@ impl Engine {
                 self.failures[rank] = Some(error.clone());
                 self.failed.push(rank);
                 self.disconnect(rank);
+                self.forget_origin(rank);
                 self.operations.fail_all(rank, &error);
                 self.fail_receives(rank, &error);
                 self.grant_all_locks();

@@ -8,9 +8,8 @@
 use super::ConnectionId;
 use super::bounce::BouncePool;
 use crate::completion::{CounterState, Outcome};
-use crate::memory::StoredSide;
-use crate::memory::reduction::Reducer;
-use crate::{Completion, Envelope, Error, Op, Result};
+use crate::memory::{StoredSide, TargetMemory};
+use crate::{Completion, Error, Op, Result};
 use std::collections::VecDeque;
 use std::mem::{replace, take};
 use std::ops::{Index, IndexMut};
@@ -56,20 +55,20 @@ pub(crate) struct Operation {
     pub(crate) has_bounce_buffer: bool,
     /// For a rendezvous read: the connection and the sender's operation that get the `Fin`.
     pub(super) fin_to: Option<(ConnectionId, OpId)>,
-    /// For a peer's accumulate: how the bytes read are combined with `local`, which is contiguous.
-    pub(super) reduction: Option<(Reducer, Op)>,
+    /// For a peer's accumulate: the window, the offset and the way in which the bytes read are combined.
+    pub(super) reduction: Option<(Arc<TargetMemory>, usize, Op)>,
     pub(crate) outcome: Outcome,
 }
 
 impl Operation {
-    /// Stores bytes that have been read at `position` of the local side, or reduces them into it.
+    /// Stores bytes that have been read at `position` of the local side, or reduces them into a window.
     #[inline]
     pub(super) fn deliver(&mut self, position: usize, bytes: &[u8]) {
-        match (&mut self.local, self.reduction) {
-            (StoredSide::Array { memory, offset, .. }, Some((reduce, op))) => {
-                reduce(memory, *offset + position, op, bytes)
+        match &self.reduction {
+            Some((window, offset, op)) => {
+                window.apply(offset + position, *op, bytes.into(), &[], &mut [])
             }
-            (local, _) => local.write(position, bytes),
+            None => self.local.write(position, bytes),
         }
     }
 }
@@ -152,10 +151,10 @@ impl Operations {
         op
     }
 
-    /// Makes a record for a blocking receive that has succeeded. The record becomes the newest.
-    pub(crate) fn record_received(&mut self, envelope: Envelope) {
-        let op = self.begin("", SEND_GROUP, envelope.from.rank);
-        self[op].outcome.envelope = Some(envelope);
+    /// Makes a record for an operation that has succeeded without one. The record becomes the newest.
+    pub(crate) fn record_ended(&mut self, outcome: Outcome) {
+        let op = self.begin("", SEND_GROUP, usize::MAX);
+        self[op].outcome = outcome;
         self.complete_one(op);
     }
 
@@ -173,7 +172,6 @@ impl Operations {
         let record = &mut self[op];
         (record.name, record.outstanding, record.group, record.scope, record.rank) =
             (name, 1, group, scope, rank);
-        record.reduction = None;
         op
     }
 
@@ -238,7 +236,7 @@ impl Operations {
     fn end(&mut self, op: OpId) {
         self.remove_pending(self[op].group, self[op].rank);
         let record = &mut self.records[op.0 as usize];
-        record.outstanding = 0;
+        (record.outstanding, record.reduction) = (0, None);
         if let Some(scope) = self.scopes.get_mut((record.scope as usize).wrapping_sub(1)) {
             scope.pending -= 1;
             scope.failure = scope.failure.take().or_else(|| record.outcome.error.clone());
@@ -331,6 +329,11 @@ impl Operations {
     pub(super) fn on_window_dropped(&mut self, window: u32, token: Arc<()>) {
         let group = self.pending_ops(window);
         group.token = (group.pending > 0).then_some(token);
+    }
+
+    /// Whether an operation on any window at `rank` has yet to end.
+    pub(crate) fn has_window_operations(&self, rank: usize) -> bool {
+        self.groups.iter().skip(FIRST_WINDOW as usize).any(|group| group.by_rank[rank] > 0)
     }
 
     /// Whether only operations that wait for a peer's program are left.

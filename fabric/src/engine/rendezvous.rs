@@ -7,7 +7,7 @@
 
 use super::{ConnectionId, Direction, Engine, Header, Kind, OpId, Transfer};
 use crate::memory::{Shape, SideRef, StoredSide};
-use ferroce::{RemoteKey, Shortcuts};
+use ferroce::{RemoteKey, RemoteSlice, Shortcuts};
 use std::ops::Range;
 use std::slice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -45,6 +45,10 @@ pub(super) struct PartialRts {
 impl Rts {
     pub(super) fn len(&self) -> usize {
         self.length as usize
+    }
+
+    pub(super) fn remote(&self) -> RemoteSlice {
+        RemoteSlice::new(self.addr, self.len(), RemoteKey(self.rkey))
     }
 }
 
@@ -174,15 +178,25 @@ impl Engine {
 
     /// Starts reading the data of `rts` for `op`, which must have one outstanding event.
     pub(super) fn start_rendezvous_read(&mut self, op: OpId, conn: ConnectionId, rts: Rts) {
+        self.accept_rts(op, conn, rts);
+        self.read_rest(op, conn, rts, 0);
+    }
+
+    /// Has the end of `op` answer `rts`.
+    pub(super) fn accept_rts(&mut self, op: OpId, conn: ConnectionId, rts: Rts) {
         self.mark_lanes_ready(conn, rts.lanes as usize);
         self.operations[op].fin_to = Some((conn, OpId(rts.op)));
+    }
+
+    /// Starts reading the data of an accepted RTS from byte `posted` on.
+    pub(super) fn read_rest(&mut self, op: OpId, conn: ConnectionId, rts: Rts, posted: usize) {
         let (addr, length) = (rts.addr, rts.len());
         let (rkey, lanes) =
             (RemoteKey(rts.rkey), self.ready_lane_count(conn).min(rts.lanes as usize));
         let (direction, shape) = (Direction::Read, Shape::CONTIGUOUS);
         self.start_transfer(
             conn,
-            Transfer { op, direction, addr, rkey, shape, length, posted: 0, lanes },
+            Transfer { op, direction, addr, rkey, shape, length, posted, lanes },
         );
     }
 

@@ -1,35 +1,43 @@
 //! The target's side of atomics and active messages.
 //!
-//! All atomics on a rank's windows go to the rank's endpoint 0, which makes them atomic against
+//! The atomics that come as messages go to the rank's endpoint 0, which makes them atomic against
 //! each other. The operands are applied straight from the slot in which they arrive, so a flood of
 //! accumulates takes no extra memory.
 
 use super::locks::LockState;
 use super::rendezvous::Rts;
-use super::{ConnectionId, Engine, Header, Kind, PAYLOAD_BYTES};
-use crate::memory::reduction::Reducer;
-use crate::memory::{Shape, StoredSide};
+use super::{CHUNK_BYTES, ConnectionId, Engine, Header, Kind, OpId, PAYLOAD_BYTES};
+use crate::memory::TargetMemory;
+use crate::memory::reduction::Operands;
 use crate::{Address, Op};
-use ferroce::ExposedMemory;
-use std::collections::HashMap;
+use ferroce::{Access, MappedMemory};
+use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 pub(crate) type Handler = Box<dyn FnMut(Address, &[u8]) -> Vec<u8> + Send>;
 
 /// This rank's part of a window.
 pub(crate) struct TargetWindow {
-    memory: ExposedMemory,
-    reduce: Reducer,
+    part: Arc<TargetMemory>,
     pub(super) lock: LockState,
     /// The window's token, which dies when this rank can no longer access the window.
     pub(crate) token: Weak<()>,
 }
 
 impl TargetWindow {
-    pub(crate) fn new(memory: ExposedMemory, reduce: Reducer, token: Weak<()>) -> Self {
-        Self { memory, reduce, lock: LockState::default(), token }
+    pub(crate) fn new(part: TargetMemory, token: Weak<()>) -> Self {
+        Self { part: part.into(), lock: LockState::default(), token }
     }
+}
+
+/// A large accumulate whose operands this rank has mapped, and so combines with no copy.
+struct MappedAccumulate {
+    op: OpId,
+    conn: ConnectionId,
+    rts: Rts,
+    operands: MappedMemory,
+    applied: usize,
 }
 
 #[derive(Default)]
@@ -37,16 +45,23 @@ pub(crate) struct Target {
     /// Indexed by window number.
     pub(crate) windows: Vec<Option<TargetWindow>>,
     pub(crate) handlers: HashMap<u32, Handler>,
+    mapped_accumulates: VecDeque<MappedAccumulate>,
 }
 
 impl Target {
+    #[inline(always)]
+    pub(super) fn has_mapped_accumulates(&self) -> bool {
+        !self.mapped_accumulates.is_empty()
+    }
+
     /// The window and the reduction that an atomic's header names, if `length` bytes fit the
     /// window.
     #[inline]
     fn find(&self, header: Header, length: usize) -> Option<(&TargetWindow, Op)> {
         let window = self.windows.get(header.key as usize)?.as_ref()?;
-        let fits = (header.word as usize).saturating_add(length) <= window.memory.len();
-        Some(window).filter(|_| fits).zip(Op::from_code(header.code))
+        Some(window)
+            .filter(|_| window.part.has(header.word as usize, length))
+            .zip(Op::from_code(header.code))
     }
 }
 
@@ -58,16 +73,48 @@ impl Engine {
             return self.on_protocol_error(conn);
         };
         let op = self.operations.begin_for(self.connections[conn].peer.rank);
-        let (memory, job_id, offset) = (window.memory.clone(), self.job.id, header.word as usize);
-        self.operations[op].local = StoredSide::Array {
-            memory,
-            job_id,
-            offset,
-            length: rts.len(),
-            shape: Shape::CONTIGUOUS,
-        };
-        self.operations[op].reduction = Some((window.reduce, reduce_op));
-        self.start_rendezvous_read(op, conn, rts);
+        self.operations[op].reduction =
+            Some((window.part.clone(), header.word as usize, reduce_op));
+        self.accept_rts(op, conn, rts);
+        match self.map(conn, rts.remote(), Access::REMOTE_READ) {
+            Some(operands) => {
+                let accumulate = MappedAccumulate { op, conn, rts, operands, applied: 0 };
+                self.target.mapped_accumulates.push_back(accumulate);
+            }
+            None => self.read_rest(op, conn, rts, 0),
+        }
+    }
+
+    /// Applies one chunk of a mapped accumulate. The accumulates take turns, as transfers do.
+    #[inline(never)]
+    pub(super) fn apply_mapped_piece(&mut self) {
+        let Some(mut next) = self.target.mapped_accumulates.pop_front() else { return };
+        let MappedAccumulate { op, conn, rts, applied, .. } = next;
+        if !next.operands.is_valid() {
+            // The read fails, and says why.
+            return self.read_rest(op, conn, rts, applied);
+        }
+        let (window, offset, reduce_op) =
+            self.operations[op].reduction.as_ref().expect("it is an accumulate");
+        next.applied = rts.len().min(applied + CHUNK_BYTES);
+        let operands = Operands::of_mapped(&next.operands).part(applied..next.applied);
+        window.apply(offset + applied, *reduce_op, operands, &[], &mut []);
+        self.connections[conn].bytes += (next.applied - applied) as u64;
+        match next.applied < rts.len() {
+            true => self.target.mapped_accumulates.push_back(next),
+            false => self.complete_one(op),
+        }
+    }
+
+    /// Lets go of all that a failed rank was doing to this rank's windows.
+    pub(super) fn forget_origin(&mut self, rank: usize) {
+        let (Target { windows, mapped_accumulates, .. }, peer) =
+            (&mut self.target, &self.job.ranks[rank]);
+        mapped_accumulates.retain(|accumulate| self.connections[accumulate.conn].peer.rank != rank);
+        let flags = windows.iter().flatten().filter_map(|window| window.part.flags.as_ref());
+        flags.for_each(|flags| {
+            flags.forget(peer.first_endpoint..peer.first_endpoint + peer.endpoints)
+        });
     }
 
     /// Applies an `Accumulate`, `Fetch` or `Swap` message, and answers the sender.
@@ -79,15 +126,12 @@ impl Engine {
             return self.on_protocol_error(conn);
         };
         if header.kind == Kind::Accumulate {
-            (window.reduce)(&window.memory, offset, op, operands);
+            window.part.apply(offset, op, operands.into(), &[], &mut []);
             return self.acknowledge(conn);
         }
-        let (memory, reduce) = (window.memory.clone(), window.reduce);
+        let part = window.part.clone();
         self.reply(conn, Kind::Reply, operands.len(), |old| {
-            memory.read(offset, old);
-            if !is_swap || old == expected {
-                reduce(&memory, offset, op, operands);
-            }
+            part.apply(offset, op, operands.into(), expected, old)
         });
     }
 

@@ -11,7 +11,7 @@ use ferroce::RemoteKey;
 use ferroce::raw::{Opcode, SendRequest, Sge};
 
 /// A transfer moves to its next lane after this many bytes.
-const CHUNK_BYTES: usize = 128 << 10;
+pub(crate) const CHUNK_BYTES: usize = 128 << 10;
 /// The most that the segments in flight on one connection may weigh. A segment weighs its length.
 const MAX_LOAD: usize = 4 * CHUNK_BYTES;
 /// The least that a segment weighs, which limits a connection's transfers to 32 WQEs.
@@ -92,8 +92,7 @@ impl Engine {
             let ((offset, run), local) = (shape.locate(posted), &self.operations[op].local);
             let limit =
                 run.min(readable).min(length - posted).min(CHUNK_BYTES - posted % CHUNK_BYTES);
-            let direct =
-                array_sge(local, posted, limit).filter(|_| self.operations[op].reduction.is_none());
+            let direct = array_sge(local, posted, limit);
             let bytes = direct.map_or(limit.min(PAYLOAD_BYTES), |sge| sge.length as usize);
             let weight = if direct.is_some() { bytes.max(MIN_WEIGHT) } else { STAGED_WEIGHT };
             let conn = &mut self.connections[id];

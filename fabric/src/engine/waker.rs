@@ -19,6 +19,7 @@ pub(crate) struct Waker {
     /// Only a sleeper reads the eventfd, so a step of another thread cannot take its wake-up away.
     eventfd: EventFd,
     commands: Mutex<VecDeque<Command>>,
+    has_failures: AtomicBool,
 }
 
 impl Waker {
@@ -26,12 +27,27 @@ impl Waker {
         let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let eventfd = eventfd
             .map_err(|error| Error::new(ErrorKind::Device, format_args!("eventfd: {error}")))?;
-        Ok(Self { is_pending: false.into(), eventfd, commands: Mutex::default() })
+        Ok(Self {
+            is_pending: false.into(),
+            eventfd,
+            commands: Mutex::default(),
+            has_failures: false.into(),
+        })
     }
 
     /// Queues a command. The caller must then run the commands itself, or call [`Self::wake`].
     pub(crate) fn push(&self, command: Command) {
         self.commands.lock().unwrap().push_back(command);
+    }
+
+    /// Whether the engine knows of a failed rank, or has shut down. Any thread may ask, with no lock.
+    #[inline(always)]
+    pub(crate) fn has_failures(&self) -> bool {
+        self.has_failures.load(Relaxed)
+    }
+
+    pub(super) fn note_failure(&self) {
+        self.has_failures.store(true, Relaxed);
     }
 
     pub(crate) fn wake(&self) {

@@ -68,7 +68,15 @@ impl Job {
             },
         );
         let ((pd, queues), settings) = opened?;
-        let Settings { device, lanes, endpoints, progress, failure_timeout, shortcuts } = settings;
+        let Settings {
+            device,
+            lanes,
+            has_chosen_lanes,
+            endpoints,
+            progress,
+            failure_timeout,
+            shortcuts,
+        } = settings;
         let ranks = join_record::decode_all(&texts?, &device)?;
         let (rank, id) = (launcher.place().0, JOBS.fetch_add(1, Relaxed));
         let link = match (queues, ranks.iter().map(|peer| peer.address).collect::<Option<Vec<_>>>())
@@ -78,7 +86,8 @@ impl Job {
         };
         // Check one peer's address now, so that an unreachable peer fails the join with a reason.
         let reached = link.check((rank + 1) % ranks.len());
-        let job = JobInfo { rank, ranks, id, pd, progress, failure_timeout, shortcuts };
+        let job =
+            JobInfo { rank, ranks, id, pd, progress, failure_timeout, shortcuts, has_chosen_lanes };
         let control = Control::new(Arc::new(job), link);
         let worker =
             |index| Worker::new(index, (lanes + endpoints - 1 - index) / endpoints, &control);
@@ -172,7 +181,7 @@ impl Job {
             ))));
         }
         let address = Address { rank: self.rank(), endpoint: index };
-        Ok(Endpoint { worker: worker.clone(), workers: self.workers.clone(), address })
+        Ok(Endpoint::new(&self.workers, address))
     }
 
     /// Allocates `len` zeroed elements, which operations use with no copy.

@@ -29,6 +29,7 @@ pub struct JobBuilder {
 pub(super) struct Settings {
     pub(super) device: Device,
     pub(super) lanes: usize,
+    pub(super) has_chosen_lanes: bool,
     pub(super) endpoints: usize,
     pub(super) progress: Progress,
     pub(super) failure_timeout: Duration,
@@ -118,6 +119,7 @@ impl JobBuilder {
         let lanes = or_variable(self.lanes, "FERROCE_LANES", |text| {
             text.parse().map_err(|_| "use a whole number")
         })?;
+        let has_chosen_lanes = lanes.is_some();
         let lanes = lanes.unwrap_or(endpoints.clamp(DEFAULT_LANES, MAX_LANES));
         let progress =
             or_variable(self.progress, "FERROCE_PROGRESS", str::parse)?.unwrap_or_default();
@@ -144,6 +146,7 @@ impl JobBuilder {
         Ok(Settings {
             device: self.device.map_or_else(Device::open, Ok)?,
             lanes,
+            has_chosen_lanes,
             endpoints,
             progress,
             failure_timeout: patience,

@@ -1,5 +1,6 @@
 //! Registered elements, which operations use in place.
 
+use super::atomic_flags::{self, TargetFlags};
 use super::{Element, Shape};
 use crate::job_info::JobInfo;
 use crate::{Error, Result};
@@ -10,6 +11,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 use std::{fmt, slice};
 use zerocopy::IntoBytes;
+
+/// Where a window that may be mapped starts in its page. A large `Vec` starts 16 bytes into a page, and a
+/// copy whose destination lies that little above its source takes a fifth longer.
+const WINDOW_OFFSET: usize = 2048;
 
 /// Registered elements, from [`Job::array`](crate::Job::array) or
 /// [`Window::local`](crate::Window::local). Clones refer to the same elements.
@@ -26,10 +31,33 @@ pub struct Array<T> {
 
 impl<T: Element> Array<T> {
     pub(crate) fn allocate(job: &JobInfo, len: usize, access: Access) -> Result<Self> {
+        let bytes = Self::bytes_for(len)?;
+        Ok(Self::new(job, job.pd.expose(access).allocate(bytes.max(1))?.slice(..bytes)))
+    }
+
+    /// This rank's part of a window, with its flags if other ranks may map the window.
+    pub(crate) fn allocate_window(
+        job: &JobInfo,
+        len: usize,
+    ) -> Result<(Self, Option<TargetFlags>)> {
+        let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        if !job.maps_windows() {
+            return Ok((Self::allocate(job, len, access)?, None));
+        }
+        let bytes = Self::bytes_for(len)?;
+        let flags = atomic_flags::place(bytes, job.endpoints());
+        let memory = job.pd.expose(access).allocate(flags.end.saturating_add(WINDOW_OFFSET))?;
+        let memory = memory.slice(WINDOW_OFFSET..);
+        Ok((Self::new(job, memory.slice(..bytes)), Some(TargetFlags(memory.slice(flags)))))
+    }
+
+    fn bytes_for(len: usize) -> Result<usize> {
         let too_many = || Error::invalid(format_args!("{len} elements fit no memory"));
-        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(too_many)?;
-        let memory = job.pd.expose(access).allocate(bytes.max(1))?.slice(..bytes);
-        Ok(Self { memory, job_id: job.id, element: PhantomData })
+        len.checked_mul(size_of::<T>()).ok_or_else(too_many)
+    }
+
+    fn new(job: &JobInfo, memory: ExposedMemory) -> Self {
+        Self { memory, job_id: job.id, element: PhantomData }
     }
 
     /// The number of elements.

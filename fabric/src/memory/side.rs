@@ -1,10 +1,12 @@
 //! The two sides of an operation. The local side is a plain slice or part of an array, and the
 //! remote side is a range of a window.
 
+use super::reduction::Operands;
 use super::{Array, Element, Part, Shape};
-use ferroce::{ExposedMemory, RemoteSlice};
+use ferroce::{ExposedMemory, MappedMemory, RemoteSlice};
 use sealed::Sealed;
 use std::borrow::Borrow;
+use std::ops::Range;
 use std::ptr;
 use zerocopy::IntoBytes;
 
@@ -71,6 +73,59 @@ impl<'a> SideRef<'a> {
         }
         self.read(0, &mut scratch[..self.len()]);
         &scratch[..self.len()]
+    }
+
+    /// All the bytes of a source, if they have no gaps.
+    #[inline(always)]
+    pub(crate) fn operands(&self) -> Option<Operands<'_>> {
+        match *self {
+            Self::Slice(bytes) => Some(bytes.into()),
+            Self::Array { memory, offset, length, shape, .. } if shape.is_contiguous(length) => {
+                Some(Operands::of_exposed(memory).part(offset..offset + length))
+            }
+            _ => None,
+        }
+    }
+
+    /// Copies the bytes `range` of a source to `offset` in a mapped window.
+    #[inline(always)]
+    pub(crate) fn copy_to_mapped(&self, range: Range<usize>, to: &MappedMemory, offset: usize) {
+        match *self {
+            Self::Slice(bytes) => to.write(offset, &bytes[range]),
+            Self::SliceMut(_) => unreachable!("only a source is copied from"),
+            Self::Array { memory, offset: start, shape, .. } => {
+                for (at, run) in shape.runs(range.start, range.len()) {
+                    to.write_from_exposed(
+                        offset + run.start,
+                        memory,
+                        start + at..start + at + run.len(),
+                    );
+                }
+            }
+        }
+    }
+
+    /// Fills the bytes `range` of a sink from `offset` in a mapped window.
+    #[inline(always)]
+    pub(crate) fn copy_from_mapped(
+        &mut self,
+        range: Range<usize>,
+        from: &MappedMemory,
+        offset: usize,
+    ) {
+        match *self {
+            Self::Slice(_) => unreachable!("only a sink is written to"),
+            Self::SliceMut(ref mut bytes) => from.read(offset, &mut bytes[range]),
+            Self::Array { memory, offset: start, shape, .. } => {
+                for (at, run) in shape.runs(range.start, range.len()) {
+                    from.read_to_exposed(
+                        offset + run.start,
+                        memory,
+                        start + at..start + at + run.len(),
+                    );
+                }
+            }
+        }
     }
 
     /// A handle to the side if it is an array with no gaps, which a peer can read at one address.

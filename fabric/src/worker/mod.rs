@@ -7,14 +7,15 @@ mod spin;
 pub(crate) use progress_thread::run_progress_thread;
 
 use crate::control::{Control, ControlEvent};
-use crate::engine::{Command, Engine, Waker};
+use crate::engine::{CHUNK_BYTES, Command, Engine, Waker};
+use crate::job_info::JobInfo;
 use crate::{Error, Result};
 use crossbeam_utils::CachePadded;
 use ferroce::CompletionChannel;
 use spin::{CALL_SPIN, Spin};
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,11 @@ pub(crate) struct Worker {
     /// Whether an [`Endpoint`](crate::Endpoint) handle for this worker exists.
     pub(crate) is_taken: AtomicBool,
     pub(crate) waker: Arc<Waker>,
+    pub(crate) job: Arc<JobInfo>,
+    /// The longest transfer that uses only one lane.
+    pub(crate) longest_unstriped: usize,
+    /// The bytes that the endpoint's earlier handles have moved in mapped windows.
+    pub(crate) mapped_bytes: AtomicU64,
 }
 
 impl Worker {
@@ -41,6 +47,9 @@ impl Worker {
             is_program_active: false.into(),
             is_taken: false.into(),
             waker,
+            job: control.job.clone(),
+            longest_unstriped: if lanes > 1 { CHUNK_BYTES } else { usize::MAX },
+            mapped_bytes: 0.into(),
         }))
     }
 

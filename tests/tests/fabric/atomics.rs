@@ -1,6 +1,6 @@
 //! Accumulates, and what is atomic against them.
 
-use crate::harness::{await_signal, cases, resident_bytes, signal};
+use crate::harness::{await_signal, cases, is_signalled, resident_bytes, signal};
 use ferroce_fabric::{Element, Endpoint, Job, Op, Progress, Result};
 use std::thread;
 
@@ -9,19 +9,18 @@ cases! {
     a_number_goes_before_nan: 1;
     a_large_fetch_gives_the_old_values: 2;
     no_update_is_lost_among_ranks_threads_and_kinds: 3, |job| job.endpoints(2);
+    no_update_is_lost_between_short_and_long_accumulates: 3;
     a_flood_takes_no_memory_at_the_target: 5, |job| job.progress(Progress::Manual);
 }
 
 type Rule<T> = (Op, fn(T, T) -> T);
 
-fn agree<T: Element>(
+fn agree<T: Element, const LEN: usize>(
     job: &Job,
     endpoint: &mut Endpoint,
     value: fn(i64) -> T,
     rules: &[Rule<T>],
 ) -> Result<()> {
-    // The range starts unaligned for SIMD, and ends with less than one whole vector.
-    const LEN: usize = 165;
     let window = endpoint.window::<T>(LEN + 2)?;
     let mut random = fastrand::Rng::with_seed(job.rank() as u64);
     let mut fresh = || Vec::from_iter((0..LEN).map(|_| value(random.i64(..))));
@@ -51,9 +50,16 @@ fn every_operation_on_every_type_agrees_with_a_plain_loop(
     job: &Job,
     endpoint: &mut Endpoint,
 ) -> Result<()> {
+    // The long range starts unaligned for SIMD, and ends with less than one whole vector of each width.
+    // The short range is applied by the origin, if the window is mapped.
+    agree_on_every_type::<317>(job, endpoint)?;
+    agree_on_every_type::<5>(job, endpoint)
+}
+
+fn agree_on_every_type<const LEN: usize>(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
     macro_rules! integers {
         ($($type:ty),*) => {$(
-            agree::<$type>(job, endpoint, |bits| bits as _, &[
+            agree::<$type, LEN>(job, endpoint, |bits| bits as _, &[
                 (Op::Sum, <$type>::wrapping_add), (Op::Product, <$type>::wrapping_mul),
                 (Op::Min, Ord::min), (Op::Max, Ord::max),
                 (Op::And, |a, b| a & b), (Op::Or, |a, b| a | b), (Op::Xor, |a, b| a ^ b),
@@ -62,7 +68,7 @@ fn every_operation_on_every_type_agrees_with_a_plain_loop(
     }
     macro_rules! floats {
         ($($type:ty),*) => {$(
-            agree::<$type>(job, endpoint, |bits| bits as $type / 1e18, &[
+            agree::<$type, LEN>(job, endpoint, |bits| bits as $type / 1e18, &[
                 (Op::Sum, |a, b| a + b), (Op::Product, |a, b| a * b),
                 (Op::Min, <$type>::min), (Op::Max, <$type>::max),
             ])?;
@@ -119,6 +125,37 @@ fn no_update_is_lost_among_ranks_threads_and_kinds(
         work(endpoint)
     })?;
     let expected = (0..100).map(|index| 6 * ROUNDS * if index == 50 { 3 } else { 1 });
+    assert!(job.rank() != 0 || window.local().to_vec().into_iter().eq(expected));
+    Ok(())
+}
+
+/// Rank 1 adds to single elements for as long as rank 2 adds to all of them, in each of the three ways.
+fn no_update_is_lost_between_short_and_long_accumulates(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    const LEN: usize = 1 << 14;
+    const ROUNDS: u64 = 10;
+    let (window, array, ones) = (endpoint.window::<u64>(LEN)?, job.array(LEN)?, vec![1; LEN]);
+    let (at, mut singles) = (window.at(0, 0), [0]);
+    array.write(0, &ones);
+    for _ in 0..if job.rank() == 2 { ROUNDS } else { 0 } {
+        endpoint.accumulate(&array, at, Op::Sum)?;
+        endpoint.accumulate(&ones, at, Op::Sum)?;
+        (0..20).try_for_each(|_| endpoint.accumulate(&ones[..64], at, Op::Sum).map(drop))?;
+        endpoint.flush(&window, 0)?;
+    }
+    signal(&format!("added-{}", job.rank()));
+    while job.rank() == 1 && !is_signalled("added-2") {
+        (0..64).try_for_each(|index| {
+            endpoint.accumulate(&[1], window.at(0, index), Op::Sum).map(drop)
+        })?;
+        singles[0] += 1;
+    }
+    endpoint.fence(&window)?;
+    endpoint.broadcast(1, &mut singles)?;
+    let expected =
+        (0..LEN).map(|index| 2 * ROUNDS + if index < 64 { 20 * ROUNDS + singles[0] } else { 0 });
     assert!(job.rank() != 0 || window.local().to_vec().into_iter().eq(expected));
     Ok(())
 }

@@ -10,6 +10,8 @@ cases! {
     all_that_involves_a_dead_rank_names_it_and_the_rest_goes_on: 4, impatient;
     what_is_waiting_for_a_rank_fails_when_it_dies: 3, |job| impatient(job).progress(Progress::Manual);
     the_lock_of_a_dead_holder_is_refused: 4, impatient;
+    a_rank_that_dies_among_its_atomics_holds_up_no_other: 3, impatient;
+    a_window_that_was_in_use_fails_once_its_rank_is_dead: 2, impatient;
     a_rank_that_was_never_connected_is_found_dead: 3, impatient;
     a_transfer_fails_when_its_peer_dies_midway: 2, impatient;
     deferred_sends_fail_when_their_receiver_dies: 2, impatient;
@@ -181,5 +183,60 @@ fn deferred_messages_are_lost_with_their_sender(job: &Job, endpoint: &mut Endpoi
         endpoint.receive(None, 2, &mut byte)?;
         assert_eq!(byte, [2]);
     }
+    Ok(())
+}
+
+fn a_rank_that_dies_among_its_atomics_holds_up_no_other(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    const LEN: usize = 1 << 14;
+    let window = endpoint.window::<u64>(LEN)?;
+    if job.rank() == 2 {
+        endpoint.accumulate(&[1 << 32; 32], window.at(0, 0), Op::Or)?.wait()?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| die_if(job, 2));
+            while endpoint.accumulate(&[1 << 32; 32], window.at(0, 0), Op::Or).is_ok() {}
+        });
+    }
+    die_if(job, 2);
+    await_signal("died-2");
+    // The first round comes before the death is known, and the second after.
+    for round in 1..=2 {
+        if job.rank() == 1 {
+            endpoint.accumulate(&vec![1; LEN], window.at(0, 0), Op::Sum)?.wait()?;
+            assert_eq!(
+                endpoint.fetch_and_op(1, window.at(0, 0), Op::Sum)?.wait()?,
+                1 << 32 | (2 * round - 1)
+            );
+            assert_eq!(endpoint.fetch_and_op(0, window.at(0, LEN - 1), Op::Keep)?.wait()?, round);
+        }
+        sleep_until(|| job.failed_ranks() == [2]);
+    }
+    Ok(())
+}
+
+/// The dead rank's pages stay mapped, so loads and stores alone would go on succeeding.
+fn a_window_that_was_in_use_fails_once_its_rank_is_dead(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    let window = endpoint.window::<u64>(1)?;
+    let (at, start) = (window.at(1, 0), std::time::Instant::now());
+    (0..3).try_for_each(|value| endpoint.put(&[value], at)?.wait())?;
+    endpoint.fence(&window)?;
+    die_if(job, 1);
+    blames(
+        1,
+        loop {
+            assert!(start.elapsed() < LONG);
+            if let Err(error) = endpoint.put(&[4], at).and_then(|put| put.wait()) {
+                break Err::<(), _>(error);
+            }
+        },
+    );
+    blames(1, endpoint.get(at, &mut [0]));
+    blames(1, endpoint.fetch_and_op(1, at, Op::Sum));
+    blames(1, endpoint.flush(&window, 1));
     Ok(())
 }
