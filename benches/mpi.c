@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(world, &rank);
     int peer = 1 - rank;
     MPI_Win_allocate_shared(bytes, 8, MPI_INFO_NULL, world, &exposed, &window);
-    MPI_Win_lock_all(0, window);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
     for (int index = 0; index < len; index++) {
         from[index] = value(rank, len, index);
         exposed[index] = -from[index];

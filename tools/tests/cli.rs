@@ -74,6 +74,8 @@ fn bench_takes_perftests_flags() {
             json!({"qps": 4, "post_list": 4, "bidirectional": true, "iterations": 100}),
         ),
         ("send-bw -b -e -q 2 -s 100K -n 100", json!({"qps": 2, "bytes": 102_400})),
+        ("send-bw -l 1 -Q 32 -n 1001", json!({"cq_mod": 32, "iterations": 1001})),
+        ("read-bw -q 2 -Q 7 -n 100", json!({"cq_mod": 7})),
         ("send-bw -c uc -n 5000", json!({"connection": "UC"})),
         ("send-bw -c UD -n 5000", json!({"connection": "UD"})),
         ("SEND_LAT -c UD -e -I 0 -n 100", json!({"test": "send-lat", "inline": false})),

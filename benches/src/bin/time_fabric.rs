@@ -3,7 +3,6 @@
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
-use ferroce::{Access, QpAddress, RemoteSlice, Request};
 use ferroce_benches::{NAP, WAKES, median, monotonic_ns, pin, typical, with_warm_up};
 use ferroce_fabric::{Array, Endpoint, Job, Op, Progress, Sink, Source, launch};
 use nix::time::{ClockId, clock_gettime};
@@ -24,14 +23,8 @@ enum Test {
     Accumulate,
     /// Half the round trip of a tagged message
     PingPong,
-    /// Half the round trip of a put that the peer waits for in its memory
-    PutPingPong,
     /// One of many puts before a flush, over all threads
     Puts,
-    /// One of a stream of tagged messages, which the peer receives one by one
-    Sends,
-    /// A write of the safe verbs API, and its completion
-    Write,
     /// From a call to the start of its handler, on a rank that sleeps
     Wake,
     /// The processor time of a rank that sleeps, in a second
@@ -63,10 +56,7 @@ fn main() -> Result<()> {
     let job = Job::builder().endpoints(options.threads).progress(progress).join()?;
     let endpoint = &mut job.endpoint(0)?;
     let seconds = match options.test {
-        Test::PutPingPong => put_ping_pong(&job, endpoint)?,
         Test::Puts => puts(&job, endpoint)?,
-        Test::Sends => sends(&job, endpoint, options.bytes)?,
-        Test::Write => write(&job, endpoint)?,
         Test::Wake => wake(&job, endpoint)?,
         Test::Idle => idle(endpoint)?,
         _ if options.slices => transfer::<Vec<f64>>(&job, endpoint, &options)?,
@@ -212,17 +202,6 @@ fn transfer<E: Elements>(job: &Job, endpoint: &mut Endpoint, options: &Options) 
     Ok(seconds)
 }
 
-fn put_ping_pong(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
-    let (window, is_first) = (endpoint.window::<u64>(1)?, job.rank() == 0);
-    let trip = |trip: usize| {
-        let ball = trip as u64 + 1;
-        while !is_first && window.local().get(0) != ball {}
-        endpoint.put(&[ball], window.at(1 - job.rank(), 0)).unwrap();
-        while is_first && window.local().get(0) != ball {}
-    };
-    Ok(typical(1_000_000, trip) / 2.0)
-}
-
 fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
     const COUNT: usize = 3_000_000;
     let (window, start) = (endpoint.window::<u64>(1024)?, Barrier::new(job.endpoints()));
@@ -239,7 +218,7 @@ fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
         pin(endpoint.index());
         endpoint.put(&[0], at).unwrap().wait().unwrap();
         start.wait();
-        // Puts of one size to one rank take one queue pair, so the last to be posted lands last.
+        // The window is mapped from the second put on, so the last put lands last.
         let seconds = typical(COUNT, |index| _ = endpoint.put(&[index as u64 + 1], at).unwrap());
         endpoint.flush(&window, 1).unwrap();
         seconds
@@ -252,55 +231,6 @@ fn puts(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
     });
     endpoint.barrier()?;
     Ok(slowest / job.endpoints() as f64)
-}
-
-fn sends(job: &Job, endpoint: &mut Endpoint, bytes: usize) -> Result<f64> {
-    /// The sender waits for a reply after this many messages, as `osu_bw` does.
-    const BURST: usize = 64;
-    ensure!(bytes >= 8, "a message needs at least 8 bytes");
-    let (peer, mut message) = (1 - job.rank(), vec![0; bytes / 8]);
-    let burst = |burst: usize| {
-        for stamp in burst * BURST..(burst + 1) * BURST {
-            if job.rank() == 0 {
-                message[0] = stamp as u64;
-                endpoint.send(peer, 0, &message).unwrap();
-            } else {
-                endpoint.receive(peer, 0, &mut message).unwrap().wait().unwrap();
-                assert!(message[0] == stamp as u64, "message {stamp} has not arrived");
-            }
-        }
-        if job.rank() == 0 {
-            endpoint.receive::<u8>(peer, 1, &mut []).unwrap();
-        } else {
-            endpoint.send::<u8>(peer, 1, &[]).unwrap();
-        }
-    };
-    Ok(typical(if bytes > 4096 { 100 } else { 10_000 }, burst) / BURST as f64)
-}
-
-fn write(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {
-    const COUNT: usize = 2_000_000;
-    let (pd, mut cq) = (job.device().protection_domain()?, job.device().completion_queue(256)?);
-    let (mut qp, board) =
-        (pd.queue_pair(&cq).build()?, pd.expose(Access::REMOTE_WRITE).allocate(8)?);
-    let (peer, mut address, mut remote) =
-        (1 - job.rank(), qp.address().to_bytes(), board.remote().to_bytes());
-    for bytes in [&mut address[..], &mut remote] {
-        endpoint.send(peer, 0, &*bytes)?;
-        endpoint.receive(peer, 0, bytes)?;
-    }
-    qp.connect(&QpAddress::from_bytes(&address)?)?;
-    endpoint.barrier()?;
-    let remote = RemoteSlice::from_bytes(remote);
-    let mut one = |index: usize| {
-        qp.post(Request::write(&(index + 1).to_ne_bytes(), remote)).unwrap();
-        while cq.poll().unwrap().next().map(|end| end.check().unwrap()).is_none() {}
-    };
-    let seconds = if job.rank() == 0 { typical(COUNT, &mut one) } else { 0.0 };
-    endpoint.barrier()?;
-    let found = board.atomic(0).load(Relaxed) as usize;
-    ensure!(job.rank() == 0 || found == with_warm_up(COUNT), "the writes have left {found}");
-    Ok(seconds)
 }
 
 fn wake(job: &Job, endpoint: &mut Endpoint) -> Result<f64> {

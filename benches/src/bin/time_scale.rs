@@ -1,9 +1,9 @@
-//! Measures what many queue pairs and regions cost, between two processes on CPUs 0 and 1, and prints
+//! Measures what many queue pairs, many regions and long requests cost, between two processes on CPUs 0 and 1, and prints
 //! one figure. `compare` runs it.
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
-use ferroce::{CompletionQueue, Device, ProtectionDomain, QueuePair, Request};
+use ferroce::{Access, CompletionQueue, Device, ProtectionDomain, QueuePair, RemoteSlice, Request};
 use ferroce_benches::{pin, typical};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -24,6 +24,10 @@ enum Test {
     Used,
     /// Nanoseconds to create and connect all queue pairs, and to carry those messages
     Connect,
+    /// Nanoseconds for a read of 1 GiB, from heap memory into heap memory
+    LongRead,
+    /// Nanoseconds for the longest post or poll during that read
+    LongestCall,
 }
 
 #[derive(Debug, Parser)]
@@ -106,6 +110,31 @@ impl Side {
         std::mem::forget(regions);
         Ok(trip * 1e9 / 2.0)
     }
+
+    /// Returns the time of the whole read, and of the longest call.
+    fn long_read(&mut self, qp: &mut QueuePair) -> Result<[Duration; 2]> {
+        const BYTES: usize = 1 << 30;
+        let memory =
+            self.pd
+                .expose(Access::REMOTE_READ)
+                .register(vec![1 + u8::from(self.is_first); BYTES])?;
+        let theirs = self.swap(&serde_json::to_string(&memory.remote().to_bytes())?)?;
+        let (start, remote) =
+            (Instant::now(), RemoteSlice::from_bytes(serde_json::from_str(&theirs)?));
+        let mut times = [Duration::ZERO; 2];
+        if self.is_first {
+            qp.post(Request::read(memory.clone(), remote))?;
+            let mut done = None;
+            while done.is_none() {
+                let now = start.elapsed();
+                times = [now, times[1].max(now - times[0])];
+                done = self.cq.poll()?.next();
+            }
+            done.context("it has completed")?.check()?;
+            ensure!(memory.to_vec().iter().all(|byte| *byte == 1), "the read has not arrived");
+        }
+        self.swap("").map(|_| times)
+    }
 }
 
 fn resident_bytes() -> Result<f64> {
@@ -127,6 +156,8 @@ fn measure(options: &Options, socket: UnixStream) -> Result<f64> {
     let figure = match options.test {
         Test::Connect => start.elapsed().as_nanos() as f64,
         Test::Resident | Test::Used => (resident_bytes()? - before) / options.qps as f64,
+        Test::LongRead => side.long_read(&mut qps[0])?[0].as_nanos() as f64,
+        Test::LongestCall => side.long_read(&mut qps[0])?[1].as_nanos() as f64,
         Test::Latency => side.latency(qps.last_mut().context("it needs one")?, options.regions)?,
     };
     side.swap("").map(|_| figure)

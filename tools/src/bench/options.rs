@@ -70,6 +70,9 @@ pub(crate) struct Options {
     /// Requests in each post, for bandwidth tests [default: 32]
     #[arg(short = 'l', long, alias = "post_list", value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
     post_list: Option<u32>,
+    /// Signal one request in this many, for bandwidth tests
+    #[arg(short = 'Q', long, value_name = "COUNT", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    cq_mod: u32,
     /// The path MTU [default: the port's]
     #[arg(short, long, value_parser = parse_mtu)]
     mtu: Option<u32>,
@@ -166,6 +169,11 @@ impl Options {
         if post_list > self.tx_depth {
             return Err(format!("-l {post_list} is above the depth; add -t {post_list}"));
         }
+        // A run of unsignaled requests must leave room for a post, and stay within half of the queue.
+        let depth = self.cq_mod.saturating_add(self.cq_mod.max(post_list));
+        if self.cq_mod > 1 && depth > self.tx_depth {
+            return Err(format!("-Q {} needs a deeper queue; add -t {depth}", self.cq_mod));
+        }
         if self.rdma_cm && (self.connection != Connection::Rc || self.mtu.is_some()) {
             return Err(
                 "-R makes RC connections with the path's MTU; leave out -c and -m".to_owned()
@@ -197,6 +205,7 @@ impl Options {
             qps: self.qps,
             tx_depth: self.tx_depth,
             post_list: if test.latency { 1 } else { post_list },
+            cq_mod: self.cq_mod,
             mtu: self.mtu,
             inline_bytes: self.inline_size,
             bidirectional: self.bidirectional,
@@ -230,6 +239,7 @@ impl Options {
             _ if test.latency && self.qps > 1 => "uses one queue pair; -q is for bandwidth tests",
             _ if test.latency && self.bidirectional => "has one direction; -b is for bandwidth",
             _ if test.latency && self.post_list > Some(1) => "posts singly; -l is for bandwidth",
+            _ if test.latency && self.cq_mod > 1 => "waits for each message; -Q is for bandwidth",
             _ if watches_memory && self.events => "watches memory, so -e has nothing to sleep on",
             _ if watches_memory && self.size == Some(0) => "needs a byte to watch; use -s 1",
             Verb::Write if self.connection == Connection::Uc && self.size == Some(0) => {

@@ -96,6 +96,8 @@ pub(super) struct Plan {
     pub(super) qps: u32,
     pub(super) tx_depth: u32,
     pub(super) post_list: u32,
+    /// One request in this many is signaled.
+    pub(super) cq_mod: u32,
     pub(super) mtu: Option<u32>,
     pub(super) inline_bytes: Option<u32>,
     pub(super) bidirectional: bool,

@@ -25,6 +25,7 @@ pub(super) struct Report {
     pub(super) connection: Connection,
     pub(super) qps: u32,
     pub(super) post_list: u32,
+    pub(super) cq_mod: u32,
     pub(super) inline: bool,
     pub(super) bidirectional: bool,
 }

@@ -144,6 +144,7 @@ pub(super) fn measure(
         connection: plan.connection,
         qps: plan.qps,
         post_list: plan.post_list,
+        cq_mod: plan.cq_mod,
         inline: resources.inline.is_some(),
         bidirectional: plan.bidirectional,
     };

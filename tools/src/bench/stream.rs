@@ -1,11 +1,11 @@
-//! The bandwidth tests, which keep many messages in flight. Every request is signaled, and every
-//! completion is polled and checked.
+//! The bandwidth tests, which keep many messages in flight. As in perftest, a side fills its send
+//! queues and then polls. Every completion is checked.
 
 use super::plan::{Connection, Verb};
 use super::resources::{QpContext, Resources};
 use super::watchdog::{MAX_SLEEP, Watchdog};
 use anyhow::{Context, Result, ensure};
-use ferroce::{Destination, ExposedMemory, Operation, QueuePair, RemoteSlice, Request, Source};
+use ferroce::{ExposedMemory, Operation, QueuePair, RemoteSlice, Request, Source};
 use std::time::{Duration, Instant};
 
 /// Posts `count` requests on each queue pair if this side posts, and receives the other side's
@@ -19,8 +19,16 @@ pub(super) fn round(
     let total = count * u64::from(plan.qps);
     let posts = plan.posts(resources.side);
     let receives = plan.test.verb == Verb::Send && plan.posts(resources.side.other());
-    let mut unposted = vec![if posts { count } else { 0 }; resources.queue_pairs.len()];
-    let (mut unfinished, mut expected) = (total * u64::from(posts), total * u64::from(receives));
+    let unsignaled = (count.saturating_sub(1) % u64::from(plan.cq_mod)) as u32;
+    let unposted = Unposted { requests: if posts { count } else { 0 }, unsignaled };
+    let mut unposted = vec![unposted; resources.queue_pairs.len()];
+    // An unsignaled request has a completion only if it has memory to hand back.
+    let completions = match resources.inline {
+        Some(_) => count.div_ceil(plan.cq_mod.into()) * u64::from(plan.qps),
+        None => total,
+    };
+    let (mut unfinished, mut expected) =
+        (completions * u64::from(posts), total * u64::from(receives));
     let (start, mut took) = (Instant::now(), None);
     let mut flush_buffer = resources.flush_buffer.clone().filter(|_| posts);
 
@@ -41,18 +49,14 @@ pub(super) fn round(
         for ((tag, queue_pair), unposted) in
             (0..).zip(&mut resources.queue_pairs).zip(&mut unposted)
         {
-            let list = (*unposted).min(plan.post_list.into()) as u32;
-            if list > 0 && queue_pair.qp.send_room() >= list {
-                post(
-                    queue_pair,
-                    plan.test.verb,
-                    resources.inline.as_deref(),
-                    resources.remote,
-                    tag,
-                    list,
-                )?;
-                (*unposted, posted) = (*unposted - u64::from(list), true);
-            }
+            let lists = Lists { tag, length: plan.post_list, cq_mod: plan.cq_mod, unposted };
+            posted |= post(
+                queue_pair,
+                plan.test.verb,
+                resources.inline.as_deref(),
+                resources.remote,
+                lists,
+            )?;
         }
 
         let before = unfinished + expected;
@@ -112,54 +116,73 @@ fn confirm(queue_pairs: &mut [QpContext], into: &ExposedMemory, from: RemoteSlic
     Ok(queue_pairs.len() as u64)
 }
 
+/// How the requests of one queue pair are posted.
+struct Lists<'a> {
+    tag: u64,
+    /// The requests in each post.
+    length: u32,
+    cq_mod: u32,
+    unposted: &'a mut Unposted,
+}
+
+/// What a queue pair has left to post.
+#[derive(Clone, Copy)]
+struct Unposted {
+    requests: u64,
+    /// The unsignaled requests before the next signaled one. The last request of all is signaled.
+    unsignaled: u32,
+}
+
+/// Fills the send queue, and says whether it had room.
 #[inline(always)]
 fn post(
     queue_pair: &mut QpContext,
     verb: Verb,
     inline: Option<&[u8]>,
     remote: RemoteSlice,
-    tag: u64,
-    count: u32,
-) -> Result<()> {
+    lists: Lists<'_>,
+) -> Result<bool> {
     let QpContext { qp, destination, idle } = queue_pair;
-    let (destination, mut memory) =
-        (destination.as_ref(), || idle.pop().context("no buffer is idle"));
-    match (verb, inline) {
-        (Verb::Send, Some(bytes)) => sends(qp, destination, tag, count, || Ok(bytes)),
-        (Verb::Send, None) => sends(qp, destination, tag, count, memory),
-        (Verb::Write, Some(bytes)) => list(qp, tag, count, || Ok(Request::write(bytes, remote))),
-        (Verb::Write, None) => list(qp, tag, count, || Ok(Request::write(memory()?, remote))),
-        (Verb::Read, _) => list(qp, tag, count, || Ok(Request::read(memory()?, remote))),
-        (Verb::Atomic, _) => {
-            list(qp, tag, count, || Ok(Request::fetch_and_add(memory()?, remote, 1)))
+    let mut memory = || idle.pop().context("no buffer is idle");
+    match (verb, inline, destination.as_ref()) {
+        (Verb::Send, Some(bytes), None) => lists.post(qp, || Ok(Request::send(bytes))),
+        (Verb::Send, None, None) => lists.post(qp, || Ok(Request::send(memory()?))),
+        (Verb::Send, Some(bytes), Some(to)) => lists.post(qp, || Ok(Request::send(bytes).to(to))),
+        (Verb::Send, None, Some(to)) => lists.post(qp, || Ok(Request::send(memory()?).to(to))),
+        (Verb::Write, Some(bytes), _) => lists.post(qp, || Ok(Request::write(bytes, remote))),
+        (Verb::Write, None, _) => lists.post(qp, || Ok(Request::write(memory()?, remote))),
+        (Verb::Read, ..) => lists.post(qp, || Ok(Request::read(memory()?, remote))),
+        (Verb::Atomic, ..) => lists.post(qp, || Ok(Request::fetch_and_add(memory()?, remote, 1))),
+    }
+}
+
+impl Lists<'_> {
+    #[inline(never)]
+    fn post<M: Source>(
+        self,
+        qp: &mut QueuePair,
+        mut request: impl FnMut() -> Result<Request<M>>,
+    ) -> Result<bool> {
+        let Unposted { requests: before, mut unsignaled } = *self.unposted;
+        let mut next = || -> Result<Request<M>> {
+            let (request, is_signaled) = (request()?.tag(self.tag), unsignaled == 0);
+            unsignaled = if is_signaled { self.cq_mod } else { unsignaled } - 1;
+            Ok(if is_signaled { request } else { request.unsignaled() })
+        };
+        let (room, length) = (u64::from(qp.send_room()), u64::from(self.length));
+        // Only the last list of a round may be short.
+        let count = if before <= room { before } else { room - room % length };
+        if length == 1 {
+            (0..count).try_for_each(|_| anyhow::Ok(qp.post(next()?)?))?;
+        } else {
+            for first in (0..count).step_by(length as usize) {
+                let mut batch = qp.batch();
+                (0..length.min(count - first))
+                    .try_for_each(|_| anyhow::Ok(batch.push(next()?)?))?;
+                batch.post()?;
+            }
         }
+        *self.unposted = Unposted { requests: before - count, unsignaled };
+        Ok(count > 0)
     }
-}
-
-#[inline(always)]
-fn sends<M: Source>(
-    qp: &mut QueuePair,
-    destination: Option<&Destination>,
-    tag: u64,
-    count: u32,
-    mut from: impl FnMut() -> Result<M>,
-) -> Result<()> {
-    match destination {
-        None => list(qp, tag, count, || Ok(Request::send(from()?))),
-        Some(destination) => list(qp, tag, count, || Ok(Request::send(from()?).to(destination))),
-    }
-}
-
-#[inline(always)]
-fn list<M: Source>(
-    qp: &mut QueuePair,
-    tag: u64,
-    count: u32,
-    mut request: impl FnMut() -> Result<Request<M>>,
-) -> Result<()> {
-    let mut batch = qp.batch();
-    for _ in 0..count {
-        batch.push(request()?.tag(tag))?;
-    }
-    Ok(batch.post()?)
 }

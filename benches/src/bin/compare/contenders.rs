@@ -46,10 +46,7 @@ impl Unit {
 pub(crate) enum Contender {
     /// `ferroce bench` with these arguments.
     Ferroce(&'static str),
-    /// `ferroce bench` on heap memory, which must be copied by `process_vm_writev` or
-    /// `process_vm_readv`.
-    Heap(&'static str),
-    /// `ferroce bench` on heap memory, with those two system calls forbidden.
+    /// `ferroce bench` on heap memory, with `process_vm_writev` and `process_vm_readv` forbidden.
     Sandboxed(&'static str),
     /// `ferroce bench`, while `ferroce top` takes ten samples a second.
     Watched(&'static str),
@@ -69,6 +66,8 @@ pub(crate) enum Contender {
     Perftest(&'static str),
     /// The same, with `--check`.
     CheckedPerftest(&'static str),
+    /// The sum of two such pairs of processes at once, on any core, without the shortcuts that are named first.
+    PerftestPairs(&'static str, &'static str),
     /// The arguments of `time_fabric`.
     Fabric(&'static str),
     /// The arguments of `mpi`, which are those of `time_fabric`.
@@ -84,11 +83,10 @@ impl Contender {
     pub(crate) fn run(self, unit: Unit) -> Result<f64> {
         match self {
             Self::Ferroce(arguments) => ferroce(arguments, unit),
-            Self::Heap(arguments) => ferroce_by("process_vm", arguments, unit),
             Self::Sandboxed(arguments) => {
                 let sandboxed = thread::spawn(move || {
                     crate::sandbox::forbid_process_vm();
-                    ferroce_by("ring", arguments, unit)
+                    through_the_ring(arguments, unit)
                 });
                 sandboxed.join().expect("it does not panic")
             }
@@ -113,8 +111,24 @@ impl Contender {
             Self::Memcpy(bytes) => Ok(floors::memcpy(bytes)),
             Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
-            Self::Perftest(arguments) => perftest("--check=0", arguments, unit),
-            Self::CheckedPerftest(arguments) => perftest("--check", arguments, unit),
+            Self::Perftest(arguments) => perftest(&[], PINNED, arguments, unit),
+            Self::CheckedPerftest(arguments) => {
+                perftest(&[("FERROCE_CHECK", "1")], PINNED, arguments, unit)
+            }
+            Self::PerftestPairs(without, arguments) => thread::scope(|scope| {
+                let pair = |port| {
+                    let (variables, arguments) = (
+                        [("FERROCE_TEST_SHORTCUTS_OFF", without)],
+                        format!("{arguments} -p {port}"),
+                    );
+                    scope.spawn(move || perftest(&variables, ["0,1"; 2], &arguments, unit))
+                };
+                [18515, 18516]
+                    .map(pair)
+                    .into_iter()
+                    .map(|pair| pair.join().expect("it does not panic"))
+                    .sum()
+            }),
             Self::Fabric(arguments) => time_per_operation(
                 &mut Command::new(sibling_program("time_fabric")?),
                 arguments,
@@ -155,10 +169,10 @@ fn ferroce(arguments: &str, unit: Unit) -> Result<f64> {
     figure(&bench(arguments)?, unit)
 }
 
-/// Runs on heap memory, and checks that the soft NIC reached the other process's memory by `path`.
-fn ferroce_by(path: &str, arguments: &str, unit: Unit) -> Result<f64> {
+/// Runs on heap memory, and checks that the soft NIC reached the other process's memory through the ring.
+fn through_the_ring(arguments: &str, unit: Unit) -> Result<f64> {
     let report = bench(&format!("{arguments} --memory heap"))?;
-    ensure!(report["path"] == path, "{arguments} took the path {}, not {path}", report["path"]);
+    ensure!(report["path"] == "ring", "{arguments} took the path {}", report["path"]);
     figure(&report, unit)
 }
 
@@ -233,23 +247,36 @@ fn ucx(transports: &str, arguments: &str, unit: Unit) -> Result<f64> {
     Ok(found.with_context(|| format!("no {column} in {table:?}"))?.1.trim().parse::<f64>()? * scale)
 }
 
-/// Runs perftest, and returns the mean latency or bandwidth.
-fn perftest(check: &str, arguments: &str, unit: Unit) -> Result<f64> {
+/// The CPUs of a client and of its server.
+const PINNED: [&str; 2] = ["0", "1"];
+
+/// Runs perftest, and returns the mean latency, rate or bandwidth.
+fn perftest(
+    variables: &[(&str, &str)],
+    cpus: [&str; 2],
+    arguments: &str,
+    unit: Unit,
+) -> Result<f64> {
     let ferroce = sibling_program("ferroce")?;
     let command = |cpu| {
         let mut command = Command::new(&ferroce);
-        command.args(["run", "--quiet", check, "--", "taskset", "-c", cpu, "stdbuf", "-oL"]);
+        command.args(["run", "--quiet", "--", "taskset", "-c", cpu, "stdbuf", "-oL"]);
+        command.envs(variables.iter().copied());
         command.args(arguments.split(' ')).arg("-F");
         command
     };
-    let mut server = command("1").stdout(Stdio::piped()).spawn()?;
+    let mut server = command(cpus[1]).stdout(Stdio::piped()).spawn()?;
     // The server prints "Waiting" just before it listens.
     let mut server_output = BufReader::new(server.stdout.take().context("no pipe")?).lines();
     server_output.find(|line| line.as_ref().is_ok_and(|line| line.contains("Waiting")));
     thread::sleep(Duration::from_millis(50));
-    let table = finish(server, output(command("0").arg("127.0.0.1")))?;
+    let table = finish(server, output(command(cpus[0]).arg("127.0.0.1")))?;
     // perftest's MB is a MiB.
-    let (column, scale) = if unit == Unit::Latency { (5, 1e3) } else { (3, f64::from(1 << 20)) };
+    let (column, scale) = match unit {
+        Unit::Latency => (5, 1e3),
+        Unit::Rate => (4, 1e6),
+        _ => (3, f64::from(1 << 20)),
+    };
     let values = table.lines().skip_while(|line| !line.contains("#bytes")).nth(1);
     let mean = values.and_then(|line| line.split_whitespace().nth(column));
     Ok(mean.with_context(|| format!("no mean in {table:?}"))?.parse::<f64>()? * scale)

@@ -7,10 +7,10 @@ use ferroce_soft_nic::Rings;
 use memmap2::{MmapMut, MmapRaw};
 use nix::sys::eventfd::EventFd;
 use nix::sys::socket::{setsockopt, sockopt};
-use nix::sys::uio::{RemoteIoVec, process_vm_writev};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use std::hint::black_box;
-use std::io::IoSlice;
+use std::io::{IoSlice, IoSliceMut};
 use std::net::UdpSocket;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -54,14 +54,24 @@ pub(crate) fn memcpy(bytes: usize) -> f64 {
     bytes as f64 / pinned(|| time(((2 << 30) / bytes).clamp(10, 2_000_000), copy), || ())
 }
 
-/// The speed of `process_vm_writev`, in bytes a second. The target is this process, for which the
-/// kernel takes the same path as for another.
-pub(crate) fn process_vm() -> f64 {
-    let (from, to) = (pages(MESSAGE), MmapRaw::from(pages(MESSAGE)));
-    let (this, remote) = (Pid::this(), [RemoteIoVec { base: to.as_ptr() as usize, len: MESSAGE }]);
-    let copy =
-        |_| assert_eq!(process_vm_writev(this, &[IoSlice::new(&from)], &remote), Ok(MESSAGE));
-    MESSAGE as f64 / pinned(|| time(3000, copy), || ())
+/// The speed of `process_vm_writev` or else `process_vm_readv`, in bytes a second. The target is this
+/// process, for which the kernel takes the same path as for another.
+pub(crate) fn process_vm<const WRITES: bool, const BYTES: usize>() -> f64 {
+    let (mut local, far) = (pages(BYTES), MmapRaw::from(pages(BYTES)));
+    let (this, remote) = (Pid::this(), [RemoteIoVec { base: far.as_ptr() as usize, len: BYTES }]);
+    let copy = |_| {
+        let copied = match WRITES {
+            true => process_vm_writev(this, &[IoSlice::new(&local)], &remote),
+            false => process_vm_readv(this, &mut [IoSliceMut::new(&mut local)], &remote),
+        };
+        assert_eq!(copied, Ok(BYTES));
+    };
+    BYTES as f64 / pinned(|| time(((3 << 30) / BYTES).min(150_000), copy), || ())
+}
+
+/// The same for 8 bytes, in calls a second.
+pub(crate) fn calls<const WRITES: bool>() -> f64 {
+    process_vm::<WRITES, 8>() / 8.0
 }
 
 /// Bytes a second, when one core copies into a ring of 256 KiB and the other out of it.

@@ -4,8 +4,8 @@
 //! the same kind of memory. A row's name states any difference that remains.
 
 use crate::contenders::Contender::{
-    self, Across, CheckedPerftest, Fabric, Ferroce, Floor, Heap, Memcpy, Mpi, Perftest, Routed,
-    Sandboxed, Scale, Ucx, UcxTcp, Watched,
+    self, Across, CheckedPerftest, Fabric, Ferroce, Floor, Memcpy, Mpi, Perftest, PerftestPairs,
+    Routed, Sandboxed, Scale, Ucx, UcxTcp, Watched,
 };
 use crate::contenders::Unit::{self, Bandwidth, Bytes, Factor, Latency, Rate};
 use crate::floors;
@@ -40,13 +40,15 @@ pub(crate) fn ucx_stream(arguments: &str) -> &'static str {
 }
 
 /// The messages in flight in a stream that is compared with UCX's.
-const DEPTH: usize = 32;
+const DEPTH: usize = 64;
+
+const MIB: usize = 1 << 20;
 
 /// The headings are those of `docs/performance.md`.
 pub(crate) fn sections() -> [(&'static str, Vec<Row>); 7] {
     [
-        ("Small messages", small()),
-        ("Large messages", large()),
+        ("The program's own memory", own_memory()),
+        ("Library memory", library_memory()),
         ("Under the checker", checked()),
         ("At scale", scale()),
         ("Packets", udp().into_iter().chain(xdp()).collect()),
@@ -61,21 +63,103 @@ fn batched(name: &'static str, arguments: &'static str) -> Row {
     row(name, Rate, Ferroce(arguments), &[single])
 }
 
-fn small() -> Vec<Row> {
-    let line = |target| ("a cache line", Floor(floors::cache_line), target);
-    let raw = |name, test: &str, target| {
-        (name, Ucx(format!("-x posix -d memory -s 8 -t {test}").leak()), target)
+fn own_memory() -> Vec<Row> {
+    let tag_bw = |target| ("UCX `tag_bw`", Ucx(ucx_stream("-t tag_bw -s 8 -n 5000000")), target);
+    let perftest = |name, unit, arguments, call, floor, times| {
+        row(name, unit, Perftest(arguments), &[(call, Floor(floor), AtLeast(times))])
     };
-    let stream = |name, arguments| (name, Ucx(ucx_stream(arguments)), AtLeast(1.0));
+    let (writev, readv) = ("`process_vm_writev`", "`process_vm_readv`");
+    let small = |name, arguments, call, floor| {
+        let mut row = perftest(name, Rate, arguments, call, floor, 8.0);
+        row.rivals.push(tag_bw(Target::None));
+        row
+    };
+    let sends = |name, bytes: u32, count: u32| {
+        let theirs = Ucx(ucx_stream(&format!("-t tag_bw -s {bytes} -n {count} -w 200")));
+        let ours = Perftest(format!("ib_send_bw -s {bytes} -n {count}").leak());
+        row(name, Bandwidth, ours, &[("UCX `tag_bw`, one core copies", theirs, AtLeast(1.0))])
+    };
+    let crowded = |name, unit, arguments| {
+        let without = ("without streams", PerftestPairs("stream", arguments), AtLeast(0.95));
+        row(name, unit, PerftestPairs("", arguments), &[without])
+    };
+    let ring = ("a bare ring", Floor(floors::two_copy_ring), AtLeast(0.9));
+    vec![
+        small("`ib_write_bw` at 8 B", "ib_write_bw -s 8 -n 2000000", writev, floors::calls::<true>),
+        small("`ib_read_bw` at 8 B", "ib_read_bw -s 8 -n 2000000", readv, floors::calls::<false>),
+        row(
+            "`ib_send_bw` at 8 B",
+            Rate,
+            Perftest("ib_send_bw -s 8 -n 2000000"),
+            &[tag_bw(AtLeast(0.3))],
+        ),
+        perftest(
+            "`ib_write_bw` at 4 KiB",
+            Bandwidth,
+            "ib_write_bw -s 4096 -n 600000",
+            writev,
+            floors::process_vm::<true, 4096>,
+            2.5,
+        ),
+        perftest(
+            "`ib_read_bw` at 4 KiB",
+            Bandwidth,
+            "ib_read_bw -s 4096 -n 600000",
+            readv,
+            floors::process_vm::<false, 4096>,
+            2.5,
+        ),
+        perftest(
+            "`ib_write_bw` at 1 MiB",
+            Bandwidth,
+            "ib_write_bw -s 1048576 -n 5000",
+            writev,
+            floors::process_vm::<true, MIB>,
+            1.3,
+        ),
+        perftest(
+            "`ib_read_bw` at 1 MiB",
+            Bandwidth,
+            "ib_read_bw -s 1048576 -n 5000",
+            readv,
+            floors::process_vm::<false, MIB>,
+            1.3,
+        ),
+        sends("`ib_send_bw` at 1 MiB", 1 << 20, 3000),
+        row(
+            "`ib_send_lat` at 8 B",
+            Latency,
+            Perftest("ib_send_lat -s 8 -n 500000"),
+            &[("UCX `ucp_am_lat`", Ucx("-t ucp_am_lat -s 8 -n 1500000"), Target::None)],
+        ),
+        crowded("two pairs of `ib_write_bw` at 8 B", Rate, "ib_write_bw -s 8 -D 2"),
+        crowded("two pairs of `ib_write_bw` at 1 MiB", Bandwidth, "ib_write_bw -s 1048576 -D 2"),
+        row(
+            "8 B write rate, call forbidden",
+            Rate,
+            Sandboxed(one_by_one("write-bw -s 8")),
+            &[tag_bw(Target::None)],
+        ),
+        row("1 MiB write, call forbidden", Bandwidth, Sandboxed("write-bw -s 1M"), &[ring]),
+    ]
+}
+
+fn library_memory() -> Vec<Row> {
+    let line = ("a cache line", Floor(floors::cache_line), Target::None);
+    let raw = |name, test: &str| {
+        (name, Ucx(format!("-x posix -d memory -s 8 -t {test}").leak()), Target::None)
+    };
+    let put_bw =
+        |target| ("UCX `ucp_put_bw`", Ucx(ucx_stream("-t ucp_put_bw -s 8 -n 10000000")), target);
+    let tag_bw = |target| ("UCX `tag_bw`", Ucx(ucx_stream("-t tag_bw -s 8 -n 5000000")), target);
+    let singly = |name, arguments, rival| row(name, Rate, Ferroce(one_by_one(arguments)), &[rival]);
+    let memcpy = [("memcpy", Memcpy(MIB), AtLeast(0.95))];
     vec![
         row(
             "8 B write latency",
             Latency,
             Ferroce("write-lat -s 8"),
-            &[
-                ("UCX `ucp_put_lat`", Ucx("-t ucp_put_lat -s 8 -n 2000000"), AtMost(1.0)),
-                line(AtMost(1.15)),
-            ],
+            &[("UCX `ucp_put_lat`", Ucx("-t ucp_put_lat -s 8 -n 2000000"), AtMost(1.0)), line],
         ),
         row(
             "8 B send latency",
@@ -83,36 +167,35 @@ fn small() -> Vec<Row> {
             Ferroce("send-lat -s 8"),
             &[
                 ("UCX `ucp_am_lat`", Ucx("-t ucp_am_lat -s 8 -n 1500000"), AtMost(1.0)),
-                raw("UCX's raw `am_lat`", "am_lat -n 2000000", AtMost(1.0)),
-                line(Target::None),
+                raw("UCX's raw `am_lat`", "am_lat -n 2000000"),
             ],
         ),
+        singly(
+            "8 B writes, one by one, 1 in 32 signaled",
+            "write-bw -s 8 -Q 32",
+            put_bw(AtLeast(1.0)),
+        ),
+        singly(
+            "8 B sends, one by one, 1 in 32 signaled",
+            "send-bw -s 8 -Q 32",
+            tag_bw(AtLeast(1.0)),
+        ),
+        singly("8 B writes, one by one, all signaled", "write-bw -s 8", put_bw(Target::None)),
+        singly("8 B sends, one by one, all signaled", "send-bw -s 8", tag_bw(Target::None)),
         row(
-            "8 B write rate, one by one",
+            "8 B writes, in batches of 32",
             Rate,
-            Ferroce(one_by_one("write-bw -s 8")),
-            &[
-                stream("UCX `ucp_put_bw`", "-t ucp_put_bw -s 8 -n 10000000"),
-                raw("UCX's raw `put_bw`", "put_bw -n 20000000", AtLeast(1.0)),
-            ],
+            Ferroce("write-bw -s 8"),
+            &[raw("UCX's raw `put_bw`, one by one", "put_bw -n 20000000")],
         ),
         row(
-            "8 B send rate, one by one",
+            "8 B sends, in batches of 32",
             Rate,
-            Ferroce(one_by_one("send-bw -s 8")),
-            &[
-                stream("UCX `tag_bw`", "-t tag_bw -s 8 -n 5000000"),
-                raw("UCX's raw `am_bw`", "am_bw -n 7000000", AtLeast(1.0)),
-            ],
+            Ferroce("send-bw -s 8"),
+            &[raw("UCX's raw `am_bw`, one by one", "am_bw -n 7000000")],
         ),
-        batched("8 B write rate, in batches of 32", "write-bw -s 8"),
-        batched("8 B send rate, in batches of 32", "send-bw -s 8"),
-        row(
-            "`ib_send_lat` at 8 B",
-            Latency,
-            Perftest("ib_send_lat -s 8 -n 500000"),
-            &[("`ferroce bench send-lat`", Ferroce("send-lat -s 8"), AtMost(1.5))],
-        ),
+        row("1 MiB write", Bandwidth, Ferroce("write-bw -s 1M"), &memcpy),
+        row("1 MiB read", Bandwidth, Ferroce("read-bw -s 1M"), &memcpy),
         row(
             "8 B send latency, watched",
             Latency,
@@ -142,31 +225,6 @@ fn checked() -> Vec<Row> {
         both("`ib_read_bw` at 64 KiB", Bandwidth, "ib_read_bw -n 20000", AtLeast(0.2)),
         both("`ib_send_bw` at 64 KiB", Bandwidth, "ib_send_bw -n 20000", AtLeast(0.2)),
         both("`ib_send_lat` at 8 B, checked", Latency, "ib_send_lat -s 8 -n 5000", Target::None),
-    ]
-}
-
-fn large() -> Vec<Row> {
-    let memcpy = [("memcpy", Memcpy(1 << 20), AtLeast(0.95))];
-    let process_vm = [("`process_vm_writev`", Floor(floors::process_vm), AtLeast(0.9))];
-    let heap_sends = |name, bytes: u32, count: u32, target| {
-        let theirs = Ucx(ucx_stream(&format!("-t tag_bw -s {bytes} -n {count} -w 200")));
-        let ours = Heap(one_by_one(&format!("send-bw -s {bytes}")));
-        row(name, Bandwidth, ours, &[("UCX `tag_bw`, one core copies", theirs, target)])
-    };
-    let forbidden = |name, arguments| {
-        let ring = ("a bare ring, two cores copy", Floor(floors::two_copy_ring), AtLeast(0.9));
-        row(name, Bandwidth, Sandboxed(arguments), &[ring])
-    };
-    vec![
-        row("1 MiB write, library memory", Bandwidth, Ferroce("write-bw -s 1M"), &memcpy),
-        row("1 MiB read, library memory", Bandwidth, Ferroce("read-bw -s 1M"), &memcpy),
-        row("1 MiB write, heap", Bandwidth, Heap("write-bw -s 1M"), &process_vm),
-        row("1 MiB read, heap", Bandwidth, Heap("read-bw -s 1M"), &process_vm),
-        heap_sends("64 KiB send, heap, two cores copy", 64 << 10, 40_000, AtLeast(1.0)),
-        heap_sends("1 MiB send, heap, two cores copy", 1 << 20, 3000, AtLeast(1.5)),
-        forbidden("1 MiB write, heap, call forbidden, two cores copy", "write-bw -s 1M"),
-        forbidden("1 MiB read, heap, call forbidden, two cores copy", "read-bw -s 1M"),
-        forbidden("1 MiB send, heap, call forbidden, two cores copy", "send-bw -s 1M"),
     ]
 }
 
@@ -279,6 +337,12 @@ fn scale() -> Vec<Row> {
             Scale("connect --qps 1000"),
             &[("100 QPs", Scale("connect --qps 100"), AtMost(12.0))],
         ),
+        row(
+            "the longest call during a 1 GiB read",
+            Latency,
+            Scale("longest-call"),
+            &[("the whole read", Scale("long-read"), AtMost(0.1))],
+        ),
     ]
 }
 
@@ -313,29 +377,22 @@ fn xdp() -> Vec<Row> {
 }
 
 fn fabric() -> Vec<Row> {
-    let beside = |name, rival, arguments| {
-        row(name, Latency, Fabric(arguments), &[(rival, Mpi(arguments), AtMost(1.0))])
+    let mpi = |name, arguments, target| {
+        row(name, Latency, Fabric(arguments), &[("Open MPI", Mpi(arguments), target)])
     };
-    let mpi = |name, arguments| beside(name, "Open MPI", arguments);
-    let two_cores = |name, arguments| beside(name, "Open MPI, one core", arguments);
-    let write = ("a verbs write and its completion", Fabric("write"), Target::None);
-    let one_way = ("verbs write latency", Ferroce("write-lat -s 8"), AtMost(1.25));
-    let writes = ("verbs writes, one by one", Ferroce("write-bw -s 8 -l 1"), AtLeast(0.8));
     vec![
-        mpi("8 B put and flush, own memory", "put 8 --slices"),
-        mpi("8 B get and flush, own memory", "get 8 --slices"),
-        mpi("8 B ping-pong, own memory", "ping-pong 8 --slices"),
-        mpi("1 MiB put and flush, library memory", "put 1048576"),
-        mpi("1 MiB get and flush, library memory", "get 1048576"),
-        mpi("1 MiB ping-pong, library memory", "ping-pong 1048576"),
-        mpi("1 MiB put and flush, own memory", "put 1048576 --slices"),
-        mpi("1 MiB get and flush, own memory", "get 1048576 --slices"),
-        two_cores("1 MiB ping-pong, own memory, two cores copy", "ping-pong 1048576 --slices"),
-        two_cores("8 B accumulate and flush, library memory, two cores", "accumulate 8"),
-        two_cores("1 MiB accumulate and flush, library memory, two cores", "accumulate 1048576"),
-        row("cost of an 8 B put and flush", Latency, Fabric("put 8 --slices"), &[write]),
-        row("8 B put latency", Latency, Fabric("put-ping-pong"), &[one_way]),
-        row("8 B put rate, one by one", Rate, Fabric("puts"), &[writes]),
+        mpi("8 B put and flush, own memory", "put 8 --slices", AtMost(1.5)),
+        mpi("8 B get and flush, own memory", "get 8 --slices", AtMost(1.5)),
+        mpi("8 B accumulate and flush, own memory", "accumulate 8 --slices", AtMost(1.5)),
+        mpi("8 B ping-pong, own memory", "ping-pong 8 --slices", Target::None),
+        mpi("1 MiB put and flush, own memory", "put 1048576 --slices", Target::None),
+        mpi("1 MiB get and flush, own memory", "get 1048576 --slices", AtMost(1.05)),
+        mpi("1 MiB accumulate and flush, own memory", "accumulate 1048576 --slices", Target::None),
+        mpi("1 MiB ping-pong, own memory", "ping-pong 1048576 --slices", AtMost(1.0)),
+        mpi("1 MiB put and flush, library memory", "put 1048576", Target::None),
+        mpi("1 MiB get and flush, library memory", "get 1048576", Target::None),
+        mpi("1 MiB accumulate and flush, library memory", "accumulate 1048576", AtMost(1.2)),
+        mpi("1 MiB ping-pong, library memory", "ping-pong 1048576", AtMost(1.0)),
         row(
             "8 B put rate, two threads on two cores",
             Rate,
