@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fmt};
 
 /// The variables that some part of Ferroce reads, after `FERROCE_`.
-const KNOWN: [&str; 27] = [
+const KNOWN: [&str; 30] = [
     "ADDR",
     "CHECK",
     "CHECK_REPORT",
@@ -15,8 +15,11 @@ const KNOWN: [&str; 27] = [
     "CORRUPT",
     "DELAY",
     "DEVICE",
+    "DEVICES",
     "DUPLICATE",
+    "FAIL",
     "GID_TYPE",
+    "INJECT",
     "LANES",
     "LINK",
     "LOSS",

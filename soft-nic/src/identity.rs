@@ -2,13 +2,14 @@
 //! no profile.
 
 use crate::limits::{
-    self, ADDRESS_HANDLES, MULTICAST_GROUPS, PROTECTION_DOMAINS, SHARED_RECEIVE_QUEUES,
+    self, ADDRESS_HANDLES, LOOPBACKS, MULTICAST_GROUPS, PROTECTION_DOMAINS, SHARED_RECEIVE_QUEUES,
 };
 use ferroce_driver::abi::*;
 use ferroce_driver::hardware::PORTABLE_INLINE_BYTES;
 use ferroce_driver::{Gid, PortInfo, Provider, Record};
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 /// The vendor ID, which is also the start of the GUID. It is locally administered: no vendor has it.
 pub(crate) const VENDOR: u32 = 0x02_fe0c;
@@ -16,6 +17,7 @@ pub(crate) const VENDOR: u32 = 0x02_fe0c;
 pub(crate) const LID_MASK: u16 = 0x3fff;
 /// The start of the addresses in the soft NIC's own PCI domain.
 pub const PCI_BUS: &str = "fe0c:00";
+const NODES: &str = "/sys/devices/system/node";
 
 /// The soft NIC has no wire, and reports four lanes of EDR: 100 Gb/s.
 const IB_WIDTH_4X: u8 = 2;
@@ -33,11 +35,35 @@ pub(crate) fn guid(port: &PortInfo) -> u64 {
 /// The LID of the port at `address`. The LID is derived from the address, so that another host's LID
 /// is not mistaken for ours.
 pub fn lid(address: IpAddr) -> u16 {
-    match (address, Gid::from(address).0) {
-        (IpAddr::V4(Ipv4Addr::LOCALHOST), _) => 1,
-        (IpAddr::V6(Ipv6Addr::LOCALHOST), _) => 2,
-        (_, [.., high, low]) => (LID_MASK + 1) | u16::from_be_bytes([high, low]) & LID_MASK,
+    match (LOOPBACKS.iter().position(|other| *other == address), Gid::from(address).0) {
+        (Some(place), _) => place as u16 + 1,
+        (None, [.., high, low]) => (LID_MASK + 1) | u16::from_be_bytes([high, low]) & LID_MASK,
     }
+}
+
+/// The loopback address of the device on this host that has `lid`.
+pub fn loopback_of(lid: u16) -> Option<IpAddr> {
+    LOOPBACKS.get(usize::from(lid).checked_sub(1)?).copied()
+}
+
+/// The PCI address of the device `index`.
+pub(crate) fn pci_address(index: usize) -> String {
+    format!("{PCI_BUS}:{index:02x}.0")
+}
+
+/// The NUMA node of the device `index`. The devices take the host's nodes in turn.
+pub(crate) fn numa_node(index: usize) -> Option<u32> {
+    let number =
+        |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
+    let mut nodes: Vec<u32> = fs::read_dir(NODES).ok()?.flatten().filter_map(number).collect();
+    // A node of memory alone has no PCI slots.
+    nodes.retain(|node| node_file(*node, "cpulist").is_some_and(|cpus| !cpus.is_empty()));
+    nodes.sort_unstable();
+    nodes.into_iter().cycle().nth(index)
+}
+
+pub(crate) fn node_file(node: u32, name: &str) -> Option<String> {
+    Some(fs::read_to_string(format!("{NODES}/node{node}/{name}")).ok()?.trim().to_owned())
 }
 
 /// The soft NIC's answers, with no GUID, LID or state yet.

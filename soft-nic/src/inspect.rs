@@ -5,9 +5,11 @@ pub use crate::shm::debug_state::{ErrorSource, SharedTotals, Totals, Work};
 pub use crate::wc_error::Cause;
 
 use crate::device::PROGRESS_THREAD;
+use crate::inject::command;
+use crate::injected_event::{Condition, InjectedEvent};
 use crate::limits::{qp_number, slot_of};
 use crate::packet_counter::PacketCounter;
-use crate::shm::debug_state::{CqDebugState, WaitRecord};
+use crate::shm::debug_state::{CqDebugState, DeviceRecord, WaitRecord};
 use crate::shm::layout::{Control, CqRecord, QueueRecord, VERSION};
 use crate::shm::segment::Segment;
 use crate::sys::ProcessId;
@@ -15,6 +17,7 @@ use ferroce_driver::{Notify, QpNumber, QpState, Status, Transport};
 use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The names in [`Nic::packets`].
@@ -63,6 +66,8 @@ pub struct Nic {
     pub qps: Vec<Qp>,
     /// The completion queues, sorted by index.
     pub cqs: Vec<Cq>,
+    /// The process's devices, by index.
+    pub devices: Vec<Device>,
     /// The calls of the C library in which threads wait.
     pub waits: Vec<Wait>,
     /// A count that rises whenever one of the connection manager's connections changes its state.
@@ -71,6 +76,19 @@ pub struct Nic {
     network: u64,
     user: u32,
     slot: u16,
+}
+
+/// One of a process's devices.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// The name, which may contain any characters.
+    pub name: String,
+    /// The events that have been injected, and have not been undone.
+    pub injected: Vec<InjectedEvent>,
+    /// How many calls have had an injected failure.
+    pub failed_calls: u32,
+    /// The part of [`Nic::packets`] that belongs to this device.
+    pub packets: Vec<(&'static str, u64)>,
 }
 
 /// A thread that waits in a destructor or in the connection manager.
@@ -89,6 +107,8 @@ pub struct Qp {
     pub number: QpNumber,
     /// Distinguishes this queue pair from earlier ones with the same number.
     pub serial: u32,
+    /// The index of the queue pair's device.
+    pub device: usize,
     /// The transport service.
     pub transport: Transport,
     /// The QP state.
@@ -190,13 +210,24 @@ pub struct Cq {
 impl Nic {
     fn read(process: ProcessId, control: &Control) -> io::Result<Self> {
         let (debug, slot) = (&control.debug, control.debug.slot.load(Relaxed) as u16);
-        let counts = control.packet_counters.iter().map(|count| count.load(Relaxed));
+        let named = |counts: &[AtomicU64]| {
+            COUNTERS.iter().copied().zip(counts.iter().map(|count| count.load(Relaxed))).collect()
+        };
+        let device = |record: &DeviceRecord| {
+            Some(Device {
+                name: record.name.get()?,
+                injected: Condition(record.condition.load(Relaxed)).events().collect(),
+                failed_calls: record.failed_calls.load(Relaxed),
+                packets: named(&record.packet_counters),
+            })
+        };
         Ok(Self {
             pid: process.number(),
             name: process.name(),
             is_stopped: process.is_stopped(),
             id: debug.id.load(Relaxed),
-            packets: PacketCounter::NAMES.iter().copied().zip(counts).collect(),
+            packets: named(&control.packet_counters),
+            devices: debug.devices.iter().map_while(device).collect(),
             destroyed: debug.destroyed.get(),
             qps: debug
                 .qps
@@ -216,6 +247,28 @@ impl Nic {
             user: debug.user.load(Relaxed),
             slot,
         })
+    }
+
+    /// Whether this process may inject into the soft NIC: it has the same user and the same network namespace.
+    pub fn takes_injections(&self) -> bool {
+        let network = ProcessId::new(std::process::id()).network();
+        self.user == crate::sys::user() && network.is_ok_and(|network| network == self.network)
+    }
+
+    /// Injects an event into the device with this index, and returns once the event has taken effect. A stopped
+    /// process takes the event when it goes on. `NotFound` says that the soft NIC or the QP is gone.
+    pub fn inject(
+        &self,
+        device: usize,
+        event: InjectedEvent,
+        qp: Option<QpNumber>,
+    ) -> io::Result<()> {
+        command::send((self.slot, self.id), device, (event, qp), !self.is_stopped)
+    }
+
+    /// The name of the device of `qp`.
+    pub fn device_of(&self, qp: &Qp) -> &str {
+        self.devices.get(qp.device).map_or("", |device| &device.name)
     }
 
     /// How many of the connection manager's connections are in `state`. Closed ones are not counted.
@@ -272,6 +325,7 @@ impl Qp {
         Self {
             number,
             serial: context.serial.load(Relaxed),
+            device: context.device.load(Relaxed) as usize,
             transport: Transport::from_code(context.transport.load(Relaxed)).unwrap_or_default(),
             state: QpState::from_code(context.state.load(Relaxed)),
             peer: Some(debug.peer.load(Relaxed)).filter(|number| *number != 0).map(peer),

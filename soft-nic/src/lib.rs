@@ -1,4 +1,4 @@
-//! An RDMA device in software: `soft0`, one device for all of a user's processes on a host.
+//! RDMA devices in software: `soft0` and onward, which all of a user's processes on a host share.
 //!
 //! This crate is internal and may change in any release. Programs depend on `ferroce`.
 //!
@@ -10,6 +10,7 @@
 //! | `inspect` | Reads a process's shared memory from outside, for tools |
 //! | `device` | The objects of the device contract, settings, connection management and the progress thread |
 //! | `check` | The checker: a hostile schedule, and reports of bugs |
+//! | `inject` | Failures on demand |
 //! | `path` | The two ways to move a checked request: `shm` and `packet` |
 //! | `link` | UDP, AF_XDP and a simulated network, with fault injection and capture |
 //! | `core` | QPs, queues, keys, checks, receive matching, retries and completions |
@@ -17,6 +18,7 @@
 //! | `shm` | The memory that peers map, and the lock-free structures in it |
 //! | `fragment` | A part of a request, and a responder's reasons to refuse one |
 //! | `wc_error` | The status and the cause of a failed request |
+//! | `injected_event` | What can be made to happen to a device |
 //! | `packet_counter` | What is counted of packets |
 //! | `profile` | The adapters that the device can imitate, and the device as programs see it |
 //! | `identity` | The device's own answers to the queries |
@@ -31,6 +33,8 @@ mod core;
 mod device;
 mod fragment;
 pub mod identity;
+mod inject;
+mod injected_event;
 pub mod inspect;
 mod limits;
 mod link;
@@ -50,8 +54,11 @@ pub const THREAD_NAMES: [&str; 3] =
 pub use crate::core::address::{check_reach, is_here};
 pub use crate::core::event_queue::EventQueue;
 pub use check::{Check, CheckSettings, Finding, FindingKind, before_free, parse_kinds};
-pub use device::config::{Config, LinkKind as Link, parse_chance, parse_period, parse_time};
-pub use device::local_address::parse_address;
+pub use device::config::{
+    Config, LinkKind as Link, parse_chance, parse_device_count, parse_period, parse_time,
+};
+pub use device::local_address::{parse_address, parse_addresses};
+pub use device::plan::find_device;
 pub use device::settings::Settings;
 pub use device::{
     AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, ProtectionDomain,
@@ -59,7 +66,11 @@ pub use device::{
 };
 pub use device::{Bind, BoundPort, CmEvent, CmId, CmListener, ConnParam, Dial, Ece};
 pub use device::{Buffer, Lease, ShownWait, Traffic};
-pub use limits::{NAME, describe};
+pub use inject::{
+    CallFailure, Calls, Plan, ScheduledEvent, Trigger, VerbsCall, has_failed, on_device_failure,
+};
+pub use injected_event::InjectedEvent;
+pub use limits::{DEVICES, NAME, default_owner, describe, device_name};
 pub use link::faults::Faults;
 pub use profile::{Presentation, Profile, parse_device_name};
 pub use roce::cm::PortSpace;

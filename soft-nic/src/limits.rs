@@ -1,4 +1,4 @@
-//! The soft NIC's limits, the layout of its QP numbers, and the description of the default device.
+//! The soft NIC's limits, the layout of its QP numbers, and the description of the default devices.
 
 use ferroce_driver::{
     Capabilities, Departures, DeviceInfo, DeviceKind, GidEntry, GidType, LinkLayer, Mtu, PortInfo,
@@ -6,8 +6,10 @@ use ferroce_driver::{
 };
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// The name of the soft NIC.
+/// The name of the first device.
 pub const NAME: &str = "soft0";
+/// The most devices that a process can have.
+pub const DEVICES: usize = 16;
 
 /// A QP number is its process's slot above this many bits of index.
 pub(crate) const QP_INDEX_BITS: u32 = 14;
@@ -33,9 +35,32 @@ pub(crate) const MESSAGE_BYTES: u32 = 1 << 31;
 pub(crate) const RD_ATOMIC: usize = 16;
 pub(crate) const MTU: Mtu = Mtu::B4096;
 
-/// The addresses that every open device has.
-pub(crate) const LOOPBACKS: [IpAddr; 2] =
-    [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+/// The addresses that the devices have without being given any. The first device has the first two, and each
+/// other device has one. Those are far from 127.0.0.2, which users give to a device themselves.
+pub(crate) const LOOPBACKS: [IpAddr; DEVICES + 1] = {
+    let (mut all, mut device) = ([IpAddr::V4(Ipv4Addr::LOCALHOST); DEVICES + 1], 1);
+    all[1] = IpAddr::V6(Ipv6Addr::LOCALHOST);
+    while device < DEVICES {
+        all[device + 1] = IpAddr::V4(Ipv4Addr::new(127, 254, 0, device as u8));
+        device += 1;
+    }
+    all
+};
+
+/// The index of the device that has `address` without being given it.
+pub fn default_owner(address: IpAddr) -> Option<usize> {
+    LOOPBACKS.iter().position(|other| *other == address).map(|place| place.saturating_sub(1))
+}
+
+/// The name of the device `index`, if the first device is called `first`. A number at the end counts up.
+pub fn device_name(first: &str, index: usize) -> String {
+    let stem = first.trim_end_matches(|c: char| c.is_ascii_digit());
+    match first[stem.len()..].parse::<u32>() {
+        _ if index == 0 => first.to_owned(),
+        Ok(number) => format!("{stem}{}", number as usize + index),
+        Err(_) => format!("{first}{index}"),
+    }
+}
 
 pub(crate) fn qp_number(slot: u16, index: usize) -> QpNumber {
     QpNumber(u32::from(slot) << QP_INDEX_BITS | index as u32)
@@ -51,8 +76,12 @@ pub(crate) fn index_of(number: QpNumber) -> usize {
     number.0 as usize % QUEUE_PAIRS
 }
 
-/// Describes the soft NIC, without starting it.
+/// Describes the first device, without starting it.
 pub fn describe() -> DeviceInfo {
+    describe_device(0)
+}
+
+pub(crate) fn describe_device(device: usize) -> DeviceInfo {
     let mut port = PortInfo::default();
     port.state = PortState::Active;
     port.link_layer = LinkLayer::Ethernet;
@@ -60,7 +89,8 @@ pub fn describe() -> DeviceInfo {
     port.needs_global_route = true;
     port.message_bytes = MESSAGE_BYTES;
     port.pkeys = vec![0xffff];
-    for (index, address) in (0..).zip(LOOPBACKS) {
+    let own = LOOPBACKS.into_iter().filter(|address| default_owner(*address) == Some(device));
+    for (index, address) in (0..).zip(own) {
         let mut entry = GidEntry::new(index, address, GidType::RoceV2);
         entry.interface = Some("lo".to_owned());
         port.gids.push(entry);
@@ -68,7 +98,7 @@ pub fn describe() -> DeviceInfo {
     }
 
     let mut info = DeviceInfo::default();
-    info.name = NAME.to_owned();
+    info.name = device_name(NAME, device);
     info.kind = DeviceKind::Soft;
     info.capabilities = Capabilities::all();
     info.departures = Departures::ERROR_CQE_HAS_NO_OPCODE;

@@ -56,4 +56,6 @@ counters! {
     InjectedDuplicates = "injected_duplicates",
     InjectedReordering = "injected_reordering",
     InjectedCorruption = "injected_corruption",
+    /// Packets in either direction that met a port that is down, or a stalled device.
+    InjectedOutage = "injected_outage",
 }

@@ -2,15 +2,16 @@
 //!
 //! `ferroce run` writes this tree to a folder, and the C library redirects the paths there.
 
-use crate::identity::PCI_BUS;
+use crate::identity::{PCI_BUS, node_file, pci_address};
 use crate::profile::Presentation;
 use crate::shm::debug_state::Totals;
 use ferroce_driver::abi::text_of_c;
-use ferroce_driver::{GidType, LinkLayer, PortState, Record};
+use ferroce_driver::{GidType, LinkLayer, PortState};
+use std::collections::HashSet;
 use std::net::Ipv6Addr;
 
 /// The file beside the tree in which processes add up the traffic of their destroyed QPs. It holds
-/// one [`SharedTotals`](crate::inspect::SharedTotals).
+/// a [`SharedTotals`](crate::inspect::SharedTotals) for each device.
 pub const TOTALS_FILE: &str = "totals";
 
 /// A file or a symbolic link.
@@ -112,10 +113,14 @@ impl Tree {
         folder
     }
 
-    /// Adds the PCI function, which is as near to every core as to any other.
-    fn pci_function(&mut self, record: &Record, is_ethernet: bool, cpus: usize) -> String {
+    /// Adds the PCI function. A device that is on no NUMA node is as near to every core as to any other.
+    fn pci_function(&mut self, index: usize, shown: &Presentation, cpus: usize) -> String {
+        let (record, node) = (&shown.record, shown.info.numa_node);
+        let is_ethernet = shown.port().link_layer == LinkLayer::Ethernet;
         let (provider, attr, address) =
-            (record.provider, &record.device.orig_attr, format!("{PCI_BUS}:00.0"));
+            (record.provider, &record.device.orig_attr, pci_address(index));
+        let of_node = |file| node_file(node?, file);
+        let all_cpus = if cpus == 1 { "0".to_owned() } else { format!("0-{}", cpus - 1) };
         let (vendor, part, revision) =
             (provider.pci_vendor, attr.vendor_part_id as u16, attr.hw_ver as u8);
         let driver = provider.pci_drivers.first().unwrap_or(&provider.name);
@@ -135,9 +140,9 @@ impl Tree {
             ("irq", "0".to_owned()),
             ("enable", "1".to_owned()),
             ("resource", ["0x0000000000000000"; 3].join(" ")),
-            ("numa_node", "-1".to_owned()),
-            ("local_cpulist", if cpus == 1 { "0".to_owned() } else { format!("0-{}", cpus - 1) }),
-            ("local_cpus", words.collect::<Vec<_>>().join(",")),
+            ("numa_node", node.map_or(-1, i64::from).to_string()),
+            ("local_cpulist", of_node("cpulist").unwrap_or(all_cpus)),
+            ("local_cpus", of_node("cpumap").unwrap_or(words.collect::<Vec<_>>().join(","))),
             ("current_link_speed", "16.0 GT/s PCIe".to_owned()),
             ("max_link_speed", "16.0 GT/s PCIe".to_owned()),
             ("current_link_width", "16".to_owned()),
@@ -218,10 +223,20 @@ impl Tree {
     }
 }
 
-/// The tree of the device `name`, on a host with `cpus` processors. The paths are relative to `/`.
-pub fn tree(name: &str, shown: &Presentation, cpus: usize) -> Vec<(String, Node)> {
-    let (mut tree, record, attr) = (Tree::default(), &shown.record, &shown.record.device.orig_attr);
-    let pci = tree.pci_function(record, shown.port().link_layer == LinkLayer::Ethernet, cpus);
+/// The tree of the devices, each with its name, on a host with `cpus` processors. The paths are relative to `/`.
+pub fn tree(devices: &[(String, Presentation)], cpus: usize) -> Vec<(String, Node)> {
+    let (mut tree, mut paths) = (Tree::default(), HashSet::new());
+    for (index, (name, shown)) in devices.iter().enumerate() {
+        add_device(&mut tree, (index, name), shown, cpus);
+    }
+    // An interface that several devices share links to the first device.
+    tree.0.retain(|(path, _)| paths.insert(path.clone()));
+    tree.0
+}
+
+fn add_device(tree: &mut Tree, (index, name): (usize, &str), shown: &Presentation, cpus: usize) {
+    let (record, attr) = (&shown.record, &shown.record.device.orig_attr);
+    let (pci, uverbs_name) = (tree.pci_function(index, shown, cpus), format!("uverbs{index}"));
     let device = tree.class_device(&pci, "infiniband", name);
     let guid = [48, 32, 16, 0]
         .map(|shift| format!("{:04x}", (u64::from_be(attr.node_guid) >> shift) as u16))
@@ -244,18 +259,18 @@ pub fn tree(name: &str, shown: &Presentation, cpus: usize) -> Vec<(String, Node)
     tree.port(&format!("{device}/ports/1"), shown);
 
     // Programs check only that the device files are character devices, so those link to `/dev/null`.
-    let uverbs = tree.class_device(&pci, "infiniband_verbs", "uverbs0");
+    let uverbs = tree.class_device(&pci, "infiniband_verbs", &uverbs_name);
     for (file, text) in [
         ("ibdev", name),
         ("abi_version", "1"),
         ("dev", "1:3"),
-        ("uevent", "DEVNAME=infiniband/uverbs0"),
+        ("uevent", &format!("DEVNAME=infiniband/{uverbs_name}")),
     ] {
         tree.text(&uverbs, file, text);
     }
     tree.text("sys/class/infiniband_verbs", "abi_version", 6);
     tree.text("sys/class/misc/rdma_cm", "abi_version", 4);
-    ["uverbs0", "rdma_cm"]
+    [&uverbs_name, "rdma_cm"]
         .into_iter()
         .for_each(|file| tree.link_out("dev/infiniband", file, "/dev/null".to_owned()));
 
@@ -264,5 +279,4 @@ pub fn tree(name: &str, shown: &Presentation, cpus: usize) -> Vec<(String, Node)
     for class in ["infiniband", "infiniband_verbs"] {
         tree.link(&format!("sys/class/net/{interface}/device"), class, &format!("{pci}/{class}"));
     }
-    tree.0
 }

@@ -69,6 +69,9 @@ causes! {
     PeerHasNoDescriptors: "the peer's process has no descriptor left; raise its limit on open files (ulimit -n)",
     PeerHasNoAddressSpace: "the peer's process cannot map more shared memory; raise its limit on address space (ulimit -v)",
     AddressLost: "this host has lost the device's address; give it back, or open the device anew",
+    PortDown: "this port is down, by an injected failure",
+    Stalled: "this device has stalled, by an injected failure",
+    PeerCutOff: "the peer's port is down or its device has stalled, by an injected failure",
 }
 
 impl Cause {

@@ -78,7 +78,7 @@ fn a_connection_gets_through_every_fault_whichever_end_asks_for_them() {
             assert_eq!(old.data(), u64::from(round).to_ne_bytes());
             assert!(read.data() == &bytes[..] && success(&mut b.cq).data() == &bytes[..]);
         }
-        let counters = a.pd.device().counters();
+        let counters = [&a, &b][faulty].pd.device().counters();
         for name in
             ["injected_loss", "injected_duplicates", "injected_reordering", "dropped_bad_icrc"]
         {

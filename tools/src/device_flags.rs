@@ -5,6 +5,7 @@ use ferroce::{
     Device, DeviceBuilder, GidType, Link, Near, parse_address, parse_chance, parse_number,
     parse_period, parse_time,
 };
+use ferroce_soft_nic::parse_device_count;
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::ops::Range;
@@ -43,9 +44,12 @@ pub(crate) struct NetworkFlags {
     /// The soft NIC's link: local; udp, for packets even within this host; or xdp, past the kernel
     #[arg(long)]
     link: Option<Link>,
-    /// The local IP address; or an interface or a subnet, for this host's address there
-    #[arg(long, value_name = "IP", value_parser = LocalAddress::parse)]
-    addr: Option<LocalAddress>,
+    /// The local IP address; or an interface or a subnet, for this host's address there. Several give each device of the soft NIC one
+    #[arg(long, value_name = "IP", value_parser = LocalAddress::parse, value_delimiter = ',')]
+    addr: Vec<LocalAddress>,
+    /// How many devices the soft NIC has: soft0, soft1 and so on, up to 16 [default: 1]
+    #[arg(long, value_name = "N", value_parser = parse_device_count)]
+    pub(crate) devices: Option<usize>,
     /// Have the soft NIC imitate an adapter: a name that `ferroce profiles` lists, or a saved file
     #[arg(long, value_name = "NAME|FILE")]
     pub(crate) profile: Option<PathBuf>,
@@ -113,12 +117,16 @@ impl DeviceFlags {
 
 impl NetworkFlags {
     pub(crate) fn addr(&self) -> Option<IpAddr> {
-        self.addr.as_ref().map(|addr| addr.ip)
+        self.addr.first().map(|addr| addr.ip)
+    }
+
+    pub(crate) fn addrs(&self) -> Option<Vec<IpAddr>> {
+        (!self.addr.is_empty()).then(|| self.addr.iter().map(|addr| addr.ip).collect())
     }
 
     pub(crate) fn builder(&self) -> DeviceBuilder {
-        let mut builder = self.addr().into_iter().fold(Device::builder(), DeviceBuilder::addr);
-        set!(self, builder: link loss duplicate reorder corrupt delay partition seed pcap profile);
+        let mut builder = self.addrs().into_iter().fold(Device::builder(), DeviceBuilder::addrs);
+        set!(self, builder: devices link loss duplicate reorder corrupt delay partition seed pcap profile);
         builder
     }
 
@@ -140,7 +148,14 @@ impl NetworkFlags {
         let texts = [
             ("FERROCE_LINK", self.link.map(|link| link.to_string())),
             // The program may be a launcher, which passes the variable on to other hosts.
-            ("FERROCE_ADDR", self.addr.as_ref().map(|addr| addr.text.clone())),
+            (
+                "FERROCE_ADDR",
+                self.addr
+                    .iter()
+                    .map(|addr| addr.text.clone())
+                    .reduce(|all, next| format!("{all},{next}")),
+            ),
+            ("FERROCE_DEVICES", self.devices.map(|count| count.to_string())),
             ("FERROCE_LOSS", self.loss.map(chance)),
             ("FERROCE_DUPLICATE", self.duplicate.map(chance)),
             ("FERROCE_REORDER", self.reorder.map(chance)),

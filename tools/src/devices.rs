@@ -6,7 +6,8 @@ use clap::Args;
 use console::style;
 use ferroce::{Device, DeviceInfo, DeviceKind, GidEntry, LinkLayer, PortInfo};
 use ferroce_diagnostics::sysfs::{self, Identity};
-use ferroce_diagnostics::{Finding, doctor, traffic};
+use ferroce_diagnostics::{Finding, doctor, injection, traffic};
+use ferroce_soft_nic::default_owner;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -67,6 +68,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
                 &format!("Programs get {name} port {port}, GID {gid}, as {}", device.reason()),
             )?;
         }
+        findings.extend(injection::findings());
         if !findings.is_empty() {
             screen::findings(out, &findings, "")?;
         }
@@ -76,7 +78,9 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 
 fn counters(device: &DeviceInfo, port: &PortInfo) -> io::Result<BTreeMap<String, u64>> {
     match device.kind {
-        DeviceKind::Soft => traffic::soft_counters(),
+        DeviceKind::Soft => traffic::soft_counters(
+            port.addresses.iter().find_map(|address| default_owner(*address)).unwrap_or(0),
+        ),
         _ => Ok(sysfs::counters(&device.name, port.number)),
     }
 }

@@ -8,6 +8,7 @@ mod device_flags;
 mod devices;
 mod doctor;
 mod explain;
+mod inject;
 mod manual;
 mod partner_flags;
 mod ping;
@@ -39,6 +40,8 @@ enum Command {
     Bench(Box<bench::Options>),
     /// Run an unmodified RDMA program on the soft NIC
     Run(Box<run::Options>),
+    /// Make a device of the soft NIC fail in running programs, or recover
+    Inject(inject::Options),
     /// List the adapters that the soft NIC can imitate, or record this host's adapter as one more
     Profiles(profiles::Options),
     /// Check this host, or the path to another, and say what to do about each fault
@@ -71,6 +74,7 @@ fn main() -> ExitCode {
         Command::Devices(options) => devices::run(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Explain(options) => explain::run(&options),
+        Command::Inject(options) => inject::run(&options),
         Command::Top(options) => top::run(&options),
         Command::Ping(options) => ping::run(&options),
         Command::Profiles(options) => profiles::run(&options).map(|()| ExitCode::SUCCESS),

@@ -227,3 +227,40 @@ fn a_profile_gives_its_adapters_files_also_to_a_child_in_another_folder() {
     );
     fails(&mut user.run("--profile irmda true"), 1, "did you mean irdma?");
 }
+
+#[test]
+fn each_device_has_its_own_files_and_rust_programs_see_the_same_list() {
+    let (user, ferroce) = (User::new(), env!("CARGO_BIN_EXE_ferroce"));
+    let script = "cd /sys/class/infiniband; ls | xargs; ls /dev/infiniband | xargs
+        for file in node_guid ports/1/gids/0 device/uevent; do grep -hv '^DRIVER\\|^PCI_[CI]' */$file | sort -u | wc -l; done";
+    let expected = "mlx5_0 mlx5_1 mlx5_2\nrdma_cm uverbs0 uverbs1 uverbs2\n3\n3\n3";
+    assert_eq!(says(&mut user.shell("--devices 3 --name mlx5_0", script)), expected);
+    let list = format!(
+        "{ferroce} devices --json | grep -o '\"name\":\"soft[0-9]*\"\\|127.0.0.[0-9]*\"' | sort -u | tr -d '\"' | xargs"
+    );
+    assert_eq!(
+        says(&mut user.shell("--addr 127.0.0.8,127.0.0.9", &list)),
+        "name:soft0 name:soft1 127.0.0.1 127.0.0.8 127.0.0.9"
+    );
+}
+
+#[test]
+fn a_wrong_failure_is_named_before_the_program_starts() {
+    let user = User::new();
+    fails(&mut user.run("--devices 17 true"), 2, "from 1 to 16");
+    fails(
+        &mut user.run("--devices 3 --addr 127.0.0.8,127.0.0.9 true"),
+        1,
+        "2 addresses for 3 devices",
+    );
+    fails(&mut user.run("--fail regmr:1 true"), 1, "alloc_pd, reg_mr");
+    fails(user.run("--devices 2 --inject").args(["stall soft2 at 1s", "true"]), 1, "soft0, soft1");
+    let inject = |words: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ferroce"));
+        command.args(["inject", "--pid", &i32::MAX.to_string()]).args(words.split(' '));
+        command
+    };
+    fails(&mut inject("portdown"), 2, "port-down, port-up");
+    fails(&mut inject("qp-fatal"), 2, "needs --qp");
+    fails(&mut inject("stall"), 1, "nor a descendant");
+}

@@ -45,7 +45,7 @@ pub use completion::{
 };
 pub use connection::{Connectable, Connection, ConnectionRequest, Listener};
 pub use destination::Destination;
-pub use device::{Device, DeviceBuilder, Link, Near, devices, unusable_devices};
+pub use device::{Device, DeviceBuilder, Injector, Link, Near, devices, unusable_devices};
 pub use ferroce_driver::{
     Access, Capabilities, Capacity, Counters, DeviceInfo, DeviceKind, Error, ErrorKind, Event,
     GRH_BYTES, Gid, GidEntry, GidType, GlobalRoute, Limits, LinkLayer, Mtu, Notify, Operation,
@@ -54,7 +54,7 @@ pub use ferroce_driver::{
 };
 #[doc(hidden)]
 pub use ferroce_driver::{ErrorDescription, Shortcuts};
-pub use ferroce_soft_nic::{Check, Finding, FindingKind};
+pub use ferroce_soft_nic::{Check, Finding, FindingKind, InjectedEvent, VerbsCall};
 pub use memory::{
     Buffer, DmaBuffer, ExposedMemory, Exposure, FrozenBuffer, MappedMemory, Memory, MemoryWindow,
     RegisterError, RemoteSlice, Sink, Source,

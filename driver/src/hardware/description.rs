@@ -101,7 +101,7 @@ impl Context {
     }
 }
 
-fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
+pub(super) fn port(context: &Context, number: u8) -> io::Result<PortInfo> {
     let table = context.query_port(number)?;
     let pkey = |index: u16| {
         let mut key = 0;

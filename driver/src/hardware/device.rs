@@ -59,6 +59,13 @@ impl Device {
         self.0.check_part(operation, "protection domain", &pd.context).map(|()| pd)
     }
 
+    /// The state of the port `number` now.
+    pub fn port_state(&self, number: u8) -> Result<crate::PortState> {
+        let port = super::description::port(&self.0, number);
+        port.map(|port| port.state)
+            .map_err(|error| crate::Error::system("query the port", "ibv_query_port", error))
+    }
+
     /// What the device and its port `number` answer to the verbs calls.
     pub fn record(&self, number: u8) -> Result<Record> {
         super::description::record(&self.0, number)

@@ -160,12 +160,13 @@ pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
     if first.is_null() { &[] } else { unsafe { slice::from_raw_parts(first, count) } }
 }
 
-/// Allocates a null-terminated list of one item, to be released with `free`.
-pub(crate) fn list_of<T>(item: *mut T, count: Out<'_, c_int>) -> Result<*mut *mut T> {
-    // SAFETY: a fresh allocation is null, or has room for two pointers.
-    let list = unsafe { libc::calloc(2, size_of::<*mut T>()).cast::<[*mut T; 2]>().as_mut() };
-    let list = list.ok_or(Errno::ENOMEM)?;
-    list[0] = item;
-    count.map(|count| count.write(1));
-    Ok(list.as_mut_ptr())
+/// Allocates a null-terminated list, to be released with `free`.
+pub(crate) fn list_of<T>(items: &[*mut T], count: Out<'_, c_int>) -> Result<*mut *mut T> {
+    // SAFETY: the call takes two sizes.
+    let list = unsafe { libc::calloc(items.len() + 1, size_of::<*mut T>()) }.cast::<*mut T>();
+    (!list.is_null()).then_some(()).ok_or(Errno::ENOMEM)?;
+    // SAFETY: the fresh allocation has room for the items.
+    unsafe { list.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
+    count.map(|count| count.write(items.len() as c_int));
+    Ok(list)
 }

@@ -10,7 +10,7 @@ use crate::boundary::Result;
 use crate::hooks::{Arguments, hooks, port_totals};
 use crate::process::{PerProcess, lock};
 use ferroce_soft_nic::inspect::{SharedTotals, Totals};
-use ferroce_soft_nic::{Device, NAME, Next, Traffic, valgrind, without_fork};
+use ferroce_soft_nic::{DEVICES, Device, Next, Traffic, valgrind, without_fork};
 use libc::{c_int, c_uint, c_void, pid_t};
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -22,10 +22,10 @@ use std::sync::{Mutex, Once};
 const REPORTER_STACK: usize = 64 << 10;
 
 struct Account {
-    destroyed: SharedTotals,
-    queue_pairs: u64,
+    destroyed: [SharedTotals; DEVICES],
+    queue_pairs: [u64; DEVICES],
     is_finished: AtomicBool,
-    port: Option<&'static SharedTotals>,
+    ports: Option<&'static [SharedTotals; DEVICES]>,
     traffic: Traffic,
     process: u32,
     /// With `FERROCE_TOTALS`, the process that prints the line if this one cannot.
@@ -46,10 +46,10 @@ pub(crate) fn watch(device: &Device) {
         return;
     }
     let account = account.insert(Account {
-        destroyed: SharedTotals::default(),
-        queue_pairs: 0,
+        destroyed: Default::default(),
+        queue_pairs: [0; DEVICES],
         is_finished: AtomicBool::new(false),
-        port: port_totals(),
+        ports: port_totals(),
         traffic: device.traffic(),
         process: std::process::id(),
         reporter: None,
@@ -62,35 +62,40 @@ pub(crate) fn watch(device: &Device) {
     }
 }
 
-pub(crate) fn count_queue_pair() {
-    lock(ACCOUNT.get()).iter_mut().for_each(|account| account.queue_pairs += 1);
+pub(crate) fn count_queue_pair(device: usize) {
+    lock(ACCOUNT.get()).iter_mut().for_each(|account| account.queue_pairs[device] += 1);
 }
 
 /// Adds the traffic of a QP that is destroyed.
-pub(crate) fn add(totals: Totals) {
+pub(crate) fn add(device: usize, totals: Totals) {
     let account = lock(ACCOUNT.get());
-    let sums = account.iter().flat_map(|account| [Some(&account.destroyed), account.port]);
-    sums.flatten().for_each(|sums| sums.add(totals));
+    let sums = account.iter().flat_map(|account| [Some(&account.destroyed), account.ports]);
+    sums.flatten().for_each(|sums| sums[device].add(totals));
 }
 
 impl Account {
-    /// Counts the QPs that still exist, and prints the line. This is async-signal-safe, and acts once.
+    /// Counts the QPs that still exist, and prints a line for each device. This is async-signal-safe, and acts once.
     fn finish(&self) {
-        if self.is_finished.swap(true, SeqCst) {
-            return;
+        if !self.is_finished.swap(true, SeqCst) {
+            (0..DEVICES)
+                .filter(|device| self.queue_pairs[*device] > 0)
+                .for_each(|device| self.finish_device(device));
         }
-        let (living, queue_pairs) = (self.traffic.at_exit(), self.queue_pairs);
-        self.port.inspect(|port| port.add(living));
+    }
+
+    fn finish_device(&self, device: usize) {
+        let (living, queue_pairs) = (self.traffic.at_exit(device), self.queue_pairs[device]);
+        self.ports.inspect(|ports| ports[device].add(living));
         let Totals { requests, request_bytes, receives, receive_bytes, errors, .. } =
-            [living, self.destroyed.get()].into_iter().sum();
+            [living, self.destroyed[device].get()].into_iter().sum();
         let mut line = std::io::Cursor::new([0; 256]);
         _ = writeln!(
             line,
-            "ferroce[{}]: {NAME} carried queue_pairs={queue_pairs} requests={requests} request_bytes={request_bytes} \
+            "ferroce[{}]: soft{device} carried queue_pairs={queue_pairs} requests={requests} request_bytes={request_bytes} \
              receives={receives} receive_bytes={receive_bytes} errors={errors}",
             self.process
         );
-        if self.prints && queue_pairs > 0 {
+        if self.prints {
             _ = nix::unistd::write(std::io::stderr(), &line.get_ref()[..line.position() as usize]);
         }
     }

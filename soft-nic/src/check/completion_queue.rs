@@ -305,7 +305,7 @@ impl State {
             self.add_for_poll(cq);
         }
         let checked = self.cq(cq);
-        if checked.is_overrun {
+        if checked.is_overrun || checked.cq.has_failed() {
             return Err(checked.cq.overrun());
         }
         let count = into.len().min(checked.added.len());

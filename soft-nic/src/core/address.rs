@@ -2,7 +2,7 @@
 
 use super::data_path::DataPath;
 use super::device::Device;
-use crate::limits::NAME;
+use crate::limits::{NAME, default_owner, device_name};
 use crate::sys::{Routing, out_of_resources};
 use crate::wc_error::Cause;
 use ferroce_driver::{Error, ErrorKind, GlobalRoute, NetworkHeader, Path, Result};
@@ -52,7 +52,10 @@ pub fn check_reach(operation: &'static str, from: IpAddr, to: IpAddr) -> Result<
     if !from.is_loopback() || to.is_multicast() || is_here(operation, to)? {
         return Ok(());
     }
-    let cause = format_args!("{NAME} is at {from}, which reaches only this host and not {to}");
+    let cause = format_args!(
+        "{} is at {from}, which reaches only this host and not {to}",
+        device_name(NAME, default_owner(from).unwrap_or(0))
+    );
     Err(Error::new(ErrorKind::Unreachable, operation, cause)
         .with_remedy("set FERROCE_ADDR to this host's address on the peer's network"))
 }

@@ -56,6 +56,8 @@ pub(crate) enum Wait {
     NextTurn,
     /// For peers to finish their accesses through a window's old key.
     Revocation,
+    /// For a stalled device to resume. Its timers stand still too.
+    Device,
     /// For a receive. The value is the peer's `min_rnr_timer`.
     Rnr(u8),
     /// For the peer to appear, within the retry budget.
@@ -224,6 +226,9 @@ pub(crate) trait DataPath: Sized + Send + Sync + 'static {
 
     /// Keeps the peer from starting any further access. It may be called under any lock.
     fn refuse_peer(qp: &Qp<Self>);
+
+    /// Shuts the peer out while the QP's device is cut off, and lets the peer in again afterwards.
+    fn follow_condition(qp: &Qp<Self>);
 
     /// Waits for the accesses that the peer has started. Says whether none can land any more.
     fn wait_for_peer(qp: &Qp<Self>) -> bool;

@@ -4,10 +4,11 @@
 use super::data_path::DataPath;
 use super::event_queue::EventQueue;
 use super::nic::Nic;
+use crate::injected_event::Condition;
 use ferroce_driver::{Departures, DeviceInfo, Event, Limits, Mtu, PortInfo, QpNumber, Shortcuts};
 use std::net::IpAddr;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) struct Device<P: DataPath> {
@@ -16,8 +17,12 @@ pub(crate) struct Device<P: DataPath> {
     pub(crate) events: Arc<EventQueue<Event>>,
     pub(crate) shortcuts: Shortcuts,
     pub(crate) path: P::Device,
-    /// The port's state now. `info` has the state at the opening.
-    pub(crate) is_port_active: AtomicBool,
+    /// Which of the process's devices this is.
+    pub(crate) index: usize,
+    /// The device's [`Condition`] now. `info` has the port's state at the opening.
+    pub(crate) condition: AtomicU32,
+    /// Whether an injected failure may depend on the device's calls.
+    pub(crate) has_counted_calls: AtomicBool,
     /// Is told, under the core's locks, of each QP whose peer has used a key for memory that is gone.
     pub(crate) on_stale_key: OnceLock<Box<dyn Fn(QpNumber) + Send + Sync>>,
 }
@@ -53,12 +58,22 @@ impl<P: DataPath> Device<P> {
         self.port().message_bytes
     }
 
-    /// Raises the port's event, if this is a change.
-    pub(crate) fn set_port_active(&self, is_active: bool) {
-        if self.is_port_active.swap(is_active, Relaxed) != is_active {
-            let event = if is_active { Event::PortActive } else { Event::PortDown };
+    /// SeqCst, so that a change either is seen here or finds the QP that this thread has made ready.
+    #[inline]
+    pub(crate) fn condition(&self) -> Condition {
+        Condition(self.condition.load(SeqCst))
+    }
+
+    /// Raises the port's event, if the port's state changes. Gives the condition before the change.
+    pub(crate) fn change_condition(&self, change: impl Fn(Condition) -> Condition) -> Condition {
+        let (Ok(old) | Err(old)) =
+            self.condition.fetch_update(SeqCst, SeqCst, |old| Some(change(Condition(old)).0));
+        let (old, new) = (Condition(old), change(Condition(old)));
+        if old.is_port_active() != new.is_port_active() && !new.is_fatal() {
+            let event = if new.is_port_active() { Event::PortActive } else { Event::PortDown };
             self.events.push(event(self.port().number));
         }
+        old
     }
 
     #[inline]

@@ -56,7 +56,7 @@ impl<P: DataPath> Qp<P> {
         if to == QpState::ReadyToSend && self.state() != QpState::Error {
             self.record.debug.recover();
         }
-        self.send_queue.lock().configure(attributes, changes);
+        self.send_queue.lock().configure(self, attributes, changes);
         self.with_responder(|responder, _| responder.configure(changes));
         // If the QP has failed meanwhile, the failure counts as having come after this step.
         if self.change_state(|state| state == from, to) {

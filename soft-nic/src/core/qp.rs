@@ -44,6 +44,8 @@ pub(crate) struct Qp<P: DataPath> {
     pub(crate) send_cq: Arc<Cq<P>>,
     pub(crate) receive_cq: Arc<Cq<P>>,
     pub(crate) path: P::Qp,
+    /// Whether posts may come straight here: no checker, profile or injected failure has to see them.
+    pub(crate) is_plain: AtomicBool,
     /// The lock that each `modify_qp` holds throughout.
     pub(crate) attributes: Mutex<QpAttributes>,
     pub(crate) send_queue: SpinLock<SendQueue<P>>,
@@ -105,8 +107,9 @@ impl<P: DataPath> Qp<P> {
                 send_cq,
                 receive_cq: receive_cq.clone(),
                 path,
+                is_plain: AtomicBool::new(false),
                 attributes: Mutex::default(),
-                send_queue: SpinLock::new(SendQueue::new(transport, outstanding, device.shortcuts)),
+                send_queue: SpinLock::new(SendQueue::new(transport, outstanding)),
                 send_turns: SendTurns::default(),
                 receive_queue,
                 kept_receives: Mutex::default(),
@@ -133,6 +136,7 @@ impl<P: DataPath> Qp<P> {
         context.send_cq.store(self.send_cq.index, Relaxed);
         context.receive_cq.store(self.receive_cq.index, Relaxed);
         context.member.store(self.member as u32, Relaxed);
+        context.device.store(self.device.index as u32, Relaxed);
         let gid = QpContext::words_of(self.device.addresses()[0]);
         context.gid.iter().zip(gid).for_each(|(word, value)| word.store(value, Relaxed));
         context.watched.store(0, Relaxed);
@@ -212,6 +216,12 @@ impl<P: DataPath> Qp<P> {
         self.announce(&self.send_cq);
         self.call_responder();
         was_working
+    }
+
+    /// Acts on a change of the device's condition.
+    pub(crate) fn follow_condition(&self) {
+        self.send_queue.lock().follow_condition(self);
+        P::follow_condition(self);
     }
 
     /// Has the responder look at the QP's state, as it would look at a message.

@@ -152,6 +152,11 @@ impl RetryState {
         let not_before = match reason {
             Wait::Replies | Wait::NextTurn => None,
             Wait::Busy | Wait::Revocation => Some(now + backoff),
+            Wait::Device => {
+                (self.obstacle, self.timeouts, stall.missing_since) =
+                    (Some(Cause::Stalled), 0, None);
+                Some(now + backoff)
+            }
             Wait::Rnr(min_rnr_timer) => {
                 (stall.missing_since, stall.look_at) = (None, now + LOOK_INTERVAL);
                 // A try before the end of the timer spends no retry.

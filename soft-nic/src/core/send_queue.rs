@@ -12,6 +12,7 @@ use super::sgl::IoVecs;
 use super::window::{self, BIND_TYPE_1};
 use super::wqe::is_remote_operation;
 use super::wr::SendWr;
+use crate::injected_event::InjectedEvent;
 use crate::shm::debug_state::{ErrorSource, Work};
 use crate::shm::sleep::Urgency;
 use crate::wc_error::{Cause, WcError};
@@ -31,21 +32,30 @@ pub(crate) struct SendQueue<P: DataPath> {
 }
 
 impl<P: DataPath> SendQueue<P> {
-    pub(super) fn new(
-        transport: Transport,
-        outstanding: Outstanding<P>,
-        shortcuts: Shortcuts,
-    ) -> Self {
+    pub(super) fn new(transport: Transport, outstanding: Outstanding<P>) -> Self {
         Self {
             requester: P::new_requester(transport),
             outstanding,
             posted: 0,
             report_drained: false,
-            has_fast_path: shortcuts.contains(Shortcuts::FAST_PATH) && transport != Transport::Ud,
+            has_fast_path: false,
         }
     }
 
-    pub(super) fn configure(&mut self, attributes: &QpAttributes, changes: &QpAttributes) {
+    /// The fast path does not look at the device's condition, so the path is closed while that matters.
+    pub(super) fn follow_condition(&mut self, qp: &Qp<P>) {
+        self.has_fast_path = qp.device.shortcuts.contains(Shortcuts::FAST_PATH)
+            && qp.transport != Transport::Ud
+            && !qp.device.condition().is_cut_off();
+    }
+
+    pub(super) fn configure(
+        &mut self,
+        qp: &Qp<P>,
+        attributes: &QpAttributes,
+        changes: &QpAttributes,
+    ) {
+        self.follow_condition(qp);
         self.outstanding.retry.configure(attributes);
         self.requester.configure(attributes, changes);
         if changes.state.is_some_and(|state| state != QpState::SendQueueDrained) {
@@ -200,12 +210,17 @@ impl<P: DataPath> SendQueue<P> {
         qp: &Qp<P>,
         wr: SendWr<'_, Address<P>>,
     ) -> Result<u32, Step> {
+        let condition = qp.device.condition();
+        if condition.has(InjectedEvent::Stall) {
+            return Err(Step::Wait(Wait::Device));
+        }
         if !is_remote_operation(qp.transport, wr.opcode) {
             return Self::start_locally(requester, outstanding, qp, wr).map(|()| 0);
         }
         let (keys, room) = (&outstanding.keys, &mut IoVecs::new());
         let wqe = qp.check_wqe(wr, keys, room).map_err(Step::Fail)?;
         let step = match wr.address() {
+            _ if condition.has(InjectedEvent::PortDown) => Self::start_without_link(qp),
             Some(address) => {
                 let qkey = qp.check_datagram(wqe, address.pd).map_err(Step::Fail)?;
                 P::start_datagram(requester, qp, wqe, (address, qkey))
@@ -213,6 +228,16 @@ impl<P: DataPath> SendQueue<P> {
             None => requester.start(qp, wqe, keys),
         };
         if let Step::Done = step { Ok(wqe.len()) } else { Err(step) }
+    }
+
+    /// A reliable request spends its retries on a port that is down, and any other request is lost.
+    #[cold]
+    fn start_without_link(qp: &Qp<P>) -> Step {
+        if qp.transport == Transport::Rc {
+            return Step::Wait(Wait::Peer(Cause::PortDown));
+        }
+        qp.record.sends.dropped.add(1);
+        Step::Done
     }
 
     /// Carries out a request that never leaves this process, or fails one with a wrong opcode.

@@ -1,10 +1,13 @@
 //! Parses and checks the soft NIC's settings, from the environment or from options.
 
-use super::local_address::parse_address;
+use super::local_address::parse_addresses;
+use super::plan::{parse_calls, parse_events};
 use super::settings::Settings;
 use crate::check::{Check, CheckSettings, FindingKind, parse_kinds};
+use crate::inject::Plan;
+use crate::limits::{DEVICES, default_owner};
 use crate::link::faults::Faults;
-use crate::profile::Profile;
+use crate::profile::{Profile, parse_device_name};
 use crate::sys::without_fork;
 use ferroce_driver::{Error, ErrorKind, OPEN, Result, fill, parse_number};
 use std::net::IpAddr;
@@ -59,10 +62,17 @@ impl FromStr for LinkKind {
 
 const MAX_DELAY: Duration = Duration::from_secs(60);
 
-/// The fault injection, the capture, the checking and the profile that the user has requested, before defaults and checks.
+/// The devices, the fault injection, the capture, the checking and the profile that the user has requested, before defaults and checks.
 #[derive(Clone, Debug, Default)]
 #[expect(missing_docs, reason = "they are those of `Faults`, `Settings` and `CheckSettings`")]
 pub struct Config {
+    pub devices: Option<usize>,
+    /// One address for the first device, or one for each device.
+    pub addrs: Option<Vec<IpAddr>>,
+    pub c_name: Option<String>,
+    /// The text of the scheduled events, which can be read only once the devices' names are known.
+    pub inject: Option<String>,
+    pub fail: Option<String>,
     pub loss: Option<f64>,
     pub duplicate: Option<f64>,
     pub reorder: Option<f64>,
@@ -80,18 +90,27 @@ pub struct Config {
 impl Settings {
     /// The settings that the `FERROCE_*` variables request.
     pub fn from_env() -> Result<Self> {
-        let (mut config, mut addr, mut link) = (Config::default(), None, None);
-        fill(&mut addr, "FERROCE_ADDR", parse_address)?;
+        let (mut config, mut link) = (Config::default(), None);
+        config.fill_addrs()?;
         fill(&mut link, "FERROCE_LINK", LinkKind::from_str)?;
         config.fill()?;
-        config.settings(addr, link)
+        config.settings(None, link)
     }
 }
 
 impl Config {
-    /// Fills each unset field from its environment variable.
+    /// Reads the addresses from their environment variable, unless they are set.
+    pub fn fill_addrs(&mut self) -> Result<()> {
+        fill(&mut self.addrs, "FERROCE_ADDR", parse_addresses)
+    }
+
+    /// Fills each other unset field from its environment variable.
     pub fn fill(&mut self) -> Result<()> {
         ferroce_driver::check_variables();
+        fill(&mut self.devices, "FERROCE_DEVICES", parse_device_count)?;
+        fill(&mut self.c_name, "FERROCE_NAME", parse_device_name)?;
+        fill(&mut self.inject, "FERROCE_INJECT", String::from_str)?;
+        fill(&mut self.fail, "FERROCE_FAIL", String::from_str)?;
         fill(&mut self.loss, "FERROCE_LOSS", parse_chance)?;
         fill(&mut self.duplicate, "FERROCE_DUPLICATE", parse_chance)?;
         fill(&mut self.reorder, "FERROCE_REORDER", parse_chance)?;
@@ -136,6 +155,50 @@ impl Config {
     /// Whether any fault is random, so that the seed matters.
     pub fn has_chances(&self) -> bool {
         self.chances().iter().any(|(_, chance)| chance.is_some())
+            || self.fail.as_ref().is_some_and(|text| text.contains('%'))
+    }
+
+    /// The address of each device, if there are several devices. `addr` goes before the configured addresses.
+    fn all_addrs(&self, addr: Option<IpAddr>) -> Result<Vec<Option<IpAddr>>> {
+        let given = addr.map_or_else(|| self.addrs.clone().unwrap_or_default(), |addr| vec![addr]);
+        let count = self.devices.unwrap_or(given.len().max(1));
+        let refuse = |cause, remedy| {
+            Err(Error::new(ErrorKind::InvalidInput, OPEN, cause).with_remedy(remedy))
+        };
+        if !(1..=DEVICES).contains(&count) {
+            return refuse(
+                format!("there are to be {count} devices"),
+                format!("use from 1 to {DEVICES}"),
+            );
+        }
+        if given.len() > 1 && given.len() != count {
+            let cause = format!("there are {} addresses for {count} devices", given.len());
+            return refuse(
+                cause,
+                "give one address for each device, or one for the first device alone".to_owned(),
+            );
+        }
+        // An address that another device has by default chooses that device.
+        let is_free = |index, addr: &IpAddr| {
+            default_owner(*addr).is_none_or(|owner| owner == index || owner >= count)
+        };
+        Ok((0..count)
+            .map(|index| given.get(index).copied().filter(|addr| is_free(index, addr)))
+            .collect())
+    }
+
+    fn plan(&self, names: &[String]) -> Result<Plan> {
+        let wrong = |setting| {
+            move |error| {
+                Error::new(ErrorKind::InvalidInput, OPEN, format_args!("{setting}: {error}"))
+            }
+        };
+        let [inject, fail] =
+            [&self.inject, &self.fail].map(|text| text.as_deref().unwrap_or_default());
+        Ok(Plan {
+            events: parse_events(inject, names).map_err(wrong("FERROCE_INJECT"))?,
+            calls: parse_calls(fail).map_err(wrong("FERROCE_FAIL"))?,
+        })
     }
 
     /// The link to use when the user has `asked` for a link. Faults and capture need a link with
@@ -191,8 +254,13 @@ impl Config {
             self.chances().map(|(_, chance)| chance.unwrap_or(0.0));
         let faults = Faults { loss, duplicate, reorder, corrupt, delay, partition, seed };
         let link = self.link(link).unwrap_or(LinkKind::Local);
-        Ok(Settings {
-            addr,
+        let all_addrs = self.all_addrs(addr)?;
+        let settings = Settings {
+            index: 0,
+            addr: all_addrs[0],
+            all_addrs: if all_addrs.len() > 1 { all_addrs } else { Vec::new() },
+            c_name: self.c_name.clone(),
+            plan: Plan::default(),
             packets: link != LinkKind::Local,
             xdp: link == LinkKind::Xdp,
             faults,
@@ -200,8 +268,15 @@ impl Config {
             check,
             profile: self.profile.as_deref().map(Profile::load).transpose()?.map(Into::into),
             is_bare: false,
-        })
+        };
+        Ok(Settings { plan: self.plan(&settings.names())?, ..settings })
     }
+}
+
+/// Reads the number of devices.
+pub fn parse_device_count(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=DEVICES).contains(count));
+    count.ok_or_else(|| format!("write how many devices there are, from 1 to {DEVICES}"))
 }
 
 /// Reads `1%` or `0.01`.

@@ -11,6 +11,16 @@ pub fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
     choose(text, Interface::all)
 }
 
+/// Reads a list of such addresses, with commas between them: one for each device.
+pub fn parse_addresses(text: &str) -> Result<Vec<IpAddr>, &'static str> {
+    let items = text.split([',', ';']).flat_map(str::split_whitespace);
+    let all = items.map(parse_address).collect::<Result<Vec<_>, _>>()?;
+    match all.iter().enumerate().any(|(index, address)| all[..index].contains(address)) {
+        true => Err("two devices cannot have the same address"),
+        false => Ok(all),
+    }
+}
+
 fn choose(text: &str, list: impl FnOnce() -> Vec<Interface>) -> Result<IpAddr, &'static str> {
     let text = text.trim().replace(['[', ']'], "");
     if text.eq_ignore_ascii_case("localhost") {

@@ -7,6 +7,7 @@ use super::{Device, ProtectionDomain};
 use crate::check::Checker;
 use crate::core::key_user::RegionEntry;
 use crate::core::quota::Charge;
+use crate::inject::VerbsCall;
 use crate::path::shm::revoke;
 use crate::shm::heap::Block;
 use crate::shm::key_table::{LEASABLE, Scope, Translation};
@@ -221,6 +222,7 @@ impl Region {
     ) -> Result<Self> {
         let (address, length) = (memory.addr().get() as u64, memory.len() as u64);
         let (nic, iova) = (device.nic.clone(), iova.unwrap_or(address));
+        device.admit(VerbsCall::RegMr)?;
         access.check_for_region()?;
         ferroce_driver::check_iova(address, length, iova, sys::page_size() as u64)?;
         let charge = nic.quotas.regions.charge(REGISTER, "regions", device.attr().max_mr)?;

@@ -4,9 +4,11 @@
 mod cm;
 pub(crate) mod config;
 mod imitation;
+mod injection;
 pub(crate) mod local_address;
 mod memory;
 mod open;
+pub(crate) mod plan;
 mod port_monitor;
 mod progress_thread;
 mod published;

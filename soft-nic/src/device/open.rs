@@ -9,6 +9,8 @@ use crate::check::{Checker, Finding};
 use crate::core::event_queue::EventQueue;
 use crate::core::quota::Charge;
 use crate::core::wr::handle_of;
+use crate::inject::{VerbsCall, device_has_failed, has_failed, schedule};
+use crate::injected_event::Condition;
 use crate::path::{self, Address, OpenDevice};
 use crate::profile::Presentation;
 use crate::shm::sleep::Urgency;
@@ -17,17 +19,16 @@ use crate::wc_error::Cause;
 use ferroce_driver::abi::ibv_device_attr;
 use ferroce_driver::contract::{self, Call, CqOptions, DmaBufRange, Offer, QpParts};
 use ferroce_driver::{
-    Access, Capabilities, DeviceInfo, Error, Event, Handle, Path, QpNumber, Result, Transport,
-    WindowType,
+    Access, Capabilities, DeviceInfo, Error, Event, Handle, OPEN, Path, QpNumber, Result,
+    Transport, WindowType,
 };
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// An open `soft0`, with asynchronous events of its own.
+/// An open device, with asynchronous events of its own.
 #[derive(Clone)]
 pub struct Device {
     pub(super) inner: Arc<OpenDevice>,
@@ -61,7 +62,10 @@ impl Device {
 
     /// The same, with a queue for its events that no other open device has.
     pub fn open_with(settings: &Settings, events: Arc<EventQueue<Event>>) -> Result<Self> {
-        let (shown, nic) = (Arc::new(settings.present()?), Running::get()?);
+        let (shown, nic) = (Arc::new(settings.present_in(Condition::default())?), Running::get()?);
+        if has_failed(settings.index) {
+            return Err(device_has_failed(OPEN, &shown.info.name).with_errno(libc::ENODEV));
+        }
         let inner = Arc::new(settings.open(&nic, shown.wire.clone(), events)?);
         if inner.path.addr.is_some() {
             nic.ports
@@ -71,6 +75,7 @@ impl Device {
         }
         let checker =
             settings.check.as_ref().map(|check| Checker::new(&inner, check)).transpose()?;
+        schedule::add_device(&inner, &settings.plan, settings.faults.seed);
         Ok(Self { inner, shown, checker: checker.map(Arc::new), nic })
     }
 
@@ -107,12 +112,17 @@ impl Device {
 
     /// Whether the port is active now. The port follows the interface that has the device's address.
     pub fn is_port_active(&self) -> bool {
-        self.inner.is_port_active.load(Relaxed)
+        self.inner.condition().is_port_active()
     }
 
-    /// What this process has counted of packets, by name.
+    /// Which of the process's devices this is.
+    pub fn index(&self) -> usize {
+        self.inner.index
+    }
+
+    /// What this open device has counted of packets, by name.
     pub fn counts(&self) -> Vec<(&'static str, u64)> {
-        self.nic.paths.packet.context.counts()
+        self.inner.counts()
     }
 
     /// On the `xdp` link, whether the interface's driver needs no copy.
@@ -176,6 +186,7 @@ impl contract::Device for Device {
     fn protection_domain(&self) -> Result<ProtectionDomain> {
         const OPERATION: &str = "create a protection domain";
         self.nic.check_owner(OPERATION)?;
+        self.admit(VerbsCall::AllocPd)?;
         let _charge =
             self.nic.quotas.pds.charge(OPERATION, "protection domains", self.attr().max_pd)?;
         Ok(ProtectionDomain { device: self.clone(), id: self.nic.serial(), _charge })
@@ -216,12 +227,14 @@ impl contract::Device for Device {
     }
 
     fn window(&self, pd: &ProtectionDomain, kind: WindowType) -> Result<Window> {
+        self.admit(VerbsCall::AllocMw)?;
         Window::new(self, pd, kind)
     }
 
     fn address_handle(&self, pd: &ProtectionDomain, path: &Path) -> Result<AddressHandle> {
         const OPERATION: &str = "create an address handle";
         self.require(OPERATION, Capabilities::UD)?;
+        self.admit(VerbsCall::CreateAh)?;
         let (pd, path) = (self.domain(OPERATION, pd)?, self.shown.wire_path(OPERATION, path)?);
         let _charge = self.nic.quotas.address_handles.charge(
             OPERATION,
@@ -233,6 +246,7 @@ impl contract::Device for Device {
     }
 
     fn channel(&self) -> Result<Channel> {
+        self.admit(VerbsCall::CreateCompChannel)?;
         Channel::new(self)
     }
 
@@ -241,6 +255,7 @@ impl contract::Device for Device {
         options: CqOptions,
         channel: Option<&Channel>,
     ) -> Result<CompletionQueue> {
+        self.admit(VerbsCall::CreateCq)?;
         CompletionQueue::new(self, options, channel)
     }
 
@@ -250,18 +265,22 @@ impl contract::Device for Device {
         depth: u32,
         sges: u32,
     ) -> Result<SharedReceiveQueue> {
+        self.admit(VerbsCall::CreateSrq)?;
         SharedReceiveQueue::new(self, pd, depth, sges)
     }
 
     fn queue_pair(&self, parts: QpParts<'_, Self>) -> Result<QueuePair> {
+        self.admit(VerbsCall::CreateQp)?;
         QueuePair::new(self, parts)
     }
 
     fn listen(&self, address: SocketAddr, transport: Transport) -> Result<Listener> {
+        self.admit(VerbsCall::Listen)?;
         Listener::new(self, address, transport)
     }
 
     fn dial(&self, call: &Call, offer: &Offer) -> Result<Connection> {
+        self.admit(VerbsCall::Connect)?;
         Connection::dial(self, call, offer)
     }
 }

@@ -47,6 +47,7 @@ impl PortMonitor {
 fn update(device: &OpenDevice) {
     // Without the list, as at the limit on descriptors, nothing is known.
     if let (Some(address), Ok(interfaces)) = (device.path.addr, Interface::list()) {
-        device.set_port_active(Interface::find(interfaces, address).is_some_and(|one| one.is_up));
+        let is_up = Interface::find(interfaces, address).is_some_and(|one| one.is_up);
+        device.change_condition(|condition| condition.with_interface(is_up));
     }
 }

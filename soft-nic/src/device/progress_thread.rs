@@ -6,6 +6,7 @@
 
 use super::port_monitor::PortMonitor;
 use crate::core::data_path::DataPath;
+use crate::inject::{command, schedule};
 use crate::path::packet::rx_polling::LinkWatcher;
 use crate::path::shm::kernel_copies::KernelCopies;
 use crate::path::shm::stream_server::StreamServer;
@@ -75,6 +76,8 @@ fn run(nic: &Nic, copies: &KernelCopies, ports: &PortMonitor, is_stopping: &Atom
             again.is_some()
         });
 
+        command::serve(nic);
+        pause = pause.min(schedule::run_timers(nic));
         pause = pause.min(links.until_qp_timer(nic)).min(cm.run_timers(nic));
 
         let is_dozing = links.needs_ticks() || last_request.is_some_and(|at| at.elapsed() < DOZE);

@@ -4,9 +4,11 @@ use super::running::Running;
 use super::{Device, QueuePair};
 use crate::limits::qp_number;
 use crate::shm::debug_state::{Totals, WaitRecord};
+use crate::shm::layout::QpRecord;
 use crate::shm::segment::View;
 use crate::sys::Generation;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 /// Reads the traffic of the process's QPs, without keeping the soft NIC open.
@@ -21,16 +23,25 @@ impl Device {
 }
 
 impl Traffic {
-    /// The traffic of the QPs that exist, for a process that is ending: the soft NIC then stays open.
-    /// The call is async-signal-safe.
-    pub fn at_exit(&self) -> Totals {
+    /// The traffic of the QPs that exist on the device `index`, for a process that is ending: the soft NIC then
+    /// stays open. The call is async-signal-safe.
+    pub fn at_exit(&self, index: usize) -> Totals {
         let Some(nic) = self.0.upgrade().map(ManuallyDrop::new) else { return Totals::default() };
-        let numbers = nic.control.debug.qps.indices().map(|index| qp_number(nic.slot, index));
-        numbers.map(|number| nic.control.qp(number).totals()).sum()
+        let records =
+            nic.control.debug.qps.indices().map(|qp| nic.control.qp(qp_number(nic.slot, qp)));
+        records
+            .filter(|record| record.context.device.load(Relaxed) as usize == index)
+            .map(QpRecord::totals)
+            .sum()
     }
 }
 
 impl QueuePair {
+    /// The index of the queue pair's device.
+    pub fn device_index(&self) -> usize {
+        self.qp.device.index
+    }
+
     /// The queue pair's traffic so far.
     pub fn totals(&self) -> Totals {
         self.qp.record.totals()

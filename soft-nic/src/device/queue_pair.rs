@@ -9,6 +9,7 @@ use crate::core::qp::QpInit;
 use crate::core::quota::Charge;
 use crate::core::window::BIND_TYPE_1;
 use crate::core::wr::{RecvWr, SendWr};
+use crate::inject::{VerbsCall, schedule};
 use crate::path::shm::lease::Lease;
 use crate::path::{Address, Cq, Qp, Srq};
 use ferroce_driver::contract::{self, PostError, QpParts};
@@ -17,12 +18,11 @@ use ferroce_driver::{
     QpState, ReceiveRequest, RemoteKey, Result, SendFlags, SendRequest,
 };
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// A queue pair. Beyond the contract, several threads may post sends at the same time.
 pub struct QueuePair {
     pub(super) qp: Arc<Qp>,
-    /// Whether posts go straight to the core, with no checker and no profile.
-    is_plain: bool,
     imitation: Option<Box<ImitatedQp>>,
     cqs: [Arc<Held<Cq>>; 2],
     _srq: Option<Arc<Held<Srq>>>,
@@ -63,9 +63,10 @@ impl QueuePair {
         device.checker().inspect(|checker| checker.add_qp(&qp));
         let imitated_cqs = send_cq.imitation.clone().zip(receive_cq.imitation.clone());
         let imitation = imitated_cqs.map(|cqs| Box::new(ImitatedQp::new(granted, cqs.into())));
+        qp.is_plain.store(device.checker.is_none() && imitation.is_none(), SeqCst);
+        qp.is_plain.fetch_and(!device.inner.has_counted_calls.load(SeqCst), SeqCst);
         Ok(Self {
             qp,
-            is_plain: device.checker.is_none() && imitation.is_none(),
             imitation,
             cqs: [send_cq.held.clone(), receive_cq.held.clone()],
             _srq: srq.map(|srq| srq.0.clone()),
@@ -86,14 +87,14 @@ impl QueuePair {
     }
 
     /// Maps the peer's `length` bytes at `addr`, if they are the library's memory on this host and `key`
-    /// gives the rights `need`. Under a profile or the checker, all accesses must be requests.
+    /// gives the rights `need`. Under a profile or the checker, and while calls are counted, all accesses must be requests.
     pub fn lease(
         &self,
         key: RemoteKey,
         need: Access,
         (addr, length): (u64, usize),
     ) -> Option<Lease> {
-        let may_lease = self.is_plain && !self.qp.nic.generation.is_inherited();
+        let may_lease = self.qp.is_plain.load(Relaxed) && !self.qp.nic.generation.is_inherited();
         may_lease.then(|| Lease::take(&self.qp, key.0, need & Access::REMOTE, (addr, length)))?
     }
 
@@ -127,14 +128,24 @@ impl QueuePair {
 
     #[inline(never)]
     fn post_send_indirectly(&self, first: SendWr<'_, Address>) -> Result<(), PostError> {
-        match &self.imitation {
+        self.device().admit_post(VerbsCall::PostSend)?;
+        // A request may be freed as soon as it is posted.
+        let length = (self.qp.device.has_counted_calls.load(Relaxed))
+            .then(|| std::iter::successors(Some(first), |wr| wr.next()).count());
+        let result = match &self.imitation {
             Some(imitation) => imitation.post_send(self, first),
             None => self.send_to_core(first),
+        };
+        if let Some(length) = length {
+            let posted = result.as_ref().map_or_else(|refusal| refusal.posted, |()| length);
+            schedule::count_requests(&self.qp, posted as u64);
         }
+        result
     }
 
     #[inline(never)]
     fn post_receive_indirectly(&self, first: RecvWr<'_>) -> Result<(), PostError> {
+        self.device().admit_post(VerbsCall::PostRecv)?;
         match &self.imitation {
             Some(imitation) => imitation.post_receive(self, first),
             None => self.receive_in_core(first),
@@ -165,6 +176,10 @@ impl contract::QueuePair for QueuePair {
     }
 
     fn modify(&self, changes: &QpAttributes) -> Result<()> {
+        // A program must always be able to stop its queue pair.
+        if !matches!(changes.state, Some(QpState::Reset | QpState::Error)) {
+            self.device().admit(VerbsCall::ModifyQp)?;
+        }
         match &self.imitation {
             Some(imitation) => imitation.modify(self, changes),
             None => self.modify_core(changes),
@@ -190,14 +205,18 @@ impl contract::QueuePair for QueuePair {
     unsafe fn post_send(&self, first: &SendRequest) -> Result<(), PostError> {
         // SAFETY: passed on from the caller.
         let first = unsafe { SendWr::new(first, self.qp.transport) };
-        if self.is_plain { self.qp.post_send(first) } else { self.post_send_indirectly(first) }
+        if self.qp.is_plain.load(Relaxed) {
+            self.qp.post_send(first)
+        } else {
+            self.post_send_indirectly(first)
+        }
     }
 
     #[inline]
     unsafe fn post_receive(&self, first: &ReceiveRequest) -> Result<(), PostError> {
         // SAFETY: passed on from the caller.
         let first = unsafe { RecvWr::new(first) };
-        if self.is_plain {
+        if self.qp.is_plain.load(Relaxed) {
             self.qp.post_receive(first)
         } else {
             self.post_receive_indirectly(first)

@@ -8,6 +8,7 @@ use crate::check::Checker;
 use crate::core::event_queue::EventQueue;
 use crate::core::quota::Charge;
 use crate::core::wr::RecvWr;
+use crate::inject::VerbsCall;
 use crate::path::{Cq, Srq};
 use crate::shm::receive_ring::Shape;
 use crate::sys::out_of_resources;
@@ -231,6 +232,7 @@ impl contract::SharedReceiveQueue for SharedReceiveQueue {
     unsafe fn post(&self, first: &ReceiveRequest) -> Result<(), PostError> {
         // SAFETY: passed on from the caller.
         let first = unsafe { RecvWr::new(first) };
+        self.0.device.admit_post(VerbsCall::PostSrqRecv)?;
         match self.0.device.checker() {
             Some(checker) => checker.post_shared_receive(&self.0.queue, first),
             None => self.0.queue.post(first),

@@ -2,7 +2,9 @@
 
 use crate::check::CheckSettings;
 use crate::core::event_queue::EventQueue;
-use crate::limits::{LOOPBACKS, describe};
+use crate::inject::{Plan, schedule};
+use crate::injected_event::Condition;
+use crate::limits::{NAME, default_owner, describe_device, device_name};
 use crate::link::faults::Faults;
 use crate::link::xdp;
 use crate::path::{DevicePath, Nic, OpenDevice};
@@ -19,6 +21,14 @@ use std::sync::Arc;
 /// How to open the soft NIC.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
+    /// Which of the process's devices this is.
+    pub index: usize,
+    /// The address that each of the process's devices was given, if the process has several devices.
+    pub all_addrs: Vec<Option<IpAddr>>,
+    /// The name that the C library gives the first device, in place of the device's own.
+    pub c_name: Option<String>,
+    /// The failures that are scheduled for the process.
+    pub plan: Plan,
     /// An address of this host, at which other hosts can reach the device. Loopback is always there.
     pub addr: Option<IpAddr>,
     /// Whether the traffic goes as packets even within this host. The faults and the capture need that.
@@ -51,7 +61,7 @@ const UNCHECKABLE: Departures = Departures::RESET_KEEPS_RECEIVES
 
 /// Describes the soft NIC at the settings' address, whose GID comes first.
 fn describe_with(settings: &Settings) -> Result<DeviceInfo> {
-    let mut info = describe();
+    let mut info = describe_device(settings.index);
     let port = &mut info.ports[0];
     let Some(addr) =
         settings.addr.filter(|addr| !addr.is_unspecified() && !port.addresses.contains(addr))
@@ -91,13 +101,52 @@ fn describe_with(settings: &Settings) -> Result<DeviceInfo> {
 }
 
 impl Settings {
-    /// Describes the device, without starting it.
+    /// How many devices the process has.
+    pub fn count(&self) -> usize {
+        self.all_addrs.len().max(1)
+    }
+
+    /// The same settings, for the process's device `index`.
+    #[must_use]
+    pub fn device(&self, index: usize) -> Self {
+        Self {
+            index,
+            addr: self.all_addrs.get(index).copied().unwrap_or(self.addr),
+            ..self.clone()
+        }
+    }
+
+    /// The settings of each of the process's devices.
+    pub fn devices(&self) -> impl Iterator<Item = Self> {
+        (0..self.count()).map(|index| self.device(index))
+    }
+
+    /// The names of the process's devices in the C library.
+    pub fn names(&self) -> Vec<String> {
+        let of_profile = self.profile.as_ref().map(|profile| &profile.record.name);
+        let first = self.c_name.as_ref().or(of_profile).map_or(NAME, String::as_str);
+        (0..self.count()).map(|index| device_name(first, index)).collect()
+    }
+
+    /// Describes the device as this process has it now, without starting it.
     pub fn present(&self) -> Result<Presentation> {
-        let wire = describe_with(self)?;
-        let Some(profile) = &self.profile else { return Ok(Presentation::own(wire)) };
-        let mut shown = Presentation::of(profile, wire, self.is_bare);
-        if self.check.is_some() {
+        self.present_in(schedule::condition_of(self.index))
+    }
+
+    pub(super) fn present_in(&self, condition: Condition) -> Result<Presentation> {
+        let mut wire = describe_with(self)?;
+        if !condition.is_port_active() {
+            wire.ports[0].state = PortState::Down;
+        }
+        let mut shown = match &self.profile {
+            Some(profile) => Presentation::of(profile, wire, self.is_bare),
+            None => Presentation::own(wire),
+        };
+        if self.check.is_some() && shown.has_profile {
             shown.wire.departures -= UNCHECKABLE;
+        }
+        if self.count() > 1 {
+            shown.number(self.index);
         }
         Ok(shown)
     }
@@ -108,22 +157,31 @@ impl Settings {
         info: DeviceInfo,
         events: Arc<EventQueue<Event>>,
     ) -> Result<OpenDevice> {
-        let addr = self.addr.filter(|_| info.ports[0].addresses.len() > LOOPBACKS.len());
-        let mut path = DevicePath { addr, ..DevicePath::default() };
+        let addr = self.addr.filter(|_| default_owner(info.ports[0].addresses[0]).is_none());
+        let mut path = DevicePath::new(nic, self.index, addr);
         if self.xdp {
             path.use_xdp(nic, self.addr)?;
         }
         if self.packets {
             path.use_packets(nic, &self.faults, self.pcap.as_deref())?;
         }
-        let is_port_active = (info.ports[0].state == PortState::Active).into();
+        let condition =
+            Condition::default().with_interface(info.ports[0].state == PortState::Active);
+        nic.control
+            .debug
+            .devices
+            .iter()
+            .zip(self.names())
+            .for_each(|(record, name)| record.name.set(&name));
         Ok(OpenDevice {
             nic: nic.clone(),
             info,
             events,
             shortcuts: nic.paths.shortcuts,
             path,
-            is_port_active,
+            index: self.index,
+            condition: condition.0.into(),
+            has_counted_calls: false.into(),
             on_stale_key: Default::default(),
         })
     }

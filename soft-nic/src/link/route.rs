@@ -1,5 +1,6 @@
 //! The way from a link to one peer.
 
+use super::context::LinkContext;
 use super::port::Port;
 use super::tap::{Tap, Tapped};
 use super::{IpHeader, Link};
@@ -21,13 +22,14 @@ impl<L: Link> Route<L> {
         (link, from): (Arc<L>, IpAddr),
         to: &GlobalRoute,
         tap: Option<Arc<Tap<L>>>,
+        device: Option<Arc<LinkContext>>,
     ) -> Arc<Self> {
         // Programs that are written for one subnet leave the hop limit at 0.
         let hop_limit = if to.hop_limit == 0 { HOP_LIMIT } else { to.hop_limit };
         let fields = IpFields { traffic_class: to.traffic_class, hop_limit };
         let header = IpHeader::new((from, PORT).into(), to.dgid.to_ip(), fields);
         let destination = link.destination(header.addresses.to);
-        Arc::new(Self { link: Tapped { inner: link, tap }, header, destination })
+        Arc::new(Self { link: Tapped { inner: link, tap, device }, header, destination })
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use super::context::LinkContext;
 use super::faults::{Faults, Injector};
 use super::port::Port;
 use super::{Burst, IpHeader, Link, RxState};
+use crate::packet_counter::PacketCounter;
 use crate::roce::icrc::Icrc;
 use crate::roce::packet::VARIANT_BYTE;
 use ferroce_driver::QpNumber;
@@ -21,7 +22,7 @@ const HAS_MET_FAULTS: u8 = 1;
 
 /// Where a packet that is held back on its way out is going. The packet keeps its tap alive, so that
 /// the packet still leaves after its device is closed.
-type Outbound<L> = (Arc<L>, IpHeader, <L as Link>::Destination, Arc<Tap<L>>);
+type Outbound<L> = (Tapped<L>, IpHeader, <L as Link>::Destination);
 /// The header of a packet that is held back on its way in, and the QP that the packet is for.
 pub(crate) type Inbound = (IpHeader, QpNumber);
 
@@ -88,13 +89,13 @@ impl<L: Link> Tap<L> {
             return;
         }
         let (now, mut icrc) = (clock(), Icrc::default());
-        while let Some(((link, header, to, _), mut packet)) = injector.take_due(now) {
+        while let Some(((link, header, to), mut packet)) = injector.take_due(now) {
             // The packet now leaves alone. A corrupted packet keeps its wrong ICRC.
             if icrc.check(&header.addresses, 0, &mut packet).is_some_and(|id| id != 0) {
                 icrc.seal(&header.addresses, 0, &mut packet);
             }
             self.capture.iter().for_each(|capture| capture.record(true, &header, 0, &packet));
-            link.send(&header, &to, &mut [Burst::of_one(&mut packet)]);
+            link.send_past_tap(&header, &to, &mut [Burst::of_one(&mut packet)]);
         }
         context.schedule(injector.deadline());
     }
@@ -143,6 +144,28 @@ impl<L: Link> Tap<L> {
 pub(crate) struct Tapped<L: Link> {
     pub(crate) inner: Arc<L>,
     pub(crate) tap: Option<Arc<Tap<L>>>,
+    /// The context of the device. An answer that belongs to no device has none.
+    pub(crate) device: Option<Arc<LinkContext>>,
+}
+
+impl<L: Link> Clone for Tapped<L> {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.clone(), tap: self.tap.clone(), device: self.device.clone() }
+    }
+}
+
+impl<L: Link> Tapped<L> {
+    #[inline]
+    fn send_past_tap(&self, header: &IpHeader, to: &L::Destination, bursts: &mut [Burst<'_>]) {
+        if let Some(device) = &self.device {
+            let packets = bursts.iter().map(Burst::packets).sum();
+            if device.is_cut_off.load(Relaxed) {
+                return device.count(PacketCounter::InjectedOutage, packets);
+            }
+            device.count_departures(packets);
+        }
+        self.inner.send(header, to, bursts);
+    }
 }
 
 impl<L: Link> Link for Tapped<L> {
@@ -150,7 +173,7 @@ impl<L: Link> Link for Tapped<L> {
 
     #[inline]
     fn context(&self) -> &LinkContext {
-        self.inner.context()
+        self.device.as_deref().unwrap_or_else(|| self.inner.context())
     }
 
     fn destination(&self, to: IpAddr) -> L::Destination {
@@ -167,9 +190,9 @@ impl<L: Link> Link for Tapped<L> {
         let is_active =
             |tap: &&Arc<Tap<L>>| !tap.is_transparent.load(Relaxed) || tap.capture.is_some();
         let Some(tap) = self.tap.as_ref().filter(is_active) else {
-            return self.inner.send(header, to, bursts);
+            return self.send_past_tap(header, to, bursts);
         };
-        let (way, mut kept) = ((self.inner.clone(), *header, to.clone(), tap.clone()), 0);
+        let (way, mut kept) = ((self.clone(), *header, to.clone()), 0);
         for index in 0..bursts.len() {
             tap.filter(&way, &mut bursts[index]);
             if !bursts[index].bytes.is_empty() {
@@ -177,7 +200,7 @@ impl<L: Link> Link for Tapped<L> {
                 kept += 1;
             }
         }
-        self.inner.send(header, to, &mut bursts[..kept]);
+        self.send_past_tap(header, to, &mut bursts[..kept]);
         tap.send_due(self.context(), || self.now());
     }
 

@@ -33,6 +33,7 @@ fn routes<const N: usize>(tap: Option<Arc<Tap>>) -> [(Arc<Route>, UdpSocket); N]
                 (port.clone(), port.address()),
                 &GlobalRoute::new(to.into(), 0),
                 tap.clone(),
+                None,
             ),
             socket,
         )
@@ -53,7 +54,7 @@ fn put(mut sink: BatchSink<'_>, slot: u32, (number, length): (u8, usize)) {
 }
 
 fn count(route: &Route, what: PacketCounter) -> u64 {
-    route.link.context().counts()[what as usize].1
+    route.link.context().counts()[what as usize]
 }
 
 /// Checks that this packet comes next, and gives the IPv4 ID that it was sealed for.

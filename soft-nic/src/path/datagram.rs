@@ -14,7 +14,9 @@ use crate::link::route::Route;
 use crate::shm::layout::port_bit;
 use crate::shm::sleep::Urgency;
 use crate::wc_error::{Cause, WcError};
-use ferroce_driver::{Error, Gid, NetworkHeader, Path, Psn, QpAttributes, Result, Status};
+use ferroce_driver::{
+    Error, ErrorKind, Gid, NetworkHeader, Path, Psn, QpAttributes, Result, Status,
+};
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
@@ -61,8 +63,13 @@ impl Qp {
             return if was_member { Ok(()) } else { Err(Error::not_a_member(operation, group)) };
         }
         let is_alike = |address: &&IpAddr| address.is_ipv4() == group.is_ipv4();
-        let address =
-            self.device.addresses().iter().find(is_alike).expect("loopback has both versions");
+        let address = self.device.addresses().iter().find(is_alike).ok_or_else(|| {
+            let cause = format_args!(
+                "{} has no address of the IP version of {group}",
+                self.device.info.name
+            );
+            Error::new(ErrorKind::AddressMismatch, operation, cause)
+        })?;
         path.join_group(operation, self, path.port(&self.nic, operation, *address)?, group)
     }
 }
@@ -137,7 +144,7 @@ impl DatagramRequester {
         self.awaits_port_since = None;
         if route.get().is_none() {
             let port = nic.paths.packet.open_port(from)?;
-            _ = route.set(Route::new((port, from), &address.header.route, None));
+            _ = route.set(qp.device.route_by(port, &address.header.route));
         }
         let sent = self.packets.push(qp, route.get()?, wqe, (qkey, self.psn));
         Some(sent.map_or_else(Step::Fail, |()| Step::Done))

@@ -164,6 +164,10 @@ impl DataPath for Paths {
         shm::revoke::end_epoch(qp);
     }
 
+    fn follow_condition(qp: &Qp) {
+        shm::revoke::suspend_epoch_if_cut_off(qp);
+    }
+
     fn wait_for_peer(qp: &Qp) -> bool {
         shm::revoke::RemoteAccessor::of(qp).is_none_or(|peer| peer.wait_until_gone(None))
     }

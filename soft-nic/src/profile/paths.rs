@@ -6,6 +6,7 @@
 
 use super::Presentation;
 use crate::identity::{self, VENDOR};
+use crate::limits::default_owner;
 use ferroce_driver::{
     Error, ErrorKind, Gid, GidEntry, GidType, GlobalRoute, LinkLayer, Path, PortInfo, Result,
 };
@@ -44,10 +45,10 @@ fn has_guid(entry: &GidEntry) -> bool {
     entry.gid_type == GidType::InfiniBand || Ipv6Addr::from(entry.gid.0).is_unicast_link_local()
 }
 
-/// The wire's first address of the IP version of `like`.
+/// The wire's first address of the IP version of `like`, or else its first address.
 fn first_alike(wire: &PortInfo, like: IpAddr) -> &GidEntry {
     let found = wire.gids.iter().find(|entry| entry.gid.to_ip().is_ipv4() == like.is_ipv4());
-    found.expect("loopback has both versions")
+    found.unwrap_or(&wire.gids[0])
 }
 
 /// A table with the indices and the types of `recorded`, and with the soft NIC's own addresses.
@@ -63,7 +64,12 @@ pub(super) fn gid_table(recorded: &[GidEntry], wire: &PortInfo) -> Vec<GidEntry>
         own.interface = source.interface.clone().filter(|_| entry.gid_type != GidType::InfiniBand);
         own
     };
-    let (mut table, first): (Vec<_>, _) = (recorded.iter().map(own).collect(), &wire.gids[0]);
+    let has_version = |entry: &&GidEntry| {
+        has_guid(entry)
+            || wire.addresses.iter().any(|ip| ip.is_ipv4() == entry.gid.to_ip().is_ipv4())
+    };
+    let (mut table, first): (Vec<_>, _) =
+        (recorded.iter().filter(has_version).map(own).collect(), &wire.gids[0]);
     // Linux adds entries for each address that an Ethernet interface gets.
     if !table.iter().any(|entry| entry.gid == first.gid) {
         for kind in [GidType::RoceV1, GidType::RoceV2] {
@@ -94,9 +100,12 @@ impl Presentation {
         let low = u16::from_be_bytes([neighbour.0[14], neighbour.0[15]]) & !identity::LID_MASK
             | lid & identity::LID_MASK;
         neighbour.0[14..].copy_from_slice(&low.to_be_bytes());
-        let neighbour =
-            Some(neighbour.to_ip()).filter(|_| own.len() > crate::limits::LOOPBACKS.len());
-        own.iter().copied().chain(neighbour).find(|address| identity::lid(*address) == lid)
+        let neighbour = Some(neighbour.to_ip()).filter(|_| default_owner(own[0]).is_none());
+        own.iter()
+            .copied()
+            .chain(identity::loopback_of(lid))
+            .chain(neighbour)
+            .find(|address| identity::lid(*address) == lid)
     }
 
     /// Checks a program's path, and gives the path that its traffic takes.

@@ -2,6 +2,7 @@
 
 use super::{Profile, paths};
 use crate::identity;
+use crate::limits::device_name;
 use ferroce_driver::abi::{IBV_PORT_ACTIVE, IBV_PORT_DOWN, ibv_port_attr_ex};
 use ferroce_driver::hardware::PORTABLE_INLINE_BYTES;
 use ferroce_driver::{
@@ -75,6 +76,14 @@ impl Presentation {
         (wire.name, wire.departures) = (info.name.clone(), info.departures);
         wire.limits = within(info.limits, &wire.limits);
         Self { record, info, wire, has_profile: true, is_bare }
+    }
+
+    /// Makes this the device `index` among several.
+    pub(crate) fn number(&mut self, index: usize) {
+        let name = device_name(&self.record.name, index);
+        (self.info.name, self.wire.name, self.record.name) = (name.clone(), name.clone(), name);
+        self.info.numa_node = identity::numa_node(index);
+        self.info.pci_address = Some(identity::pci_address(index));
     }
 
     /// Fills in what follows from the soft NIC's address and its interface.

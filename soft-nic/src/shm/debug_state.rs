@@ -3,7 +3,8 @@
 //! Nothing is ordered here. A reader that catches a change half-way gets the rest at its next look.
 
 use super::index_set::IndexSet;
-use crate::limits::{COMPLETION_QUEUES, QUEUE_PAIRS};
+use crate::limits::{COMPLETION_QUEUES, DEVICES, QUEUE_PAIRS};
+use crate::packet_counter::PacketCounter;
 use crate::wc_error::{Cause, WcError};
 use ferroce_driver::Opcode;
 use std::net::{IpAddr, Ipv6Addr};
@@ -31,13 +32,49 @@ pub(crate) struct DebugState {
     /// Rises whenever an exchange changes its state.
     pub(crate) exchange_changes: AtomicU32,
     pub(crate) waits: [WaitRecord; 32],
+    pub(crate) devices: [DeviceRecord; DEVICES],
+}
+
+/// A name of up to `8 * N` bytes, padded with zeros.
+#[repr(C)]
+pub(crate) struct Name<const N: usize>([AtomicU64; N]);
+
+impl<const N: usize> Name<N> {
+    fn word(name: &str, index: usize) -> u64 {
+        let byte = |place| name.as_bytes().get(8 * index + place).copied().unwrap_or(0);
+        u64::from_ne_bytes(std::array::from_fn(byte))
+    }
+
+    pub(crate) fn set(&self, name: &str) {
+        self.0
+            .iter()
+            .enumerate()
+            .for_each(|(index, word)| word.store(Self::word(name, index), Relaxed));
+    }
+
+    pub(crate) fn get(&self) -> Option<String> {
+        let words = self.0.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
+        let name = String::from_utf8_lossy(words.as_flattened());
+        (words[0][0] != 0).then(|| name.trim_end_matches('\0').to_owned())
+    }
+}
+
+/// One of the process's devices, over all the times that the process has opened it.
+#[repr(C)]
+pub(crate) struct DeviceRecord {
+    /// Empty if the process has no such device.
+    pub(crate) name: Name<8>,
+    /// A `Condition`.
+    pub(crate) condition: AtomicU32,
+    pub(crate) failed_calls: AtomicU32,
+    pub(crate) packet_counters: [AtomicU64; PacketCounter::NAMES.len()],
 }
 
 /// A call of the C library in which a thread waits.
 #[repr(C)]
 pub(crate) struct WaitRecord {
-    /// The call's name, padded with zeros. The record is free while the first word is 0.
-    call: [AtomicU64; 4],
+    /// The record is free while the name's first word is 0.
+    call: Name<4>,
     /// How many events the call waits for the program to acknowledge.
     unacknowledged: AtomicU32,
 }
@@ -45,26 +82,21 @@ pub(crate) struct WaitRecord {
 impl WaitRecord {
     /// Takes the record, if it is free.
     pub(crate) fn claim(&self, call: &str, unacknowledged: u32) -> bool {
-        let name: [u8; 32] =
-            std::array::from_fn(|index| call.as_bytes().get(index).copied().unwrap_or(0));
-        let words: [u64; 4] = zerocopy::transmute!(name);
-        let is_ours = self.call[0].compare_exchange(0, words[0], Relaxed, Relaxed).is_ok();
+        let first = Name::<4>::word(call, 0);
+        let is_ours = self.call.0[0].compare_exchange(0, first, Relaxed, Relaxed).is_ok();
         if is_ours {
-            self.call.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+            self.call.set(call);
             self.unacknowledged.store(unacknowledged, Relaxed);
         }
         is_ours
     }
 
     pub(crate) fn release(&self) {
-        self.call[0].store(0, Relaxed);
+        self.call.0[0].store(0, Relaxed);
     }
 
     pub(crate) fn get(&self) -> Option<(String, u32)> {
-        let name: [u8; 32] =
-            zerocopy::transmute!(self.call.each_ref().map(|word| word.load(Relaxed)));
-        let call = String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned();
-        (name[0] != 0).then(|| (call, self.unacknowledged.load(Relaxed)))
+        Some((self.call.get()?, self.unacknowledged.load(Relaxed)))
     }
 }
 
@@ -187,6 +219,8 @@ pub enum ErrorSource {
     Receive,
     /// A request of the peer's.
     Peer,
+    /// No request: the failure was injected.
+    Injected,
 }
 
 #[repr(C, align(128))]
@@ -258,7 +292,8 @@ impl QpDebugState {
     pub(crate) fn failure(&self) -> Option<(ErrorSource, WcError, Work)> {
         let bits = self.failure.load(Relaxed);
         let mut sources =
-            [ErrorSource::Request, ErrorSource::Receive, ErrorSource::Peer].into_iter();
+            [ErrorSource::Request, ErrorSource::Receive, ErrorSource::Peer, ErrorSource::Injected]
+                .into_iter();
         let source = sources.find(|source| *source as u32 == bits >> 16)?;
         Some((source, WcError::from_bits(bits), self.failed.get()))
     }

@@ -17,11 +17,11 @@ use crate::limits::{COMPLETION_QUEUES, KEYS, LOOPBACKS, QUEUE_PAIRS, SLOTS, inde
 use crate::packet_counter::PacketCounter;
 use ferroce_driver::{Gid, QpNumber};
 use std::net::IpAddr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Processes attach only to the same version. Raise the version with any change to what they share.
-pub(crate) const VERSION: u64 = 8;
+pub(crate) const VERSION: u64 = 9;
 
 const _: () = assert!(QUEUE_PAIRS <= Doorbell::CAPACITY && COMPLETION_QUEUES <= Doorbell::CAPACITY);
 
@@ -109,6 +109,7 @@ impl QpRecord {
 #[repr(C, align(128))]
 pub(crate) struct QpContext {
     /// Zero while the QP takes no requests through shared memory, and a new value for each connection.
+    /// [`QpContext::SUSPENDED`] is added while the QP's device is cut off.
     pub(crate) epoch: AtomicU32,
     pub(crate) state: AtomicU32,
     pub(crate) transport: AtomicU32,
@@ -135,11 +136,21 @@ pub(crate) struct QpContext {
     pub(crate) wants_packets: AtomicU32,
     /// Whether the QP has found its SRQ empty, and no receive has been posted there since.
     pub(crate) is_srq_empty: AtomicU32,
+    /// The index of the QP's device.
+    pub(crate) device: AtomicU32,
     /// The first GID of the QP's port.
     pub(crate) gid: [AtomicU64; 2],
 }
 
 impl QpContext {
+    pub(crate) const SUSPENDED: u32 = 1 << 31;
+
+    /// The epoch, if the QP takes requests. Acquire pairs with the store that began the epoch, after the
+    /// rest of the context.
+    pub(crate) fn open_epoch(&self) -> Option<u32> {
+        Some(self.epoch.load(Acquire)).filter(|epoch| (1..Self::SUSPENDED).contains(epoch))
+    }
+
     pub(crate) fn words_of(address: IpAddr) -> [u64; 2] {
         zerocopy::transmute!(Gid::from(address).0)
     }

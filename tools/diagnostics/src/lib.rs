@@ -9,6 +9,7 @@ pub mod channel;
 pub mod doctor;
 pub mod explain;
 mod finding;
+pub mod injection;
 pub mod partner;
 pub mod ping;
 pub mod sysfs;

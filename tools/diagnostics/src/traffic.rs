@@ -1,7 +1,7 @@
 //! The traffic of this host: of each soft NIC's queue pairs, and of each adapter's ports.
 
 use crate::explain::all_nics;
-use crate::sysfs;
+use crate::{injection, sysfs};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::io;
@@ -42,6 +42,8 @@ pub struct Sample {
 pub struct ProcessRates {
     pub pid: u32,
     pub name: String,
+    /// For each device that has an injected failure, the device's name and what was injected.
+    pub injected: Vec<String>,
     pub per_second: Flow,
     pub queue_pairs: Vec<QpRates>,
 }
@@ -49,6 +51,7 @@ pub struct ProcessRates {
 #[derive(Debug, Serialize)]
 pub struct QpRates {
     pub qp: u32,
+    pub device: String,
     pub transport: String,
     pub state: String,
     pub per_second: Flow,
@@ -242,6 +245,7 @@ impl Reading {
                 let (transport, state) = (qp.transport.to_string(), qp.state.to_string());
                 QpRates {
                     qp: qp.number.0,
+                    device: nic.device_of(qp).to_owned(),
                     transport,
                     state,
                     per_second: rate(total, old.map(Flow::of_qp)),
@@ -250,7 +254,14 @@ impl Reading {
             };
             let queue_pairs = nic.qps.iter().map(qp).collect();
             let per_second = rate(Flow::of_nic(nic), old.map(Flow::of_nic));
-            ProcessRates { pid: nic.pid, name: nic.name.clone(), per_second, queue_pairs }
+            let injected = nic
+                .devices
+                .iter()
+                .filter_map(|device| {
+                    Some(format!("{} {}", device.name, injection::describe(device)?))
+                })
+                .collect();
+            ProcessRates { pid: nic.pid, name: nic.name.clone(), injected, per_second, queue_pairs }
         };
         let port = |(key, counters): &((String, u8), _)| {
             let (total, old) =
@@ -274,12 +285,20 @@ impl Sample {
     }
 }
 
-/// The packet counters of the soft NICs of all running processes, added up.
-pub fn soft_counters() -> io::Result<BTreeMap<String, u64>> {
+/// The packet counters of the soft NIC's device `index` in all running processes, added up. The first device also
+/// has the packets that belong to no device.
+pub fn soft_counters(index: usize) -> io::Result<BTreeMap<String, u64>> {
     let mut sums: BTreeMap<_, _> =
         ferroce_soft_nic::inspect::COUNTERS.iter().map(|name| (name.to_string(), 0u64)).collect();
-    for (name, count) in all_nics()?.into_iter().flat_map(|nic| nic.packets) {
-        sums.entry(name.to_owned()).and_modify(|sum| *sum = sum.saturating_add(count));
+    for nic in all_nics()? {
+        for (place, (name, total)) in nic.packets.iter().enumerate() {
+            let of = |device: &ferroce_soft_nic::inspect::Device| device.packets[place].1;
+            let count = match index {
+                0 => nic.devices.iter().skip(1).map(of).fold(*total, u64::saturating_sub),
+                _ => nic.devices.get(index).map_or(0, of),
+            };
+            sums.entry((*name).to_owned()).and_modify(|sum| *sum = sum.saturating_add(count));
+        }
     }
     Ok(sums)
 }

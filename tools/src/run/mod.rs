@@ -10,7 +10,7 @@ use crate::device_flags::NetworkFlags;
 use anyhow::{Context, Result};
 use check_flags::CheckFlags;
 use clap::{Args, ValueEnum};
-use ferroce_soft_nic::{Config, Profile, Settings, parse_device_name};
+use ferroce_soft_nic::{Calls, Config, Profile, parse_device_name};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -21,6 +21,8 @@ use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+const FAILURES: &str = "Failures on demand";
+
 const EXAMPLES: &str = "\
 Examples:
   ferroce run -- ib_write_bw                    a server, and in another terminal:
@@ -28,6 +30,7 @@ Examples:
   ferroce run --check -- ./my_program           find the bugs that would show on a cluster
   ferroce run --profile irdma -- ./my_program   meet the limits and the ways of that adapter
   ferroce run --loss 1% -- make test            every program that it starts
+  ferroce run --devices 2 --inject 'port-down soft1 at 2s' -- ./my_program
   eval \"$(ferroce run --print-env)\"             every program that this shell starts";
 
 #[derive(Debug, Args)]
@@ -45,6 +48,12 @@ pub(crate) struct Options {
     /// Have each process print its total traffic when it exits
     #[arg(long)]
     totals: bool,
+    /// Have an event happen in each process, as in 'port-down soft1 at 2s' or 'qp-fatal soft0 after 100 requests'
+    #[arg(long, value_name = "EVENT DEVICE WHEN", help_heading = FAILURES)]
+    inject: Vec<String>,
+    /// Have the Nth call of a kind fail in each process, or a share of the calls, as in reg_mr:3 or post_send:1%
+    #[arg(long, value_name = "CALL:N", help_heading = FAILURES)]
+    fail: Vec<String>,
     /// The program, and its arguments
     #[arg(trailing_var_arg = true, required_unless_present = "print_env")]
     program: Vec<OsString>,
@@ -103,19 +112,34 @@ fn hold_capture(file: &OsStr) -> Result<File> {
 }
 
 pub(crate) fn run(options: Options) -> Result<ExitCode> {
-    let Options { name, print_env, quiet, totals, program, mut network, check } = options;
+    let Options { name, print_env, quiet, totals, inject, fail, program, mut network, check } =
+        options;
+    let name = name.filter(|name| !name.is_empty());
+    let [inject, fail] = [inject, fail].map(|items| (!items.is_empty()).then(|| items.join("; ")));
     // Make the path absolute, since children may change their working directory.
     let pcap = env::var_os("FERROCE_PCAP").filter(|file| !file.is_empty()).map(PathBuf::from);
     network.pcap = network.pcap.or(pcap).map(path::absolute).transpose()?;
-    let mut from_variables = Config { profile: network.profile.take(), ..Config::default() };
+    let mut from_variables = Config {
+        profile: network.profile.take(),
+        devices: network.devices,
+        addrs: network.addrs(),
+        c_name: name.clone(),
+        inject: inject.clone(),
+        fail: fail.clone(),
+        ..Config::default()
+    };
+    from_variables.fill_addrs()?;
     from_variables.fill()?;
+    let settings = from_variables.settings(None, None)?;
     let resolve = |typed: &Path| {
         Profile::built_in(typed).map_or_else(|| path::absolute(typed), |name| Ok(name.into()))
     };
-    let profile = from_variables.profile.as_deref().map(Profile::load).transpose()?;
     network.profile = from_variables.profile.as_deref().map(resolve).transpose()?;
     let given_seed = network.seed.or(from_variables.seed);
-    if check.is_on() || (network.has_random_faults() && given_seed.is_none()) {
+    let has_random_calls =
+        settings.plan.calls.iter().any(|failure| matches!(failure.which, Calls::Share(_)));
+    if check.is_on() || ((network.has_random_faults() || has_random_calls) && given_seed.is_none())
+    {
         let seed = network.seed.insert(given_seed.unwrap_or_else(|| fastrand::u32(..).into()));
         if !quiet {
             eprintln!(
@@ -125,7 +149,7 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
         }
     }
     // Open the device once here, so that a wrong setting is reported before any child starts.
-    let device = network.builder().device("soft0").check(false).open()?;
+    let device = network.builder().c_name(name.clone()).device("soft0").check(false).open()?;
     let capture = network
         .pcap
         .as_ref()
@@ -133,21 +157,16 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
         .map(|file| hold_capture(file.as_os_str()));
     let _capture = capture.transpose().context("cannot lock the capture")?;
 
-    let settings =
-        Settings { addr: device.addr(), profile: profile.map(Into::into), ..Settings::default() };
-    let (folder, shown, name) =
-        (folder::find()?, settings.present()?, name.filter(|name| !name.is_empty()));
-    let (library, sysfs) = (
-        folder::library(&folder)?,
-        sysfs::unpack(&folder, name.as_ref().unwrap_or(&shown.info.name), &shown)?,
-    );
+    let folder = folder::find()?;
+    let (library, sysfs) = (folder::library(&folder)?, sysfs::unpack(&folder, &settings)?);
     drop(device);
     let mut variables = vec![
         with_path("LD_LIBRARY_PATH", &library, true),
         with_path("LD_PRELOAD", &library.join(folder::LIBRARY), false),
         ("FERROCE_SYSFS", sysfs.into()),
     ];
-    variables.extend(name.map(|name| ("FERROCE_NAME", name.into())));
+    let texts = [("FERROCE_NAME", name), ("FERROCE_INJECT", inject), ("FERROCE_FAIL", fail)];
+    variables.extend(texts.into_iter().filter_map(|(name, text)| Some((name, text?.into()))));
     variables.extend(network.variables());
     variables.extend(check.variables()?);
     variables.extend(workarounds::variables());

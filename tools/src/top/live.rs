@@ -154,6 +154,7 @@ mod tests {
     /// A view of ten processes, the busiest first. Only the first has errors.
     fn view_of(name: &str) -> LiveView {
         let process = |pid: u32| ProcessRates {
+            injected: Vec::new(),
             pid,
             name: name.to_owned(),
             per_second: Flow {

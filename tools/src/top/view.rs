@@ -69,8 +69,13 @@ fn rows(sample: &Sample) -> Vec<Row> {
         });
         let more =
             if qps.len() > MAX_QPS_SHOWN { format!(", {} QPs", qps.len()) } else { String::new() };
+        let injected: String =
+            process.injected.iter().map(|what| format!(", injected: {what}")).collect();
+        let device = |name: &str| {
+            if qps.iter().all(|qp| qp.device == name) { String::new() } else { format!(" {name}") }
+        };
         let (label, errors) = (
-            format!("{pid} {}{more}", process.name),
+            format!("{pid} {}{more}{injected}", process.name),
             qps.iter().fold(0.0, |sum, qp| sum + qp.total.errors),
         );
         rows.push(Row {
@@ -82,7 +87,13 @@ fn rows(sample: &Sample) -> Vec<Row> {
         });
         rows.extend(qps.iter().enumerate().map(|(place, qp)| Row {
             key: format!("{pid} {}", qp.qp),
-            label: format!("  {} {} {}", QpNumber(qp.qp), qp.transport, qp.state),
+            label: format!(
+                "  {} {} {}{}",
+                QpNumber(qp.qp),
+                qp.transport,
+                qp.state,
+                device(&qp.device)
+            ),
             rates: qp.per_second,
             errors: qp.total.errors,
             is_shown: place < MAX_QPS_SHOWN,

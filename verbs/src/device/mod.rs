@@ -3,12 +3,14 @@
 mod check;
 mod choice;
 mod faults;
+mod injector;
 mod near;
 mod opening;
 mod settings;
 
 pub(crate) use choice::FULL_MEMBER;
 pub use ferroce_soft_nic::Link;
+pub use injector::Injector;
 pub use near::Near;
 pub use opening::{devices, unusable_devices};
 pub use settings::DeviceBuilder;
@@ -19,7 +21,8 @@ use crate::{CompletionChannel, CompletionQueue, CompletionQueueBuilder, Protecti
 use choice::Choice;
 use ferroce_driver::contract::Device as _;
 use ferroce_driver::{
-    Departures, DeviceInfo, Error, ErrorKind, Event, GidEntry, PortInfo, Result, Shortcuts,
+    Departures, DeviceInfo, Error, ErrorKind, Event, GidEntry, PortInfo, PortState, Result,
+    Shortcuts,
 };
 use std::collections::BTreeMap;
 use std::fmt;
@@ -83,6 +86,15 @@ impl Device {
         &self.0.choice.port
     }
 
+    /// The state of that port now.
+    pub fn port_state(&self) -> Result<PortState> {
+        match self.backend() {
+            Backend::Soft(device) if device.is_port_active() => Ok(PortState::Active),
+            Backend::Soft(device) => device.check_alive("query the port").map(|()| PortState::Down),
+            Backend::Hardware(device) => device.port_state(self.port().number),
+        }
+    }
+
     /// The GID that the device's queue pairs use, unless a listener connects the queue pairs.
     pub fn gid(&self) -> &GidEntry {
         &self.0.choice.gid
@@ -104,9 +116,9 @@ impl Device {
             .then(|| self.0.settings.link.unwrap_or(Link::Local))
     }
 
-    /// The soft NIC's counts of this process's packets, by name: the packets that were sent, and
+    /// The soft NIC's counts of this `Device`'s packets, by name: the packets that were sent, and
     /// the packets that were dropped for each cause. Later versions may add names. An adapter has
-    /// no counters here.
+    /// no counters here. A packet that belongs to no queue pair counts for every open device at its address.
     pub fn counters(&self) -> BTreeMap<&'static str, u64> {
         match self.backend() {
             Backend::Soft(device) => device.counts().into_iter().collect(),

@@ -12,14 +12,14 @@ use std::io::{self, Write};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The devices that can be used once a port is active: this host's adapters, and then `soft0`.
-/// `soft0` has the address that `FERROCE_ADDR` gives, and the state of that address's interface.
+/// The devices that can be used once a port is active: this host's adapters, and then `soft0`,
+/// with as many more as `FERROCE_DEVICES` asks for. `soft0` has the address that `FERROCE_ADDR` gives, and the state of that address's interface.
 /// Under `FERROCE_PROFILE`, the soft NIC has the name and the description of that adapter.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
     // A bad setting is reported by the call that opens a device.
-    let soft = own_description().unwrap_or_else(soft::describe);
+    let soft = own_descriptions().unwrap_or_else(|| vec![soft::describe()]);
     let adapters = survey(None).adapters.into_iter().map(|adapter| adapter.open().info().clone());
-    Ok(adapters.chain(Some(soft).filter(|_| !is_under_profile())).collect())
+    Ok(adapters.chain(soft.into_iter().filter(|_| !is_under_profile())).collect())
 }
 
 /// The adapters that the kernel has and this process cannot use, by name, each with the reason.
@@ -27,9 +27,11 @@ pub fn unusable_devices() -> Vec<(String, Error)> {
     survey(None).unusable
 }
 
-/// The soft NIC as the environment alone has it.
-fn own_description() -> Option<DeviceInfo> {
-    Some(soft::Settings::from_env().ok()?.present().ok()?.info)
+/// The soft NIC's working devices, as the environment alone has them.
+fn own_descriptions() -> Option<Vec<DeviceInfo>> {
+    let settings = soft::Settings::from_env().ok()?;
+    let working = settings.devices().filter(|device| !soft::has_failed(device.index));
+    working.map(|device| Some(device.present().ok()?.info)).collect()
 }
 
 /// Whether the process runs under `ferroce run --profile`. libibverbs is then the soft NIC's C library,
@@ -47,13 +49,26 @@ fn survey(name: Option<&str>) -> Survey {
     if is_drop_in && name.is_none() && !is_under_profile() {
         return Survey::default();
     }
-    if let Some(own) = is_drop_in.then(own_description).flatten() {
-        survey
-            .adapters
-            .iter_mut()
-            .for_each(|adapter| adapter.assume_ipoib_address(own.ports[0].addresses[0]));
+    if let Some(own) = is_drop_in.then(soft::Settings::from_env).and_then(Result::ok) {
+        for adapter in &mut survey.adapters {
+            let index = soft::find_device(&adapter.info().name, &own.names()).unwrap_or(0);
+            own.device(index)
+                .present()
+                .into_iter()
+                .for_each(|shown| adapter.assume_ipoib_address(shown.port().addresses[0]));
+        }
     }
     survey
+}
+
+/// The index of the soft NIC's device that has `name`, if its first device is called `first`.
+fn index_of(name: &str, first: &str, for_soft: &soft::Settings) -> Option<usize> {
+    (0..for_soft.count()).find(|index| soft::device_name(first, *index).eq_ignore_ascii_case(name))
+}
+
+/// The same for the name of the imitated adapter.
+fn imitated_index(name: &str, for_soft: &soft::Settings) -> Option<usize> {
+    index_of(name, &for_soft.profile.as_ref()?.record.name, for_soft)
 }
 
 /// Whether the settings ask for the soft NIC itself. Refuses settings that the device `name` cannot follow.
@@ -63,23 +78,36 @@ fn wants_soft(
     for_soft: &soft::Settings,
 ) -> Result<bool> {
     let is_through_c = !settings.has_own_soft_settings && is_under_profile();
+    let has_plan = for_soft.plan != soft::Plan::default();
     let Some(name) = name else {
         return Ok(!is_through_c
             && (settings.link.is_some()
                 || for_soft.check.is_some()
-                || for_soft.profile.is_some()));
+                || for_soft.profile.is_some()
+                || has_plan
+                || for_soft.count() > 1));
     };
-    let is_imitated = for_soft
-        .profile
-        .as_ref()
-        .is_some_and(|profile| profile.record.name.eq_ignore_ascii_case(name));
-    if name.eq_ignore_ascii_case(soft::NAME) || is_through_c || is_imitated {
-        return Ok(!is_through_c || name.eq_ignore_ascii_case(soft::NAME));
+    let is_own = index_of(name, soft::NAME, for_soft).is_some();
+    if is_own || is_through_c || imitated_index(name, for_soft).is_some() {
+        return Ok(!is_through_c || is_own);
     }
-    // Under `ferroce run --name`, the device of that name is the C library's soft NIC, which checks too.
-    let is_renamed = env::var_os("FERROCE_NAME").is_some_and(|ours| ours == name);
+    if let Some(index) = (1..soft::DEVICES)
+        .find(|index| soft::device_name(soft::NAME, *index).eq_ignore_ascii_case(name))
+    {
+        let remedy = format_args!(
+            "use one of: {}; or set FERROCE_DEVICES to {}",
+            listed(for_soft.names()),
+            index + 1
+        );
+        return Err(Error::new(ErrorKind::NotFound, OPEN, format_args!("there is no {name:?}"))
+            .with_remedy(remedy));
+    }
+    // Under `ferroce run --name`, the device of that name is the C library's soft NIC, which has these settings too.
+    let is_renamed =
+        for_soft.c_name.as_ref().is_some_and(|first| index_of(name, first, for_soft).is_some());
     let others = [
         ("check", for_soft.check.is_some() && !is_renamed),
+        ("an injected failure", has_plan && !is_renamed),
         ("profile", for_soft.profile.is_some()),
     ];
     let Some(setting) =
@@ -98,14 +126,27 @@ pub(super) fn open(settings: &DeviceBuilder) -> Result<(backend::Device, Choice,
     // The soft NIC alone needs no library loaded, and no adapter opened.
     let Survey { mut adapters, mut unusable, names } =
         if only_soft { Survey::default() } else { survey(name) };
+    let named = name
+        .and_then(|name| index_of(name, soft::NAME, &for_soft).or(imitated_index(name, &for_soft)));
+    let mut soft_devices: Vec<_> = match named {
+        Some(index) if only_soft => {
+            let device = for_soft.device(index);
+            vec![soft::Settings { addr: settings.addr.or(device.addr), ..device }]
+        }
+        _ => for_soft.devices().filter(|_| name.is_none()).collect(),
+    };
     let (soft_info, mut foreign_addr) =
-        match (only_soft || name.is_none()).then(|| for_soft.present()) {
-            Some(Err(error)) => (Some(soft::describe()), Some(error)),
-            other => (other.transpose()?.map(|shown| shown.info), None),
+        match soft_devices.iter().map(|device| Ok(device.present()?.info)).collect() {
+            Ok(all) => (all, None),
+            Err(error) if for_soft.count() == 1 => (vec![soft::describe()], Some(error)),
+            Err(error) => return Err(error),
         };
     if let (Some(name), true) = (name, adapters.is_empty() && !only_soft) {
         return Err(unusable.pop().map(|(_, error)| error).unwrap_or_else(|| {
-            let known = listed(names.iter().map(String::as_str).chain([soft::NAME]));
+            let known =
+                listed(names.iter().cloned().chain(
+                    (0..for_soft.count()).map(|index| soft::device_name(soft::NAME, index)),
+                ));
             Error::new(ErrorKind::NotFound, OPEN, format_args!("there is no {name:?}"))
                 .with_remedy(format_args!("use one of: {known}"))
         }));
@@ -147,6 +188,10 @@ pub(super) fn open(settings: &DeviceBuilder) -> Result<(backend::Device, Choice,
         _ if name.is_some() => "it was named".to_owned(),
         _ if for_soft.profile.is_some() => "a profile was asked for".to_owned(),
         _ if for_soft.check.is_some() => "the checker was asked for".to_owned(),
+        _ if for_soft.count() > 1 => "several devices of the soft NIC were asked for".to_owned(),
+        _ if for_soft.plan != soft::Plan::default() => {
+            "an injected failure was asked for".to_owned()
+        }
         _ if only_soft => "a link of the soft NIC was asked for".to_owned(),
         Some(addr) if !addr.is_unspecified() => format!("it has the address {addr}"),
         _ if is_adapter && let Some(near) = &settings.near => {
@@ -162,7 +207,7 @@ pub(super) fn open(settings: &DeviceBuilder) -> Result<(backend::Device, Choice,
     let backend = if is_adapter {
         Backend::Hardware(adapters.swap_remove(choice.device).open())
     } else {
-        let device = soft::Device::open(&for_soft)?;
+        let device = soft::Device::open(&soft_devices.swap_remove(choice.device - adapters.len()))?;
         let mode = device
             .is_zero_copy()
             .map(|is_zero_copy| if is_zero_copy { "zero-copy" } else { "copy" });

@@ -2,7 +2,7 @@
 
 use super::{Device, Near};
 use ferroce_driver::{Error, ErrorKind, GidType, OPEN, Result, check_limit, fill, parse_number};
-use ferroce_soft_nic::{Config, Link, parse_address};
+use ferroce_soft_nic::{Config, Link};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -39,6 +39,25 @@ impl DeviceBuilder {
     /// the address on an interface or in a subnet.
     pub fn addr(mut self, addr: IpAddr) -> Self {
         self.addr = Some(addr);
+        self
+    }
+
+    /// How many devices the soft NIC has, up to 16: `soft0`, `soft1` and so on. More than one implies the soft
+    /// NIC. [`device`](Self::device) or [`addr`](Self::addr) chooses among the devices.
+    pub fn devices(mut self, count: usize) -> Self {
+        self.soft.devices = Some(count);
+        self
+    }
+
+    /// The addresses of the soft NIC's devices, one for each device.
+    pub fn addrs(mut self, addrs: impl IntoIterator<Item = IpAddr>) -> Self {
+        self.soft.addrs = Some(addrs.into_iter().map(|addr| addr.to_canonical()).collect());
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn c_name(mut self, name: Option<String>) -> Self {
+        self.soft.c_name = name;
         self
     }
 
@@ -98,12 +117,16 @@ impl DeviceBuilder {
 
     /// Opens the device.
     pub fn open(mut self) -> Result<Device> {
-        let Config { check, profile, .. } = &self.soft;
-        self.has_own_soft_settings =
-            self.soft.link(self.link).is_some() || check.is_some() || profile.is_some();
+        let Config { check, profile, devices, .. } = &self.soft;
+        self.has_own_soft_settings = self.soft.link(self.link).is_some()
+            || check.is_some()
+            || profile.is_some()
+            || devices.is_some();
         fill(&mut self.near, "FERROCE_NEAR", Near::from_str)?;
         fill(&mut self.device, "FERROCE_DEVICE", String::from_str)?;
-        fill(&mut self.addr, "FERROCE_ADDR", parse_address)?;
+        if self.addr.is_none() {
+            self.soft.fill_addrs()?;
+        }
         fill(&mut self.link, "FERROCE_LINK", Link::from_str)?;
         fill(&mut self.gid_type, "FERROCE_GID_TYPE", GidType::from_str)?;
         fill(&mut self.pkey, "FERROCE_PKEY", parse_number)?;
@@ -112,6 +135,10 @@ impl DeviceBuilder {
         self.soft.fill()?;
         self.link = self.soft.link(self.link);
         check_limit(OPEN, "service_level", self.service_level.unwrap_or(0), 15)?;
+        // One address in the environment is for the first of the soft NIC's devices, or for an adapter.
+        if let (Some(&[addr]), None | Some(1)) = (self.soft.addrs.as_deref(), self.soft.devices) {
+            self.addr = Some(addr);
+        }
         self.addr = self.addr.map(|addr| addr.to_canonical());
         Device::new(self)
     }

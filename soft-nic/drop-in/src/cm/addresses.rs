@@ -6,7 +6,7 @@
 use crate::boundary::{Failure, Result, invalid, non_null, unsupported};
 use ferroce_driver::contract::CONNECT;
 use ferroce_driver::{GidEntry, PortInfo};
-use ferroce_soft_nic::{check_reach, is_here};
+use ferroce_soft_nic::{check_reach, default_owner, is_here};
 use libc::{c_int, sockaddr, sockaddr_storage};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::io::ErrorKind;
@@ -82,9 +82,13 @@ fn loopback(like: IpAddr) -> IpAddr {
 /// The address that really carries the traffic of `named`. This is loopback if `named` belongs to
 /// this host and the soft NIC was given no address, and otherwise `named` itself.
 pub(super) fn wire_address(port: &PortInfo, named: IpAddr) -> IpAddr {
-    let (named, is_given) = (named.to_canonical(), port.addresses[0] != Ipv4Addr::LOCALHOST);
+    let (named, is_given) = (named.to_canonical(), default_owner(port.addresses[0]).is_none());
     // This also covers 127.0.1.1, to which Debian resolves the host's name.
-    if !is_given && is_here(CONNECT, named).unwrap_or(false) { loopback(named) } else { named }
+    if !is_given && default_owner(named).is_none() && is_here(CONNECT, named).unwrap_or(false) {
+        loopback(named)
+    } else {
+        named
+    }
 }
 
 /// Finds the entry of the GID table for an address that the program binds to.
@@ -126,16 +130,19 @@ pub(super) fn check_route(port: &PortInfo, from: IpAddr, to: IpAddr) -> Result<&
     Ok(check_reach(CONNECT, entry.gid.to_ip(), to).map(|()| entry)?)
 }
 
-/// Fails at once, as Linux does, if the host has no route to `to`. Connecting a UDP socket sends nothing.
-pub(super) fn check_routable(to: SocketAddr) -> Result {
-    let connected = (!to.ip().is_loopback() && !to.ip().is_multicast())
-        .then(|| UdpSocket::bind(wildcard(to))?.connect(to));
-    match connected {
+/// The source address of the host's route to `to`. Fails at once, as Linux does, if the host has no route.
+/// Connecting a UDP socket sends nothing.
+pub(super) fn route_source(to: SocketAddr) -> Result<Option<IpAddr>> {
+    let connect = || {
+        UdpSocket::bind(wildcard(to))
+            .and_then(|socket| socket.connect(to).and_then(|()| socket.local_addr()))
+    };
+    match (!to.ip().is_loopback() && !to.ip().is_multicast()).then(connect) {
         Some(Err(error)) if error.kind() == ErrorKind::NetworkUnreachable => Err(Failure::new(
             libc::ENETUNREACH,
             format_args!("this host has no route to {}", to.ip()),
         )),
-        _ => Ok(()),
+        source => Ok(source.and_then(|source| Some(source.ok()?.ip()))),
     }
 }
 

@@ -2,15 +2,16 @@
 
 use super::addresses::{self, Address};
 use super::delivery::operation;
-use super::id::State;
+use super::id::{Device, State};
 use super::manager::{Manager, manager, port_space};
 use super::pointers::IdPtr;
 use crate::boundary::{Failure, Result, guard, invalid, status};
+use crate::verbs::device;
 use ferroce_driver::abi::*;
-use ferroce_soft_nic::{Bind, BoundPort, CmListener};
+use ferroce_soft_nic::{Bind, BoundPort, CmListener, VerbsCall};
 use libc::c_int;
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 fn port_failure(address: SocketAddr, error: io::Error) -> Failure {
     match error.kind() {
@@ -30,8 +31,24 @@ fn port_failure(address: SocketAddr, error: io::Error) -> Failure {
 }
 
 impl Manager {
+    /// The id's device, or else the device that has the first of `addresses` that any device has.
+    fn choose_device(
+        &mut self,
+        id: IdPtr,
+        addresses: impl IntoIterator<Item = IpAddr>,
+    ) -> Result<Device> {
+        if self.id(id)?.device.is_none() {
+            for ip in addresses.into_iter().filter(|ip| !ip.is_unspecified()) {
+                if let Some(device) = self.device_at(ip)? {
+                    return Ok(device);
+                }
+            }
+        }
+        self.device_of(id)
+    }
+
     pub(super) fn bind(&mut self, pointer: IdPtr, mut address: SocketAddr) -> Result {
-        let (device, id) = (self.device()?, self.id(pointer)?);
+        let (device, id) = (self.choose_device(pointer, [address.ip()])?, self.id(pointer)?);
         id.expect(&[State::Idle], "an id is bound once")?;
         addresses::check_scope(address)?;
         let (ip, space) = (address.ip().to_canonical(), port_space(id.c_struct().ps)?);
@@ -64,9 +81,8 @@ impl Manager {
             self.id(id)?.expect(&[State::Idle], "an id resolves one address")?;
             self.bind(id, from.unwrap_or(addresses::wildcard(to)))?;
         }
-        let (device, id) = (self.device()?, self.id(id)?);
-        let (port, to) = (device.context.port(), addresses::concrete(to));
-        let mut from = id.source.expect("the id is bound");
+        let (mut from, to) =
+            (self.id(id)?.source.expect("the id is bound"), addresses::concrete(to));
         if from.is_ipv4() != to.is_ipv4() {
             return Err(invalid(format_args!(
                 "{} and {} differ in IP version",
@@ -74,11 +90,20 @@ impl Manager {
                 to.ip()
             )));
         }
-        addresses::check_routable(to)?;
+        let device =
+            self.choose_device(id, [to.ip()].into_iter().chain(addresses::route_source(to)?))?;
+        let (port, id) = (device.context.port(), self.id(id)?);
         if from.ip().is_unspecified() {
             from.set_ip(addresses::source_for(port, to.ip()));
         }
-        if let Err(failure) = addresses::check_route(port, from.ip(), to.ip()) {
+        let has_link = match device.soft.is_port_active() {
+            true => Ok(()),
+            false => Err(Failure::new(
+                libc::ENETUNREACH,
+                format_args!("the port at {} is down", from.ip()),
+            )),
+        };
+        if let Err(failure) = addresses::check_route(port, from.ip(), to.ip()).and(has_link) {
             id.queue_event(RDMA_CM_EVENT_ADDR_ERROR, -failure.report("rdma_resolve_addr"));
             return Ok(());
         }
@@ -94,13 +119,20 @@ impl Manager {
         if self.id(pointer)?.state == State::Idle {
             self.bind(pointer, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        let (device, waker, id) = (self.device()?, self.waker(pointer)?, self.id(pointer)?);
-        id.expect(&[State::Bound], "listen once, on an id that is only bound")?;
+        self.id(pointer)?.expect(&[State::Bound], "listen once, on an id that is only bound")?;
+        self.device_of(pointer)?.soft.admit(VerbsCall::Listen)?;
+        let own = self.id(pointer)?.device;
+        let indices = device::living().filter(|index| own.is_none_or(|own| own == *index));
+        let devices = indices.map(|index| self.device(index)).collect::<Result<Vec<_>>>()?;
+        let (waker, id) = (self.waker(pointer)?, self.id(pointer)?);
         let (address, port) = id.source.zip(id.port.as_mut()).expect("the id is bound");
         port.start_listening().map_err(|error| port_failure(address, error))?;
         id.options.reuseaddr = false;
-        let carried = addresses::wire_address(device.context.port(), address.ip());
-        id.listener = Some(CmListener::new(&device.soft, port, carried, waker)?);
+        let listen = |device: &Device| {
+            let carried = addresses::wire_address(device.context.port(), address.ip());
+            Ok(CmListener::new(&device.soft, port, carried, waker.clone())?)
+        };
+        id.listeners = devices.iter().map(listen).collect::<Result<_>>()?;
         id.state = State::Listening;
         Ok(())
     }
@@ -126,7 +158,7 @@ pub(super) extern "C-unwind" fn rdma_resolve_addr(
 #[unsafe(no_mangle)]
 pub(super) extern "C-unwind" fn rdma_resolve_route(id: IdPtr, timeout: c_int) -> c_int {
     operation("rdma_resolve_route", id, |manager| {
-        let (device, id) = (manager.device()?, manager.id(id)?);
+        let (device, id) = (manager.device_of(id)?, manager.id(id)?);
         if timeout == 0 {
             return Err(invalid("timeout_ms is 0, which Linux refuses"));
         }

@@ -10,7 +10,7 @@ use crate::boundary::{Failure, Result, array, invalid, non_null, status};
 use ferroce_driver::abi::*;
 use ferroce_driver::contract::{self, CONNECT, Offer};
 use ferroce_driver::{QpNumber, Transport, check_limit};
-use ferroce_soft_nic::{CmId, ConnParam, Dial, Ece};
+use ferroce_soft_nic::{CmId, ConnParam, Dial, Ece, VerbsCall};
 use libc::c_int;
 use std::time::Instant;
 
@@ -97,8 +97,9 @@ impl Id {
 
 impl Manager {
     fn connect(&mut self, pointer: IdPtr, param: Option<&rdma_conn_param>) -> Result {
-        let (device, id) = (self.device()?, self.id(pointer)?);
+        let (device, id) = (self.device_of(pointer)?, self.id(pointer)?);
         id.expect(&[State::RouteResolved], "call rdma_resolve_route, and wait for its event")?;
+        device.soft.admit(VerbsCall::Connect)?;
         let (transport, ours) =
             (id.transport(), id.conn_param(&device, param, (u8::MAX, u8::MAX))?);
         check_limit(
@@ -121,7 +122,7 @@ impl Manager {
 
     /// Returns whether an event will follow.
     fn accept(&mut self, pointer: IdPtr, param: Option<&rdma_conn_param>) -> Result<bool> {
-        let (device, id) = (self.device()?, self.id(pointer)?);
+        let (device, id) = (self.device_of(pointer)?, self.id(pointer)?);
         let (transport, theirs) =
             (id.transport(), id.connection.as_ref().map(|connection| &connection.theirs().offer));
         let asked =

@@ -68,7 +68,8 @@ impl Manager {
 
     /// Sends the id's connection request, or repeats it.
     pub(super) fn send_request(&mut self, pointer: IdPtr) -> Result {
-        let (device, waker, id) = (self.device()?, self.waker(pointer)?, self.id(pointer)?);
+        let (device, waker, id) =
+            (self.device_of(pointer)?, self.waker(pointer)?, self.id(pointer)?);
         let Some((dial, _)) = &id.request else { return Ok(()) };
         match CmId::connect(&device.soft, dial.clone(), waker) {
             Ok(connection) => id.connection = Some(connection),
@@ -79,7 +80,11 @@ impl Manager {
 
     fn serve(&mut self, pointer: IdPtr) -> Result {
         let Some(id) = self.ids.get_mut(&pointer) else { return Ok(()) };
-        if id.listener.is_some() {
+        if let Some(index) = id.device.filter(|index| soft::has_failed(*index)) {
+            self.remove_device(index);
+            return Ok(());
+        }
+        if !id.listeners.is_empty() {
             return self.take_request(pointer);
         }
         let Some(event) =
@@ -155,21 +160,19 @@ impl Manager {
     /// Handles one arrival at a listener. For a request, it creates the id and queues
     /// `RDMA_CM_EVENT_CONNECT_REQUEST`.
     fn take_request(&mut self, pointer: IdPtr) -> Result {
-        let (device, listener) = (self.device()?, self.id(pointer)?);
+        let listener = self.id(pointer)?;
         let (channel, rdma_cm_id { ps, qp_type, .. }) =
             (listener.channel.clone(), *listener.c_struct());
         let new = self.create(channel.pointer(), ptr::null_mut(), ps)?.pointer;
         let taken = self.waker(new).and_then(|waker| {
-            Ok(self
-                .id(pointer)?
-                .listener
-                .as_ref()
-                .map_or(Ok(None), |listener| listener.take(&waker))?)
+            let mut listeners = self.id(pointer)?.listeners.iter();
+            Ok(listeners.find_map(|listener| listener.take(&waker).transpose()).transpose()?)
         });
         let Ok(Some(connection)) = taken else {
             self.destroy(new);
             return taken.map(drop);
         };
+        let device = self.device(connection.device_index())?;
         let (id, mut event) = (self.id(new)?, CmEvent::new(new, RDMA_CM_EVENT_CONNECT_REQUEST, 0));
         (event.owner, event.c_struct.listen_id, id.c_struct().qp_type) =
             (pointer, pointer.0, qp_type);

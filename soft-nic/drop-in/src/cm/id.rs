@@ -24,7 +24,7 @@ const IB_RATE_100_GBPS: u8 = 16;
 /// The packet lifetime, as the exponent in 4.096 µs × 2^n. A QP's ACK timeout is this plus one.
 const PACKET_LIFETIME: u8 = 15;
 
-/// The soft NIC as the ids use it, with the context and the default PD that all ids share.
+/// A device as the ids use it, with the context and the default PD that all its ids share.
 #[derive(Clone)]
 pub(super) struct Device {
     pub(super) soft: Arc<soft::Device>,
@@ -43,6 +43,8 @@ pub(super) enum State {
     Connect,
     /// The program has been told that the connection has ended.
     Disconnect,
+    /// The id's device has failed for good, and the id can only be destroyed.
+    DeviceRemoval,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -73,8 +75,11 @@ pub(super) struct Id {
     pub(super) source: Option<SocketAddr>,
     pub(super) destination: Option<SocketAddr>,
     pub(super) path_record: Box<ibv_sa_path_rec>,
-    /// Is dropped before `port`, whose binding keeps other processes from the listener's socket.
-    pub(super) listener: Option<CmListener>,
+    /// The index of the id's device, once the id is attached to one.
+    pub(super) device: Option<usize>,
+    /// One for each device that the id listens on. They are dropped before `port`, whose binding keeps other
+    /// processes from the listeners' socket.
+    pub(super) listeners: Vec<CmListener>,
     pub(super) port: Option<BoundPort>,
     /// On the active side: the request, so that it can be repeated, and when it was first sent.
     pub(super) request: Option<(Dial, Instant)>,
@@ -120,7 +125,8 @@ impl Id {
             source: None,
             destination: None,
             path_record: Box::default(),
-            listener: None,
+            device: None,
+            listeners: Vec::new(),
             port: None,
             request: None,
             connection: None,
@@ -159,6 +165,7 @@ impl Id {
     }
 
     pub(super) fn attach(&mut self, device: &Device) {
+        self.device = Some(device.soft.index());
         let c_struct = self.c_struct();
         (c_struct.verbs, c_struct.pd, c_struct.port_num) = (device.context.as_c(), device.pd, 1);
     }

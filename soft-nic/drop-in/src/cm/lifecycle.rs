@@ -8,6 +8,7 @@ use super::pointers::{ChannelPtr, IdPtr};
 use crate::boundary::{
     Failure, Out, Result, array, invalid, list_of, non_null, pointer, status, unsupported,
 };
+use crate::verbs::device;
 use ferroce_driver::Transport;
 use ferroce_driver::abi::*;
 use ferroce_soft_nic::Ece;
@@ -18,11 +19,13 @@ use std::ptr;
 extern "C" fn rdma_get_devices(mut count: Out<'_, c_int>) -> *mut *mut ibv_context {
     count.as_mut().map(|count| count.write(0));
     pointer("rdma_get_devices", || {
-        let context = manager().shared()?.0.clone();
-        // The program may have closed `async_fd`, and may wait on it next. This replaces the
-        // descriptor if so.
-        context.events()?;
-        list_of(context.as_c(), count)
+        let open = |index| {
+            let context = manager().shared(index)?.0.clone();
+            // The program may have closed `async_fd`, and may wait on it next. This replaces the
+            // descriptor if so.
+            context.events().map(|_| context.as_c())
+        };
+        list_of(&device::living().map(open).collect::<Result<Vec<_>>>()?, count)
     })
 }
 

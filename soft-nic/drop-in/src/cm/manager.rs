@@ -1,20 +1,21 @@
 //! The ids and channels of a process, under one lock.
 
 use super::channel::{CmEvent, EventChannel};
-use super::id::{Device, Id};
+use super::id::{Device, Id, State};
 use super::pointers::{ChannelPtr, IdPtr};
 use super::watcher::Watcher;
 use crate::boundary::{Failure, Result, invalid};
 use crate::object::{Held, Ptr};
 use crate::process::{PerProcess, lock};
 use crate::verbs::context::{self, Context};
-use crate::verbs::{domains, events};
+use crate::verbs::{device, domains, events};
 use ferroce_driver::Transport;
 use ferroce_driver::abi::*;
-use ferroce_soft_nic::PortSpace;
+use ferroce_soft_nic::{DEVICES, PortSpace};
 use libc::c_void;
 use std::collections::{HashMap, VecDeque};
 use std::mem;
+use std::net::IpAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
@@ -25,10 +26,10 @@ pub(super) struct Manager {
     /// The latest channel to be destroyed. A thread that comes late to wait on it sleeps for ever.
     pub(super) last_destroyed: Option<ChannelPtr>,
     pub(super) watcher: Watcher,
-    /// The context that all ids share, and its default PD. Neither is ever destroyed.
-    shared: Option<(Held<Context>, *mut ibv_pd)>,
-    /// Keeps the device open for as long as there are ids.
-    device: Option<Device>,
+    /// For each device, the context that its ids share, and the default PD. Neither is ever destroyed.
+    shared: [Option<(Held<Context>, *mut ibv_pd)>; DEVICES],
+    /// Keeps the devices open for as long as there are ids.
+    devices: [Option<Device>; DEVICES],
 }
 
 // SAFETY: the manager points only to objects that any thread may use.
@@ -72,32 +73,63 @@ impl Manager {
             .ok_or_else(|| invalid("the channel has been destroyed, or was made before a fork"))
     }
 
-    pub(super) fn shared(&mut self) -> Result<&(Held<Context>, *mut ibv_pd)> {
+    pub(super) fn shared(&mut self, index: usize) -> Result<&(Held<Context>, *mut ibv_pd)> {
         let open = || -> Result<_> {
             // SAFETY: the context has just been opened, and is never closed.
-            let context = unsafe { Ptr::new(context::open(false)?) };
+            let context = unsafe { Ptr::new(context::open(index, false)?) };
             Ok((context.hold()?, domains::alloc_pd(context, false)?))
         };
-        let shared = self.shared.take().map_or_else(open, Ok)?;
-        Ok(self.shared.insert(shared))
+        let shared = self.shared[index].take().map_or_else(open, Ok)?;
+        Ok(self.shared[index].insert(shared))
     }
 
-    /// Returns the device, and opens it if no id has needed it yet.
-    pub(super) fn device(&mut self) -> Result<Device> {
-        if self.ids.is_empty() {
-            return Err(unknown_id());
-        }
-        if let Some(device) = &self.device {
+    /// Returns the device `index`, and opens it if no id has needed it yet.
+    pub(super) fn device(&mut self, index: usize) -> Result<Device> {
+        if let Some(device) = &self.devices[index] {
             return Ok(device.clone());
         }
-        let (context, pd) = self.shared()?.clone();
-        Ok(self.device.insert(Device { soft: context.device()?, context, pd }).clone())
+        ferroce_soft_nic::on_device_failure(|index| manager().remove_device(index));
+        let (context, pd) = self.shared(index)?.clone();
+        Ok(self.devices[index].insert(Device { soft: context.device()?, context, pd }).clone())
     }
 
-    /// If the last id is gone, stops the watcher thread and releases the device.
+    /// The device of an id. For an id that has none yet, any device does.
+    pub(super) fn device_of(&mut self, id: IdPtr) -> Result<Device> {
+        let index = self.id(id)?.device.or_else(|| device::living().next());
+        self.device(index.unwrap_or(0))
+    }
+
+    /// The working device that has the address `ip`.
+    pub(super) fn device_at(&mut self, ip: IpAddr) -> Result<Option<Device>> {
+        for index in device::living() {
+            if self.shared(index)?.0.port().addresses.contains(&ip.to_canonical()) {
+                return self.device(index).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tells each id of a device that has failed, and ends the id's connection, as Linux does when a device is removed.
+    pub(super) fn remove_device(&mut self, index: usize) {
+        for id in self
+            .ids
+            .values_mut()
+            .filter(|id| id.device == Some(index) && id.state != State::DeviceRemoval)
+        {
+            self.watcher.cancel_timer(id.pointer, id.timer.take());
+            id.listeners.clear();
+            (id.connection, id.request, id.state, id.is_finished) =
+                (None, None, State::DeviceRemoval, true);
+            if !id.is_unaccepted {
+                id.queue_event(RDMA_CM_EVENT_DEVICE_REMOVAL, 0);
+            }
+        }
+    }
+
+    /// If the last id is gone, stops the watcher thread and releases the devices.
     pub(super) fn release_if_idle(mut this: MutexGuard<'_, Self>) {
         if this.ids.is_empty() {
-            let (watcher, device) = (mem::take(&mut this.watcher), this.device.take());
+            let (watcher, device) = (mem::take(&mut this.watcher), mem::take(&mut this.devices));
             // Unlock before joining the thread, which may be waiting for the lock.
             drop((this, watcher, device));
         }

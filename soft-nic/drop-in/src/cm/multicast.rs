@@ -21,7 +21,7 @@ impl Manager {
         context: *mut c_void,
     ) -> Result<bool> {
         let (device, id, address) =
-            (self.device()?, self.id(id)?, address.get()?.ip().to_canonical());
+            (self.device_of(id)?, self.id(id)?, address.get()?.ip().to_canonical());
         id.check_attached()?;
         id.expect(
             &[State::Bound, State::AddressResolved],

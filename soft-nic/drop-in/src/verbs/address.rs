@@ -14,7 +14,7 @@ use ferroce_driver::{
 };
 use ferroce_soft_nic as soft;
 use ferroce_soft_nic::Presentation;
-use ferroce_soft_nic::identity::lid;
+use ferroce_soft_nic::identity::{lid, loopback_of};
 use libc::c_int;
 
 pub(super) fn path(shown: &Presentation, attributes: &ibv_ah_attr) -> Result<Path> {
@@ -31,14 +31,26 @@ pub(super) fn path(shown: &Presentation, attributes: &ibv_ah_attr) -> Result<Pat
     // UCX sets all 32 bits of the flow label, and adapters read only the low 20.
     path.global.iter_mut().for_each(|route| route.flow_label &= 0xf_ffff);
     if is_by_lid_on_ethernet(shown, attributes) {
-        let entry = port.gids.iter().find(|entry| lid(entry.gid.to_ip()) == path.dlid).ok_or_else(|| {
+        let own = port
+            .gids
+            .iter()
+            .map(|entry| (entry.gid, entry.index))
+            .find(|(gid, _)| lid(gid.to_ip()) == path.dlid);
+        let of_other_device = || {
+            let to = loopback_of(path.dlid)?;
+            Some((
+                to.into(),
+                port.gids.iter().find(|entry| entry.gid.to_ip().is_ipv4() == to.is_ipv4())?.index,
+            ))
+        };
+        let (dgid, sgid_index) = own.or_else(of_other_device).ok_or_else(|| {
             invalid(format_args!(
                 "is_global is 0, and dlid {} is not this host's; address the peer by its GID, as \
                  `-g 0` or `-x 0` makes many programs do",
                 path.dlid
             ))
         })?;
-        path.global = Some(GlobalRoute::new(entry.gid, entry.index));
+        path.global = Some(GlobalRoute::new(dgid, sgid_index));
     }
     Ok(path)
 }

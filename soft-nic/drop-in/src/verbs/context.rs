@@ -12,7 +12,7 @@ use crate::refused::{CODE, NULL, refuse};
 use crate::{hooks, last_thread, report, totals};
 use ferroce_driver::abi::*;
 use ferroce_driver::{Departures, Event, PortInfo};
-use ferroce_soft_nic::{Device, EventQueue, Generation, Presentation, Settings};
+use ferroce_soft_nic::{Device, EventQueue, Generation, Presentation, Settings, has_failed};
 use libc::c_int;
 use nix::errno::Errno;
 use std::mem::{self, offset_of};
@@ -54,6 +54,13 @@ impl Context {
         } else {
             Ok(())
         }
+    }
+
+    /// Refuses a query of a device that has failed for good, as Linux does.
+    pub(crate) fn check_alive(&self) -> Result {
+        let why =
+            format_args!("{} has failed for good, by an injected failure", self.shown.info.name);
+        if has_failed(self.settings.index) { Err(Failure::new(libc::EIO, why)) } else { Ok(()) }
     }
 
     pub(crate) fn check_owner(&self) -> Result {
@@ -130,7 +137,7 @@ macro_rules! refused {
     }};
 }
 
-fn tables(async_fd: c_int, vectors: u32) -> verbs_context {
+fn tables(index: usize, async_fd: c_int, vectors: u32) -> verbs_context {
     let ops = ibv_context_ops {
         alloc_mw: typed!(memory::alloc_mw),
         bind_mw: typed!(posting::bind_mw),
@@ -143,7 +150,7 @@ fn tables(async_fd: c_int, vectors: u32) -> verbs_context {
         ..Default::default()
     };
     let context = ibv_context {
-        device: device::the_device(),
+        device: device::at(index),
         ops,
         // The soft NIC has no command file, but programs expect a descriptor that they can `dup`.
         cmd_fd: async_fd,
@@ -181,12 +188,12 @@ fn tables(async_fd: c_int, vectors: u32) -> verbs_context {
     }
 }
 
-/// Opens a context. `is_kept` says whether the device stays open while no object uses it.
-pub(crate) fn open(is_kept: bool) -> Result<*mut ibv_context> {
+/// Opens a context on the device `index`. `is_kept` says whether the device stays open while no object uses it.
+pub(crate) fn open(index: usize, is_kept: bool) -> Result<*mut ibv_context> {
     report::forward_warnings();
     last_thread::note_device_open();
     hooks::HAS_OPENED.store(true, Relaxed);
-    let settings = device::settings()?;
+    let settings = device::settings()?.device(index);
     // With a capture file, keep the device open: reopening it would restart the capture.
     let is_kept = is_kept || settings.pcap.is_some();
     let events = event_queue(fd_tag(is_kept))?;
@@ -194,7 +201,7 @@ pub(crate) fn open(is_kept: bool) -> Result<*mut ibv_context> {
     let shown = device
         .as_ref()
         .map_or_else(|| settings.present().map(Arc::new), |d| Ok(d.presentation().clone()))?;
-    let c_struct = tables(events.as_fd().as_raw_fd(), shown.record.num_comp_vectors);
+    let c_struct = tables(index, events.as_fd().as_raw_fd(), shown.record.num_comp_vectors);
     let device = OnDemand::new(device);
     let (generation, events) = (Generation::current(), events.into());
     Ok(Object::publish(c_struct, Context { generation, settings, shown, device, events }))
@@ -202,7 +209,7 @@ pub(crate) fn open(is_kept: bool) -> Result<*mut ibv_context> {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    pointer("ibv_open_device", || device::check(device).and_then(|()| open(true)))
+    pointer("ibv_open_device", || open(device::index_of(device)?, true))
 }
 
 /// Objects that the program has not destroyed are leaked. Their QPs are reset, so that they stop

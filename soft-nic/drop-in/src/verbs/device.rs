@@ -1,39 +1,46 @@
-//! The device list, which holds only the soft NIC.
+//! The device list, which holds only the soft NIC's devices.
 
 use crate::boundary::{Out, Result, guard, invalid, list_of, pointer};
 use ferroce_driver::abi::*;
-use ferroce_soft_nic::{NAME, Settings, without_fork};
+use ferroce_soft_nic::{Settings, has_failed, without_fork};
 use libc::{c_char, c_int, c_void};
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::LazyLock;
-use std::{env, fs, ptr};
+use std::{fs, ptr};
 
 /// An `ibv_device` with zeroes after it. libmlx5 reads past the end of the public structure to see
 /// whether the device is its own.
 #[repr(C)]
 struct Padded(ibv_device, [usize; 32]);
 
-static DEVICE: LazyLock<Padded> = LazyLock::new(|| {
-    let name = env::var("FERROCE_NAME").ok().filter(|name| !name.trim().is_empty());
-    // A profile that does not load is reported when the device is opened.
-    let name = name.or_else(|| Some(settings().ok()?.profile?.record.name.clone()));
-    let name = name.as_deref().map_or(NAME, str::trim);
-    let device = ibv_device {
+static DEVICES: LazyLock<Vec<Padded>> = LazyLock::new(|| {
+    // A wrong setting is reported when the device is opened.
+    let names = settings().unwrap_or_default().names();
+    let describe = |(index, name): (usize, &String)| ibv_device {
         node_type: IBV_NODE_CA,
         transport_type: IBV_TRANSPORT_IB,
         name: c_text(name),
-        dev_name: c_text("uverbs0"),
-        dev_path: c_text("/sys/class/infiniband_verbs/uverbs0"),
+        dev_name: c_text(&format!("uverbs{index}")),
+        dev_path: c_text(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
         ibdev_path: c_text(&format!("/sys/class/infiniband/{name}")),
         ..Default::default()
     };
-    Padded(device, [0; 32])
+    names.iter().enumerate().map(|device| Padded(describe(device), [0; 32])).collect()
 });
 
-pub(super) fn the_device() -> *mut ibv_device {
-    ptr::from_ref::<Padded>(without_fork(|| &DEVICE as &Padded)).cast_mut().cast()
+fn devices() -> &'static [Padded] {
+    without_fork(|| DEVICES.as_slice())
+}
+
+pub(super) fn at(index: usize) -> *mut ibv_device {
+    ptr::from_ref(&devices()[index]).cast_mut().cast()
+}
+
+/// The indices of the devices that have not failed for good.
+pub(crate) fn living() -> impl Iterator<Item = usize> {
+    (0..devices().len()).filter(|index| !has_failed(*index))
 }
 
 /// The settings that the environment asks for.
@@ -43,7 +50,7 @@ pub(crate) fn settings() -> Result<Settings> {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(count: Out<'_, c_int>) -> *mut *mut ibv_device {
-    pointer("ibv_get_device_list", || list_of(the_device(), count))
+    pointer("ibv_get_device_list", || list_of(&Vec::from_iter(living().map(at)), count))
 }
 
 #[unsafe(no_mangle)]
@@ -58,8 +65,9 @@ extern "C" fn ibv_get_device_name(device: Option<&ibv_device>) -> *const c_char 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_guid(_: *mut ibv_device) -> u64 {
-    let guid = || Ok(settings()?.present()?.record.device.orig_attr.node_guid);
+extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
+    let guid =
+        || Ok(settings()?.device(index_of(device)?).present()?.record.device.orig_attr.node_guid);
     guard("ibv_get_device_guid", guid).unwrap_or(0)
 }
 
@@ -70,8 +78,10 @@ extern "C" fn ibv_get_device_index(_: *mut ibv_device) -> c_int {
     -1
 }
 
-pub(super) fn check(device: *mut ibv_device) -> Result {
-    (device == the_device()).then_some(()).ok_or_else(|| invalid("the device is not from the list"))
+pub(super) fn index_of(device: *mut ibv_device) -> Result<usize> {
+    (0..devices().len())
+        .find(|index| at(*index) == device)
+        .ok_or_else(|| invalid("the device is not from the list"))
 }
 
 #[unsafe(no_mangle)]

@@ -114,6 +114,8 @@ fn translate(event: Event) -> Option<ibv_async_event> {
     let (event_type, source) = match event {
         Event::PortActive(port) => return of_port(IBV_EVENT_PORT_ACTIVE, port),
         Event::PortDown(port) => return of_port(IBV_EVENT_PORT_ERR, port),
+        Event::PortAddressChanged(port) => return of_port(IBV_EVENT_GID_CHANGE, port),
+        Event::DeviceFatal => return of_port(IBV_EVENT_DEVICE_FATAL, 0),
         Event::QpAccessError(qp) => (IBV_EVENT_QP_ACCESS_ERR, EventSource::Qp(qp)),
         Event::QpRequestError(qp) => (IBV_EVENT_QP_REQ_ERR, EventSource::Qp(qp)),
         Event::QpFatal(qp) => (IBV_EVENT_QP_FATAL, EventSource::Qp(qp)),

@@ -5,7 +5,7 @@ mod buffers;
 mod builder;
 pub(crate) mod completions;
 pub(crate) mod context;
-mod device;
+pub(crate) mod device;
 pub(crate) mod domains;
 pub(crate) mod events;
 mod memory;

@@ -16,6 +16,7 @@ const IBV_GID_TYPE_SYSFS_ROCE_V2: u32 = 1;
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_device(context: Ptr<Context>, into: Out<'_, ibv_device_attr>) -> c_int {
     code("ibv_query_device", || {
+        context.get()?.check_alive()?;
         non_null(into, "device_attr")?.write(context.get()?.shown.record.device.orig_attr);
         Ok(())
     })
@@ -35,6 +36,7 @@ pub(super) unsafe extern "C" fn query_device_ex(
     size: usize,
 ) -> c_int {
     code("ibv_query_device_ex", || {
+        context.get()?.check_alive()?;
         // SAFETY: the header passes the size of its structure.
         unsafe { fill_sized(into, size, &context.get()?.shown.record.device) }
     })
@@ -76,6 +78,7 @@ pub(super) unsafe extern "C" fn query_port(
 ) -> c_int {
     code("ibv_query_port", || {
         let context = port(&context, number).and(context.get())?;
+        context.check_alive()?;
         let mut attributes = context.shown.record.port;
         Presentation::set_state(&mut attributes, context.device()?.is_port_active());
         // SAFETY: the header passes the size of its structure.

@@ -137,7 +137,7 @@ pub(crate) fn create(
         qp_type,
         ..Default::default()
     };
-    totals::count_queue_pair();
+    totals::count_queue_pair(soft.device_index());
     let source = EventSource::Qp(soft.number());
     let qp = Qp {
         soft,
@@ -318,7 +318,7 @@ pub(crate) extern "C" fn ibv_destroy_qp(qp: Ptr<Qp>) -> c_int {
         this.soft.stop_peer()?;
         events::unregister("ibv_destroy_qp", EventSource::Qp(this.soft.number()), this.c_struct());
         IS_PROBING.set(c_field!(this, qp_base.state) == QpState::Reset as u32);
-        totals::add(this.soft.totals());
+        totals::add(this.soft.device_index(), this.soft.totals());
         qp.release()
     })
 }

@@ -40,7 +40,7 @@ pub(crate) struct Cq<P: DataPath> {
     pub(crate) index: u32,
     pub(crate) record: View<CqRecord>,
     pub(crate) path: P::Cq,
-    device: Arc<Device<P>>,
+    pub(crate) device: Arc<Device<P>>,
     channel: Option<Arc<EventQueue<QueueId>>>,
     state: SpinLock<CqState<P>>,
     /// The QPs whose sends complete here and had to wait. This lock is a leaf.
@@ -162,7 +162,13 @@ impl<P: DataPath> Cq<P> {
     pub(crate) fn overrun(&self) -> Error {
         self.with(|state| state.cqes.is_overrun = true);
         self.record.debug.is_overrun.store(1, Relaxed);
+        self.record.waiter.wake(sys::futex_wake);
         self.report_overrun(poll::POLL)
+    }
+
+    /// Whether the CQ's overrun has been reported.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.is_overrun_reported.load(Relaxed)
     }
 
     /// Has the CQ record when each CQE is added. A CQE then never bypasses the queue.

@@ -107,7 +107,7 @@ impl contract::Listener for Listener {
                 )));
             }
         }
-        Ok(None)
+        self.device.check_alive(LISTEN).map(|()| None)
     }
 }
 

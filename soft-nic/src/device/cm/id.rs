@@ -3,6 +3,8 @@
 use super::parameters::{ConnParam, Parameters};
 use crate::core::address::{check_reach, is_here};
 use crate::device::Device;
+use crate::inject::VerbsCall;
+use crate::injected_event::InjectedEvent;
 use crate::path::cm::{Target, listeners};
 use crate::roce::PORT;
 use crate::roce::cm::PortSpace;
@@ -122,6 +124,18 @@ impl CmId {
     /// Sends a request.
     pub fn connect(device: &Device, dial: Dial, waker: Waker) -> Result<Self> {
         device.nic.check_owner(CONNECT)?;
+        if let Some(event) = device
+            .inner
+            .condition()
+            .events()
+            .find(|event| matches!(event, InjectedEvent::PortDown | InjectedEvent::Stall))
+        {
+            let cause = format_args!(
+                "{} reaches nothing, after an injected {event}",
+                device.shown.info.name
+            );
+            return Err(Error::new(ErrorKind::Unreachable, CONNECT, cause));
+        }
         let ((ours, theirs), (from, to)) = (dial.named, dial.carried);
         let carried = ((from, ours.port()).into(), (to, theirs.port()).into());
         let mut parameters = Parameters::new(&device.inner, [carried, dial.named], dial.transport)?;
@@ -150,6 +164,11 @@ impl CmId {
     /// This side's address and the peer's, as the client's program has named them.
     pub fn named_addresses(&self) -> (SocketAddr, SocketAddr) {
         self.parameters.named
+    }
+
+    /// The index of the connection's device.
+    pub fn device_index(&self) -> usize {
+        self.device.index()
     }
 
     pub(super) fn carried_addresses(&self) -> (SocketAddr, SocketAddr) {
@@ -206,6 +225,7 @@ impl CmId {
 
     /// Sends a REP or a SIDR_REP. Returns whether a request was waiting for one.
     pub fn accept(&mut self, ours: &ConnParam) -> Result<bool> {
+        self.device.admit(VerbsCall::Accept)?;
         let reply = self.parameters.reply(ours);
         let is_sent = self.change(|exchange, now| exchange.accept(now, reply))?;
         if is_sent {
@@ -237,6 +257,7 @@ impl CmId {
     /// The oldest event that has not been taken.
     pub fn next_event(&mut self) -> Result<Option<CmEvent>> {
         self.check_owner()?;
+        self.device.check_alive(CONNECT)?;
         let notice = self.device.nic.paths.cm.agent().next_notice(self.id);
         let (ours, peer) = self.parameters.carried;
         let unreachable = |cause: String| {

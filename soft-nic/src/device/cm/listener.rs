@@ -31,6 +31,7 @@ impl CmListener {
             addresses: inner.addresses().iter().copied().filter(is_carried).collect(),
             mtu: inner.mtu(),
             tap: inner.path.tap.clone(),
+            device: inner.path.context.clone(),
             waker,
         };
         let id = nic.paths.cm.agent().listen(nic, settings);
@@ -57,6 +58,10 @@ impl CmListener {
         let incoming = nic.paths.cm.agent().next_incoming(self.id);
         match incoming {
             None => Ok(None),
+            Some(Incoming::Request(id)) if self.device.check_alive(LISTEN).is_err() => {
+                nic.paths.cm.agent().abandon(nic, id);
+                Ok(None)
+            }
             Some(Incoming::Request(id)) => CmId::adopt(&self.device, id, waker),
             Some(Incoming::Failure(error)) => Err(out_of_resources(LISTEN, "accept", error)),
             Some(Incoming::OpenPort(ip, socket, frame)) => {

@@ -5,6 +5,7 @@ use super::listeners::{Incoming, Listeners, Listening};
 use super::liveness_probe::{self, LivenessProbe};
 use super::sockets::{Frame, Kind, REFUSAL, Received, SocketId};
 use crate::link::IpHeader;
+use crate::link::context::LinkContext;
 use crate::link::port::Port;
 use crate::link::route::Route;
 use crate::link::tap::Tap;
@@ -247,6 +248,16 @@ impl Agent {
             .expect("the iterator is endless")
     }
 
+    /// Has the owner of each exchange and of each listener look at its device.
+    pub(crate) fn wake_all(&self) {
+        let of_listeners = self.listeners.0.values().map(|listener| &listener.settings.waker);
+        self.entries
+            .values()
+            .flat_map(|entry| &entry.waker)
+            .chain(of_listeners)
+            .for_each(Waker::wake_by_ref);
+    }
+
     /// Whether a message that ends a connection may not have reached its peer yet.
     pub(crate) fn is_disconnecting(&self) -> bool {
         self.entries.values().any(|entry| entry.exchange.is_disconnect_in_flight())
@@ -292,13 +303,12 @@ impl Agent {
         let service = message.body.call().map(|(service, _)| service);
         let listener =
             service.and_then(|service| self.listeners.announcer(ip.addresses.to, service));
-        let (tap, to) = (
-            listener.map(|one| one.settings.tap.clone()),
-            GlobalRoute::new(ip.addresses.from.into(), 0),
-        );
-        let is_announced = tap.is_some();
-        let carrier =
-            || Carrier::Packets(Route::new((port.clone(), port.address()), &to, tap.flatten()));
+        let (tap, device) =
+            listener.map(|one| (one.settings.tap.clone(), one.settings.device.clone())).unzip();
+        let (to, is_announced) = (GlobalRoute::new(ip.addresses.from.into(), 0), tap.is_some());
+        let carrier = || {
+            Carrier::Packets(Route::new((port.clone(), port.address()), &to, tap.flatten(), device))
+        };
         self.take(nic, (Sender::Address(ip.addresses.from), is_announced), carrier, message);
     }
 
@@ -311,10 +321,16 @@ impl Agent {
         message: Message,
     ) {
         if let Some(id) = self.find(from, &message) {
-            self.change(nic, id, |exchange, now| exchange.handle(now, message));
+            if self.entries[&id].carrier.context().is_none_or(LinkContext::takes_packet) {
+                self.change(nic, id, |exchange, now| exchange.handle(now, message));
+            }
             return;
         }
-        let (carrier, id, context) = (carrier(), self.fresh_id(), &nic.paths.packet.context);
+        let (carrier, id) = (carrier(), self.fresh_id());
+        if !carrier.context().is_none_or(LinkContext::takes_packet) {
+            return;
+        }
+        let count = |what| carrier.context().into_iter().for_each(|context| context.count(what, 1));
         let ((ours, theirs), is_packet) = (carrier.addresses(), matches!(from, Sender::Address(_)));
         let listener = message.body.call().filter(|_| may_start).and_then(|(service, header)| {
             self.listeners.find(service, ours, named_addresses(header, (theirs, ours)).1)
@@ -322,16 +338,24 @@ impl Agent {
         let Some(listener) = listener else {
             match answer_unmatched(&message) {
                 Some(answer) => self.outbox.send(nic, &carrier, &answer),
-                None => context.count(PacketCounter::Stale, is_packet.into()),
+                None => count(PacketCounter::Stale),
             }
             return;
         };
+        if let (Sender::Socket(socket), true) =
+            (from, listener.settings.device.is_cut_off.load(Relaxed))
+        {
+            return self
+                .outbox
+                .sockets
+                .send(socket, Frame::new(Kind::Unreachable, (ours, theirs), &message));
+        }
         if let Some(reject) = listener.rejection(&message.body) {
             return self.outbox.send(nic, &carrier, &Message { body: reject.into(), ..message });
         }
         let is_full = self.by_peer.len().max(listener.queue.len()) >= EXCHANGES;
         if is_packet && (is_full || listener.queue.len() >= PENDING_CONNECTIONS) {
-            return context.count(PacketCounter::NoReceive, 1);
+            return count(PacketCounter::NoReceive);
         }
         if !is_full {
             listener.push(Incoming::Request(id));
@@ -400,6 +424,13 @@ impl Agent {
                 }
             }
             (Kind::OpenPort, None) => {}
+            (Kind::Unreachable, _) => {
+                self.change(nic, message.body.ids().0, |exchange, now| {
+                    if exchange.state == State::RequestSent {
+                        exchange.end(now, Some(Notice::NoAnswer));
+                    }
+                });
+            }
             (Kind::PortOpen, _) => self.send_held_request(nic, message.body.ids().0),
         }
     }

@@ -1,6 +1,8 @@
 //! The two ways for a CM message to travel.
 
 use super::sockets::{Frame, Kind, SocketId, Sockets};
+use crate::link::Link;
+use crate::link::context::LinkContext;
 use crate::link::route::Route;
 use crate::path::Nic;
 use crate::roce::cm::exchange::Delivery;
@@ -33,6 +35,14 @@ impl Carrier {
         match self {
             Self::Packets(route) => (route.from(), route.to()),
             Self::Socket(_, addresses) => *addresses,
+        }
+    }
+
+    /// Where the carrier's packets are counted.
+    pub(super) fn context(&self) -> Option<&LinkContext> {
+        match self {
+            Self::Packets(route) => Some(route.link.context()),
+            Self::Socket(..) => None,
         }
     }
 

@@ -1,6 +1,7 @@
 //! The listeners of this process, how other processes find them, and the requests that wait at each.
 
 use super::sockets::{Frame, SocketId};
+use crate::link::context::LinkContext;
 use crate::link::port::Port;
 use crate::link::tap::Tap;
 use crate::roce::cm::message::{Body, Reject, about, padded, reason};
@@ -54,6 +55,8 @@ pub(crate) struct Listening {
     pub(crate) mtu: Mtu,
     /// A listener that has a tap takes only packets.
     pub(crate) tap: Option<Arc<Tap>>,
+    /// The context of the listener's device.
+    pub(crate) device: Arc<LinkContext>,
     pub(crate) waker: Waker,
 }
 
@@ -144,7 +147,13 @@ pub(super) struct Listeners(pub(super) HashMap<SocketId, Listener>);
 impl Listeners {
     pub(super) fn add(&mut self, id: SocketId, settings: Listening) -> io::Result<&Listener> {
         let name = settings.scope.socket_name(settings.service);
-        let socket = settings.tap.is_none().then(|| Socket::listen(&name)).transpose()?;
+        // A program that listens on all devices has a listener on each, and the first has the socket.
+        let is_alike = |other: &Listener| {
+            (other.settings.service, other.settings.scope) == (settings.service, settings.scope)
+        };
+        let socket = (settings.tap.is_none() && !self.0.values().any(is_alike))
+            .then(|| Socket::listen(&name))
+            .transpose()?;
         let listener =
             Listener { settings, socket, queue: VecDeque::new(), announcements: Vec::new() };
         Ok(self.0.entry(id).or_insert(listener))

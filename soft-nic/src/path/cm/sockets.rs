@@ -24,6 +24,8 @@ pub(super) enum Kind {
     OpenPort,
     /// The answer to `OpenPort`, with the same request.
     PortOpen,
+    /// The answer to a request whose listener's device is cut off, with the same request.
+    Unreachable = 20,
 }
 
 /// What a listener sends before it closes a socket for which it has no descriptor.

@@ -5,7 +5,7 @@ use crate::core::data_path::Caller;
 use crate::link::batch::Batch;
 use crate::link::port::Port;
 use crate::link::tap::Tap;
-use crate::link::{Burst, IpHeader};
+use crate::link::{Burst, IpHeader, Link};
 use crate::packet_counter::PacketCounter;
 use crate::path::{Nic, Qp};
 use crate::roce::icrc::Icrc;
@@ -98,7 +98,7 @@ impl Demux {
     pub(super) fn take(&mut self, nic: &Nic, port: &Arc<Port>, ip: &IpHeader, burst: Burst<'_>) {
         let length = burst.bytes.len();
         if length == 0 {
-            return nic.paths.packet.context.count(PacketCounter::Malformed, 1);
+            return port.context().count(PacketCounter::Malformed, 1);
         }
         let ids = ip.id.unwrap_or(0)..=u16::MAX;
         self.dispatch(nic, (port, true), ip, ids.zip(burst.bytes.chunks_mut(burst.segment)));
@@ -123,7 +123,7 @@ impl Demux {
         for (id, packet) in (0..).zip(burst.bytes.chunks(burst.segment)) {
             match dest_qp(packet) {
                 Some(_) => self.deliver_one(nic, ip, (id, &mut packet.to_vec()), true),
-                None => nic.paths.packet.context.count(PacketCounter::Malformed, 1),
+                None => qp.device.path.context.count(PacketCounter::Malformed, 1),
             }
         }
     }
@@ -186,11 +186,11 @@ impl Demux {
     ) {
         let Self { current, icrc, answers, owes_answers, has_responses, caller, .. } = self;
         let (qp, path) = (current.as_ref().expect("a QP is selected"), &nic.paths.packet);
-        let (context, tap) = (&*path.context, qp.device.path.tap.as_deref());
+        let (context, tap) = (&*qp.device.path.context, qp.device.path.tap.as_deref());
         let number = if ip.addresses.to.is_multicast() { MULTICAST_QP } else { qp.number };
         let mut accept = |(id, bytes): RawPacket<'a>| {
             let admit = |tap: &Tap| tap.admit(context, &(*ip, qp.number), bytes);
-            if meets_faults && !tap.is_none_or(admit) {
+            if meets_faults && !(context.takes_packet() && tap.is_none_or(admit)) {
                 return None;
             }
             let packet = check(icrc, tap, ip, (id, bytes)).and_then(|packet| {

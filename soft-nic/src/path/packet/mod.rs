@@ -240,7 +240,7 @@ impl PacketPath {
         if let Some(port) = self.open_port(address) {
             return Ok(port);
         }
-        let port = Arc::new(Port::open(&self.context, operation, address, self.slot)?);
+        let port = Arc::new(Port::open(&self.context.child(None), operation, address, self.slot)?);
         if sources.is_empty() {
             // Posting must not allocate, even while the progress thread holds a batch.
             self.spare_batches.lock().resize_with(2, Box::default);

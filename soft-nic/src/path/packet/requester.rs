@@ -9,6 +9,7 @@ use crate::core::key_user::KeyUser;
 use crate::core::send_queue::SendQueue;
 use crate::core::sgl::Sgl;
 use crate::core::wqe::Wqe;
+use crate::injected_event::InjectedEvent;
 use crate::link::batch::Batch;
 use crate::link::route::Route;
 use crate::packet_counter::PacketCounter;
@@ -149,7 +150,7 @@ fn with_requester(
 /// Takes ACKs, NAKs, CNPs, and the responses to reads and atomics. [`resume`] must follow.
 #[inline(always)]
 pub(super) fn take_responses<'a>(qp: &Arc<Qp>, mut packets: impl Iterator<Item = Packet<'a>>) {
-    let context = &qp.nic.paths.packet.context;
+    let context = &qp.device.path.context;
     with_requester(
         qp,
         &mut qp.send_queue.lock(),
@@ -241,7 +242,7 @@ pub(super) fn run_timers(nic: &Nic, now: Instant, caller: Caller) {
             resume_one(&qp, caller, |PacketRequester { roce, route, timer, .. }, requests| {
                 *timer = None;
                 roce.run_timers(now, requests, &mut LazyBatch::new(&qp, route))?;
-                if roce.is_unanswered() {
+                if roce.is_unanswered() && !qp.device.condition().is_cut_off() {
                     requests.outstanding.retry.set_obstacle(Cause::NoAnswer);
                 }
                 Ok(())
@@ -291,7 +292,16 @@ impl Requests for InFlight<'_> {
     }
 
     fn on_timeout(&mut self) -> Result<(), WcError> {
-        self.outstanding.retry.on_timeout(Cause::NoAnswer)
+        match self.qp.device.condition() {
+            condition if condition.has(InjectedEvent::Stall) => {
+                self.outstanding.retry.set_obstacle(Cause::Stalled);
+                Ok(())
+            }
+            condition if condition.is_cut_off() => {
+                self.outstanding.retry.on_timeout(Cause::PortDown)
+            }
+            _ => self.outstanding.retry.on_timeout(Cause::NoAnswer),
+        }
     }
 
     fn on_rnr_nak(&mut self, min_rnr_timer: u8) -> Result<Duration, WcError> {
@@ -326,7 +336,7 @@ impl Sink for LazyBatch<'_> {
     }
 
     fn count(&mut self, what: PacketCounter) {
-        self.qp.nic.paths.packet.context.count(what, 1);
+        self.qp.device.path.context.count(what, 1);
         self.qp.record.sends.retransmitted.add((what == PacketCounter::Retransmitted).into());
     }
 }

@@ -135,7 +135,7 @@ pub(super) fn take_requests<'a>(
         },
     );
     owes_answers.unwrap_or_else(|| {
-        qp.nic.paths.packet.context.count(PacketCounter::NotReady, packets.count());
+        qp.device.path.context.count(PacketCounter::NotReady, packets.count());
         false
     })
 }

@@ -122,6 +122,7 @@ impl AccessGuard {
     pub(super) fn why_closed(&self, peer: &Peer) -> Cause {
         match QpState::from_code(self.context.state.load(Relaxed)) {
             _ if !peer.is_alive() => Cause::NoProcess,
+            _ if self.context.epoch.load(Relaxed) & QpContext::SUSPENDED != 0 => Cause::PeerCutOff,
             QpState::Init => Cause::PeerNotReady,
             QpState::Error => Cause::PeerFailed,
             _ => Cause::NoQueuePair,

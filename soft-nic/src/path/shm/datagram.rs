@@ -143,6 +143,7 @@ fn deliver_from(nic: &Nic, peer: &Peer) {
         }
         if let (Some(qp), Some(data)) = (&qp, ring.data(position, length))
             && data.len() >= GRH_BYTES
+            && !qp.device.condition().is_cut_off()
         {
             let datagram = Datagram {
                 qkey,

@@ -5,7 +5,7 @@
 use super::peer::Peer;
 use super::peers::Reach;
 use crate::limits::slot_of;
-use crate::path::{Nic, Qp};
+use crate::path::{Nic, OpenDevice, Qp};
 use crate::shm::heap::Block;
 use crate::shm::key_entry::{KeyEntry, Version};
 use crate::shm::key_table::{LEASABLE, Scope};
@@ -16,7 +16,7 @@ use ferroce_driver::Access;
 use slab::Slab;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 /// What a process has once for leases.
@@ -66,6 +66,7 @@ pub struct Lease {
     version: Version,
     context: View<QpContext>,
     epoch: u32,
+    device: Arc<OpenDevice>,
     peer: Arc<Peer>,
     place: Place,
 }
@@ -78,8 +79,7 @@ impl Lease {
             return None;
         };
         let context = peer.segment.control.map(|control| &control.qp(target).context);
-        // Acquire pairs with the store that began the epoch, after the rest of the context.
-        let epoch = Some(context.epoch.load(Acquire)).filter(|epoch| *epoch != 0)?;
+        let epoch = context.open_epoch()?;
         let allowed = Access::from_bits_retain(context.access.load(Relaxed));
         (context.dest_qpn.load(Relaxed) == qp.number.0 && allowed.contains(need)).then_some(())?;
 
@@ -94,7 +94,16 @@ impl Lease {
         let at = grant.translate(range.0, range.1 as u64).ok()?;
         let bytes = peer.segment.view(at.offset, range.1)?;
         let entry = peer.segment.control.map(|control| &control.keys[index]);
-        Some(Self { bytes, entry, version: grant.version, context, epoch, peer, place })
+        Some(Self {
+            bytes,
+            entry,
+            version: grant.version,
+            context,
+            epoch,
+            device: qp.device.clone(),
+            peer,
+            place,
+        })
     }
 
     /// The bytes. Other processes may access them at any time.
@@ -103,12 +112,13 @@ impl Lease {
         NonNull::slice_from_raw_parts(NonNull::from(&*self.bytes).cast(), self.bytes.len())
     }
 
-    /// Whether the peer lives, and still has the key and the connection.
+    /// Whether the peer lives, and still has the key and the connection, and neither device is cut off.
     #[inline]
     pub fn is_valid(&self) -> bool {
         self.entry.is_at(self.version)
             && self.context.epoch.load(Relaxed) == self.epoch
             && self.peer.is_alive()
+            && !self.device.condition().is_cut_off()
             && !self.place.0.generation.is_inherited()
     }
 }

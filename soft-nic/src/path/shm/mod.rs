@@ -32,7 +32,7 @@ mod message;
 mod pacing;
 mod parts;
 pub(super) mod peer;
-pub(super) mod peers;
+pub(crate) mod peers;
 mod remote_qp;
 pub(super) mod requester;
 pub(super) mod responder;

@@ -1,9 +1,9 @@
 //! A process whose memory this one has mapped.
 
 use super::datagram::DatagramRings;
-use crate::limits::index_of;
+use crate::limits::{default_owner, index_of};
 use crate::shm::key_table::KeyTable;
-use crate::shm::layout::{Control, QpContext, port_bit};
+use crate::shm::layout::{Control, QpContext};
 use crate::shm::notifier::Notifier;
 use crate::shm::segment::Segment;
 use crate::shm::this_process::{Identity, ThisProcess};
@@ -71,7 +71,9 @@ impl Peer {
     pub(in crate::path) fn has_qp(&self, from: IpAddr, to: IpAddr, qp: QpNumber) -> bool {
         let control = self.control();
         let gid = || control.qp(qp).context.gid.each_ref().map(|word| word.load(Relaxed));
-        let has_address = || port_bit(to) != 0 || gid() == QpContext::words_of(to);
+        let device = || control.qp(qp).context.device.load(Relaxed) as usize;
+        let has_address =
+            || default_owner(to) == Some(device()) || gid() == QpContext::words_of(to);
         to == from || (control.debug.qps.contains(index_of(qp)) && has_address())
     }
 

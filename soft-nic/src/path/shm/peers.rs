@@ -49,7 +49,12 @@ struct State {
     connections: Slab<PeerSocket>,
     /// Accepting failed for want of descriptors or memory.
     backlog: bool,
+    /// The tools that have sent a command in place of a hello.
+    commands: Vec<(Socket, Command)>,
 }
+
+/// What a tool asks of a process. The `inject` module gives the words their meaning.
+pub(crate) type Command = [u64; 4];
 
 struct PeerSocket {
     socket: Socket,
@@ -167,6 +172,11 @@ impl Peers {
         })
     }
 
+    /// The commands that have come, each with the socket for its answer.
+    pub(crate) fn take_commands(&self) -> Vec<(Socket, Command)> {
+        std::mem::take(&mut self.state.lock().unwrap().commands)
+    }
+
     /// Tries again for the peers that could not be accepted, and says when to try next.
     pub(crate) fn retry_accept(&self, nic: &Nic) -> Duration {
         let mut state = self.state.lock().unwrap();
@@ -230,6 +240,11 @@ impl State {
         if let (REFUSED, Stage::Dialed(dialed, _)) = (id, &connection.stage) {
             self.failed.insert(*dialed, (Instant::now(), Cause::from_code(slot as u32)));
             self.connections.remove(token);
+            return Ok(());
+        }
+        if let (COMMAND, Stage::Accepted) = (id, &connection.stage) {
+            self.commands
+                .push((self.connections.remove(token).socket, [slot, salt, guard, sees_us]));
             return Ok(());
         }
         let expected = match connection.stage {
@@ -302,6 +317,17 @@ impl State {
 const HELLO_WORDS: usize = 6;
 /// The id in a hello that turns the dialer away. The slot's place then holds a [`Cause`].
 const REFUSED: u64 = 0;
+
+/// The id in a hello that holds a [`Command`]. The id of a process is odd.
+const COMMAND: u64 = 2;
+
+/// Sends a command to this user's process in `slot`. The answer comes on the socket.
+pub(crate) fn send_command(slot: u16, [a, b, c, d]: Command) -> io::Result<Socket> {
+    let socket = Socket::connect(&slot.to_string())?;
+    socket.peer()?;
+    socket.send([VERSION, COMMAND, a, b, c, d].map(u64::to_ne_bytes).as_flattened(), &[])?;
+    Ok(socket)
+}
 
 fn refusal(limit: Cause) -> [u8; 8 * HELLO_WORDS] {
     zerocopy::transmute!([VERSION, REFUSED, limit.for_peer() as u64, 0, 0, 0])

@@ -22,7 +22,7 @@ use crate::wc_error::Cause;
 use ferroce_driver::{Psn, QpNumber, QpState, Shortcuts, Transport};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 
 /// The empty range that any other range encloses.
@@ -73,9 +73,8 @@ impl RemoteQp {
         };
         let context = peer.segment.control.map(|control| &control.qp(target).context);
         let (slot, shortcuts) = (qp.record.map(|record| &record.hazard), qp.device.shortcuts);
-        // Acquire pairs with the store that began the epoch, after the rest of the context.
         let (epoch, caches_keys) =
-            (context.epoch.load(Acquire), shortcuts.contains(Shortcuts::KEY_CACHE));
+            (context.open_epoch().unwrap_or(0), shortcuts.contains(Shortcuts::KEY_CACHE));
         let mut guard = AccessGuard::new((target, context.clone()), slot, epoch, caches_keys);
         if epoch == 0 || !guard.enter(&peer, 0) {
             return Err(Wait::Peer(guard.why_closed(&peer)));

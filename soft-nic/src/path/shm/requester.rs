@@ -246,8 +246,9 @@ impl Requester<Paths> for ShmRequester {
 
     #[inline(always)]
     fn post_behind(&mut self, qp: &Qp, chain: &mut Chain<'_, '_>) {
-        let Some(remote) = &mut self.remote else { return };
-        // The hazard of the requests in flight holds the ring, and a closed peer ignores its ring.
+        let is_open = |remote: &&mut RemoteQp| remote.guard.is_open(&remote.peer);
+        let Some(remote) = self.remote.as_mut().filter(is_open) else { return };
+        // The hazard of the requests in flight holds the ring.
         while chain.length() <= SHORT_BYTES
             && remote.stream.goes_on()
             && match chain.opcode() {

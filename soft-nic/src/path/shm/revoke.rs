@@ -12,6 +12,7 @@ use crate::limits::slot_of;
 use crate::path::{Nic, Qp};
 use crate::shm::hazard::{Hazard, HazardSlot};
 use crate::shm::heap::Block;
+use crate::shm::layout::QpContext;
 use crate::sys::Activity;
 use crate::sys::spin_lock::Backoff;
 use ferroce_driver::{Error, QpNumber, QpState, Result};
@@ -29,9 +30,28 @@ const TIMEOUT_IF_RUNNING: Duration = Duration::from_secs(30);
 
 /// Lets the peer of a QP that has just been connected start its accesses.
 pub(in crate::path) fn begin_epoch(qp: &Qp) {
-    qp.record.context.epoch.store(qp.nic.serial(), SeqCst);
+    let suspended = if qp.device.condition().is_cut_off() { QpContext::SUSPENDED } else { 0 };
+    qp.record
+        .context
+        .epoch
+        .store((qp.nic.serial() % QpContext::SUSPENDED).max(1) | suspended, SeqCst);
+    suspend_epoch_if_cut_off(qp);
     if qp.state() == QpState::Error {
         end_epoch(qp);
+    }
+}
+
+/// Suspends the epoch or goes on with it, as the device's condition says. A peer that finds the same epoch
+/// again goes on where it was.
+pub(in crate::path) fn suspend_epoch_if_cut_off(qp: &Qp) {
+    let mut applied = None;
+    // The condition may change meanwhile, on another thread.
+    while let is_cut_off = qp.device.condition().is_cut_off()
+        && applied.replace(is_cut_off) != Some(is_cut_off)
+    {
+        let suspended = if is_cut_off { QpContext::SUSPENDED } else { 0 };
+        let change = |epoch| (epoch != 0).then_some(epoch & !QpContext::SUSPENDED | suspended);
+        _ = qp.record.context.epoch.fetch_update(SeqCst, SeqCst, change);
     }
 }
 

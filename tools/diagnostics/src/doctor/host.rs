@@ -16,6 +16,7 @@ use std::process::Command;
 const MIN_LOCKED_BYTES: u64 = 256 << 20;
 /// Linux's long-standing default for `net.core.rmem_max`. A smaller buffer holds few packets.
 const DEFAULT_RMEM_MAX: u64 = 212_992;
+const SOCKET_BUFFERS: &str = "socket buffers";
 
 /// Checks the device `only`, or all devices. `second` returns the command that starts a
 /// [`Partner`].
@@ -32,7 +33,8 @@ pub fn check_host(
         .unzip();
     let is_wanted = |name: &str| only.is_none_or(|only| only.trim().eq_ignore_ascii_case(name));
     let (mut devices, mut unusable) = (ferroce::devices()?, ferroce::unusable_devices());
-    let has_adapters = devices.len() + unusable.len() > 1;
+    let has_adapters =
+        !unusable.is_empty() || devices.iter().any(|device| device.kind != DeviceKind::Soft);
     devices.retain(|device| is_wanted(&device.name));
     devices.iter_mut().for_each(|device| {
         device.ports.retain(|one| port.flatten().is_none_or(|port| port == one.number))
@@ -44,6 +46,10 @@ pub fn check_host(
         devices.iter().filter(|device| device.kind != DeviceKind::Soft).collect();
     report.software(&adapters, &unusable, only.is_none());
     report.ports(&devices);
+    let injected = crate::injection::findings();
+    if !injected.is_empty() {
+        report.record("injected failures", "running processes have some", injected);
+    }
     let chosen = settings.clone().open();
     let failure = chosen.as_ref().err().map(|error| {
         Finding::of_error(
@@ -258,9 +264,10 @@ impl CheckReport {
         has_adapters: bool,
         second: &impl Fn() -> Command,
     ) {
+        let name = &device.info().name.clone();
         if device.link() == Some(Link::Xdp) {
             self.record(
-                "transfer on soft0",
+                format_args!("transfer on {name}"),
                 "not tried: the xdp link has opened, and needs another host",
                 None,
             );
@@ -274,18 +281,21 @@ impl CheckReport {
         };
         let has_packets = device.link() == Some(Link::Udp);
         if !has_packets {
-            self.record_transfer("transfer on soft0", "soft0", trial(device));
+            self.record_transfer(format_args!("transfer on {name}"), name, trial(device));
         }
         if has_packets || !has_adapters {
-            let device =
-                settings.clone().device("soft0").link(Link::Udp).open().map_err(Into::into);
+            let device = settings.clone().device(name).link(Link::Udp).open().map_err(Into::into);
             // Open the UDP port here first, so that this process reports a failure, not the peer.
             let outcome = device.and_then(|device| {
                 crate::partner::echo::ProbeQp::new(&device, 1, 8)
                     .map_err(Into::into)
                     .and_then(|_| trial(device))
             });
-            self.record_transfer("transfer on soft0 by UDP", "soft0", outcome);
+            self.record_transfer(format_args!("transfer on {name} by UDP"), name, outcome);
+        }
+        // The remaining checks are the same for all of the soft NIC's devices.
+        if self.checks.iter().any(|check| check.name == SOCKET_BUFFERS) {
+            return;
         }
         if let Some(may_copy) = may_copy {
             let finding = (!may_copy).then(|| {
@@ -307,7 +317,7 @@ impl CheckReport {
                 let cause = format_args!("net.core.rmem_max is only {limit}, so few packets can be in flight, and bursts are lost");
                 Finding::fault("small-socket-buffers", "soft0", cause, "run `sysctl -w net.core.rmem_max=4194304`").into_advice()
             });
-            self.record("socket buffers", format_args!("up to {} KiB", limit >> 10), finding);
+            self.record(SOCKET_BUFFERS, format_args!("up to {} KiB", limit >> 10), finding);
         }
     }
 }

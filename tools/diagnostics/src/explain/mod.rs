@@ -6,7 +6,7 @@ mod connections;
 mod queue_pairs;
 mod words;
 
-use crate::Finding;
+use crate::{Finding, injection};
 use anyhow::{Result, anyhow, bail};
 use ferroce::{Notify, QpNumber};
 use ferroce_soft_nic::inspect::{self, Cq, Nic, Qp};
@@ -31,6 +31,7 @@ pub struct Explanation {
 #[derive(Debug, Serialize)]
 pub struct QpSummary {
     pub qp: u32,
+    pub device: String,
     pub transport: String,
     pub state: String,
     pub peer_qp: Option<u32>,
@@ -61,9 +62,7 @@ pub fn explain(pid: u32, watch: Duration) -> Result<Vec<Explanation>> {
     let mut before = inspect::inspect(pid).map_err(|error| cannot_look(pid, error))?;
     if before.is_empty() {
         before = all_nics()?;
-        before.retain(|nic| {
-            iter::successors(parent(nic.pid), |pid| parent(*pid)).take(64).any(|other| other == pid)
-        });
+        before.retain(|nic| is_descendant(nic.pid, pid));
     }
     if before.is_empty() {
         bail!(
@@ -92,6 +91,10 @@ pub fn explain(pid: u32, watch: Duration) -> Result<Vec<Explanation>> {
 /// Snapshots of all the soft NICs that this user may inspect.
 pub(crate) fn all_nics() -> io::Result<Vec<Nic>> {
     Ok(inspect::processes()?.into_iter().flat_map(inspect::inspect).flatten().collect())
+}
+
+pub(crate) fn is_descendant(pid: u32, ancestor: u32) -> bool {
+    iter::successors(parent(pid), |pid| parent(*pid)).take(64).any(|other| other == ancestor)
 }
 
 fn parent(pid: u32) -> Option<u32> {
@@ -184,7 +187,8 @@ impl<'a> Snapshots<'a> {
 
     fn explain(&self) -> Explanation {
         let Nic { pid, name, qps, cqs, .. } = self.now;
-        let mut findings: Vec<_> = qps.iter().filter_map(|qp| self.diagnose_qp(qp)).collect();
+        let mut findings: Vec<_> = injection::findings_of(self.now).collect();
+        findings.extend(qps.iter().filter_map(|qp| self.diagnose_qp(qp)));
         let is_stopped = self.before.is_stopped && self.now.is_stopped;
         let judged = cqs.iter().filter(|cq| !is_stopped || cq.is_overrun);
         findings.extend(judged.filter_map(|cq| self.diagnose_cq(cq)));
@@ -214,6 +218,7 @@ impl<'a> Snapshots<'a> {
         let [requests_ended, receives_ended] = self.ended(qp);
         QpSummary {
             qp: qp.number.0,
+            device: self.now.device_of(qp).to_owned(),
             transport: qp.transport.to_string(),
             state: qp.state.to_string(),
             peer_qp: qp.peer.map(|peer| peer.number.0),

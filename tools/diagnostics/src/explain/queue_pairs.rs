@@ -150,6 +150,11 @@ impl Snapshots<'_> {
                 format!("{name}, has no receive posted"),
                 format!("have the peer {POST_RECEIVES}"),
             ),
+            Cause::PortDown | Cause::Stalled | Cause::PeerCutOff => (
+                "injected",
+                cause.text().unwrap_or_default().to_owned(),
+                "`ferroce devices` lists the injected failures, and how to undo each".to_owned(),
+            ),
             Cause::NoAnswer => {
                 let remedy = format!(
                     "{}; `ferroce doctor HOST` tests the path",

@@ -44,6 +44,7 @@ pub(super) fn failure(failure: Failure) -> String {
             format!("the receive of {} ({}) has failed", count(work.length, "byte"), id(work.wr_id))
         }
         ErrorSource::Peer => format!("it has refused a {} of its peer's", operation(work.opcode)),
+        ErrorSource::Injected => return "a failure was injected".to_owned(),
     };
     // The texts of these two causes are remedies, so `remedy` prints them instead.
     let detail = cause.text().filter(|_| !matches!(cause, Cause::NoReceive | Cause::NoAnswer));
@@ -52,6 +53,11 @@ pub(super) fn failure(failure: Failure) -> String {
 
 pub(super) fn remedy(failure: Failure) -> String {
     let first = match (failure.source, failure.status) {
+        _ if failure.source == ErrorSource::Injected
+            || matches!(failure.cause, Cause::PortDown | Cause::PeerCutOff) =>
+        {
+            "have the program recover from the injected failure"
+        }
         (ErrorSource::Peer, _) => "mend the peer's request",
         (_, Status::RNR_RETRY_EXCEEDED | Status::RETRY_EXCEEDED)
             if failure.cause == Cause::NoReceive || failure.cause == Cause::NoAnswer =>

@@ -33,7 +33,8 @@ impl Direction {
             false => [0xfd00, 0, 0, 0, 0, 0, 0, 1].into(),
         };
         let (link, tap) = (Arc::new(SimLink::new(now)), Arc::new(Tap::new(&faults, None, now)));
-        let route = Route::new((link, ip), &GlobalRoute::new(ip.into(), 0), Some(tap.clone()));
+        let route =
+            Route::new((link, ip), &GlobalRoute::new(ip.into(), 0), Some(tap.clone()), None);
         let (batch, rx, arrived) = Default::default();
         Self { route, tap, batch, rx, arrived, sent: 0 }
     }
@@ -57,7 +58,7 @@ impl Direction {
     }
 
     pub(super) fn counted(&self, what: PacketCounter) -> u64 {
-        self.route.link.context().counts()[what as usize].1
+        self.route.link.context().counts()[what as usize]
     }
 
     pub(super) fn flush(&mut self) {
