@@ -8,7 +8,7 @@
 #![forbid(unsafe_code)]
 
 use ferroce::{
-    Access, Buffer, CompletionQueue, Connection, Device, Listener, RemoteSlice, Request,
+    Access, Buffer, CompletionQueue, Connection, Device, ErrorKind, Listener, RemoteSlice, Request,
 };
 use std::error::Error;
 use std::fs::{self, File};
@@ -64,7 +64,16 @@ fn offer(from: &Path, to: &Path) -> Result<()> {
     let listener = Listener::bind(&device, "localhost:0")?;
     let mut command = Command::new(std::env::current_exe()?);
     let mut child = command.args([PULL, &listener.local_addr().to_string()]).arg(to).spawn()?;
-    listener.next(PATIENCE)?.accept(&mut qp, &file.remote().to_bytes(), PATIENCE)?;
+    let request = loop {
+        match listener.next(Duration::from_millis(100)) {
+            Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error.into()),
+            Err(_) if child.try_wait()?.is_some() => return Err("the other process failed".into()),
+            Err(error) if start.elapsed() > PATIENCE => return Err(error.into()),
+            Err(_) => {}
+            Ok(request) => break request,
+        }
+    };
+    request.accept(&mut qp, &file.remote().to_bytes(), PATIENCE)?;
 
     // The reads need nothing of this thread.
     if !child.wait()?.success() {
