@@ -1,8 +1,12 @@
-"""One process writes 4 MiB to another through Mooncake's transfer engine, and reads them back."""
+"""One process writes 4 MiB to another through Mooncake's transfer engine, and reads them back.
+
+The argument is the number of rounds.
+"""
 
 import ctypes
 import multiprocessing
 import os
+import sys
 
 from mooncake.engine import TransferEngine
 
@@ -34,12 +38,13 @@ def main():
     engine = start()
     name, remote = line.recv()
 
-    data = os.urandom(SIZE)
-    memory.raw = data
-    assert engine.transfer_sync_write(name, buffer, remote, SIZE) == 0
-    memory.raw = bytes(SIZE)
-    assert engine.transfer_sync_read(name, buffer, remote, SIZE) == 0
-    assert memory.raw == data
+    for _ in range(int(sys.argv[1])):
+        data = os.urandom(SIZE)
+        memory.raw = data
+        assert engine.transfer_sync_write(name, buffer, remote, SIZE) == 0
+        memory.raw = bytes(SIZE)
+        assert engine.transfer_sync_read(name, buffer, remote, SIZE) == 0
+        assert memory.raw == data
 
     line.send(data)
     peer.join()
