@@ -135,6 +135,8 @@ fn an_address_or_a_profiles_name_chooses_the_device() {
         Device::builder().addrs(given).device("soft1").open().unwrap().addr(),
         Some(given[1])
     );
+    let narrowed = Device::builder().addrs([std::net::Ipv6Addr::UNSPECIFIED.into()]).addr(given[0]);
+    assert_eq!(narrowed.device("soft0").open().unwrap().addr(), Some(given[0]));
     for profile in ["mlx5-roce", "mlx5-ib"] {
         let [mut a, mut b] = ["mlx5_0", "mlx5_1"].map(|name| {
             let device = Device::builder().devices(2).profile(profile).device(name).open().unwrap();

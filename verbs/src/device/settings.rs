@@ -135,9 +135,9 @@ impl DeviceBuilder {
         self.soft.fill()?;
         self.link = self.soft.link(self.link);
         check_limit(OPEN, "service_level", self.service_level.unwrap_or(0), 15)?;
-        // One address in the environment is for the first of the soft NIC's devices, or for an adapter.
+        // A list of one address is for the first of the soft NIC's devices, or for an adapter.
         if let (Some(&[addr]), None | Some(1)) = (self.soft.addrs.as_deref(), self.soft.devices) {
-            self.addr = Some(addr);
+            self.addr.get_or_insert(addr);
         }
         self.addr = self.addr.map(|addr| addr.to_canonical());
         Device::new(self)
