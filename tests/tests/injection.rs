@@ -7,8 +7,8 @@ use ferroce::InjectedEvent::{
 };
 use ferroce::{
     Access, CompletionQueue, Connection, Destination, Device, ErrorKind, Event, ExposedMemory,
-    GRH_BYTES, InjectedEvent, Link, Listener, PortState, ProtectionDomain, QueuePair,
-    QueuePairBuilder, Request, Result, Status, Transport, VerbsCall, WindowType,
+    FrozenBuffer, GRH_BYTES, InjectedEvent, Link, Listener, Notify, PortState, ProtectionDomain,
+    QueuePair, QueuePairBuilder, Request, Result, Status, Transport, VerbsCall, WindowType,
 };
 use ferroce_tests::TIMEOUT;
 use ferroce_tests::pair::success;
@@ -400,4 +400,78 @@ fn a_seed_picks_the_same_share_of_calls_until_that_is_cancelled() {
     };
     assert!(failures(1) == failures(1) && failures(1) != failures(2));
     assert!((60..140).contains(&failures(1).len()));
+}
+
+/// More than the soft NIC copies in one turn, so that an event that follows the post finds the request midway.
+const LONG: usize = 64 << 20;
+
+/// A source of `LONG` bytes at `a` and a target at `b`, both in the library's memory or both on the heap.
+fn long_memory(a: &End, b: &End, is_heap: bool) -> (FrozenBuffer, ExposedMemory) {
+    let exposure = b.pd.expose(Access::REMOTE);
+    let (mut source, target) = match is_heap {
+        true => (a.pd.register(vec![0; LONG]).unwrap(), exposure.register(vec![0; LONG]).unwrap()),
+        false => (a.pd.buffer(LONG).unwrap(), exposure.allocate(LONG).unwrap()),
+    };
+    source.fill(1);
+    (source.freeze(), target)
+}
+
+#[test]
+fn a_long_request_stops_midway_with_its_own_device_and_then_goes_on() {
+    for (stop, go_on) in [(PortDown, PortUp), (Stall, Resume)] {
+        for is_heap in [false, true] {
+            let [mut a, b] = connected(Link::Local, PATIENT);
+            let (source, target) = long_memory(&a, &b, is_heap);
+            a.device.injector().unwrap().inject_after_requests(1, stop).unwrap();
+            a.qp.post(Request::write(source.clone(), target.remote())).unwrap();
+            let has_ended = || target.slice(LONG - 1..).to_vec() == [1];
+            // The progress thread may finish the request before the event, if this thread is held up.
+            let was_faster = has_ended();
+            assert!(was_faster || (a.is_quiet() && !has_ended()), "{stop}, heap: {is_heap}");
+            a.inject(go_on);
+            assert_eq!(a.status(), Status::SUCCESS);
+            assert!(target.to_vec() == *source);
+        }
+    }
+}
+
+#[test]
+fn unreliable_requests_that_are_lost_midway_complete_in_order_and_leave_the_next_whole() {
+    for is_heap in [false, true] {
+        let [mut a, b] = connected(Link::Local, |qp| qp.transport(Transport::Uc));
+        let (source, target) = long_memory(&a, &b, is_heap);
+        let write = |length| Request::write(source.slice(..length), target.remote());
+        a.device.injector().unwrap().inject_after_requests(1, PortDown).unwrap();
+        a.qp.post(write(LONG).tag(1)).and_then(|()| a.qp.post(write(8).tag(2))).unwrap();
+        assert_eq!([success(&mut a.cq).tag(), success(&mut a.cq).tag()], [1, 2]);
+        a.inject(PortUp);
+        let fresh = b.pd.expose(Access::REMOTE).allocate(LONG).unwrap();
+        a.qp.post(Request::write(source.clone(), fresh.remote())).unwrap();
+        success(&mut a.cq);
+        let start = std::time::Instant::now();
+        while fresh.to_vec() != *source {
+            assert!(start.elapsed() < TIMEOUT, "heap: {is_heap}");
+        }
+    }
+}
+
+#[test]
+fn an_error_of_a_completion_queue_notifies_its_channel() {
+    let device = open(Link::Local, "soft0");
+    let channel = device.completion_channel().unwrap();
+    let cq = device.completion_queue_builder(8).channel(&channel).build().unwrap();
+    cq.arm(Notify::Solicited).unwrap();
+    device.injector().unwrap().inject(CqError).unwrap();
+    assert_eq!(channel.next(TIMEOUT).unwrap(), Some(cq.id()));
+}
+
+#[test]
+fn a_datagram_that_has_arrived_outlasts_the_port() {
+    let [mut a, mut b] = ends(Link::Local, |qp| qp.transport(Transport::Ud));
+    let destination = a.pd.destination(&b.qp.address()).unwrap();
+    b.post_receive();
+    a.qp.post(Request::send("early").to(&destination)).unwrap();
+    success(&mut a.cq);
+    b.inject(PortDown);
+    assert!(success(&mut b.cq).data().ends_with(b"early"));
 }

@@ -220,7 +220,9 @@ impl<P: DataPath> SendQueue<P> {
         let (keys, room) = (&outstanding.keys, &mut IoVecs::new());
         let wqe = qp.check_wqe(wr, keys, room).map_err(Step::Fail)?;
         let step = match wr.address() {
-            _ if condition.has(InjectedEvent::PortDown) => Self::start_without_link(qp),
+            _ if condition.has(InjectedEvent::PortDown) => {
+                Self::start_without_link(requester, outstanding, qp)
+            }
             Some(address) => {
                 let qkey = qp.check_datagram(wqe, address.pd).map_err(Step::Fail)?;
                 P::start_datagram(requester, qp, wqe, (address, qkey))
@@ -232,9 +234,21 @@ impl<P: DataPath> SendQueue<P> {
 
     /// A reliable request spends its retries on a port that is down, and any other request is lost.
     #[cold]
-    fn start_without_link(qp: &Qp<P>) -> Step {
+    fn start_without_link(
+        requester: &mut P::Requester,
+        outstanding: &Outstanding<P>,
+        qp: &Qp<P>,
+    ) -> Step {
         if qp.transport == Transport::Rc {
             return Step::Wait(Wait::Peer(Cause::PortDown));
+        }
+        // Requests complete in order.
+        if outstanding.in_flight > 0 {
+            return Step::Wait(Wait::Replies);
+        }
+        // The next request must not go on from where this request has stopped.
+        if requester.is_midway() {
+            requester.abort(qp);
         }
         qp.record.sends.dropped.add(1);
         Step::Done

@@ -1,7 +1,8 @@
 //! What each event does to an open device.
 
+use crate::core::data_path::DataPath;
 use crate::injected_event::InjectedEvent;
-use crate::path::{OpenDevice, Qp};
+use crate::path::{OpenDevice, Paths, Qp};
 use crate::shm::debug_state::{ErrorSource, Work};
 use crate::wc_error::WcError;
 use ferroce_driver::{Event, QpNumber};
@@ -25,15 +26,18 @@ fn fail(qp: &Arc<Qp>) -> bool {
     was_working
 }
 
-/// With `only`, `qp-fatal` spares the other QPs, and `cq-error` hits only that QP's send CQ. Says whether the
-/// device has that QP. Call it under no lock of a queue.
-pub(super) fn apply(device: &OpenDevice, event: InjectedEvent, only: Option<QpNumber>) -> bool {
+/// With `only`, `qp-fatal` spares the other QPs, and `cq-error` hits only that QP's send CQ. Every other
+/// event hits the whole device. Call it under no lock of a queue.
+pub(super) fn apply(device: &OpenDevice, event: InjectedEvent, only: Option<QpNumber>) {
     let chosen = || queue_pairs(device).filter(|qp| only.is_none_or(|only| only == qp.number));
-    if only.is_some() && chosen().next().is_none() {
-        return false;
+    let is_for_one_qp = matches!(event, InjectedEvent::QpFatal | InjectedEvent::CqError);
+    if is_for_one_qp && only.is_some() && chosen().next().is_none() {
+        return;
     }
+    // A datagram meets the condition that the device had when the datagram arrived.
+    Paths::deliver_datagrams(&device.nic);
     if device.change_condition(|condition| condition.after(event)).is_fatal() {
-        return true;
+        return;
     }
     let record = &device.nic.control.debug.devices[device.index];
     record.condition.store(device.condition().0, SeqCst);
@@ -61,5 +65,4 @@ pub(super) fn apply(device: &OpenDevice, event: InjectedEvent, only: Option<QpNu
             cqs.filter(|cq| only.is_none_or(|only| only == cq.id)).for_each(|cq| _ = cq.overrun());
         }
     }
-    true
 }

@@ -159,10 +159,13 @@ impl Schedule {
         event: InjectedEvent,
         only: Option<QpNumber>,
     ) -> bool {
-        let hits =
-            self.covered(scope).iter().filter(|device| effects::apply(device, event, only)).count();
-        let is_applied = hits > 0 || only.is_none();
-        if let (Scope::Device(index), true) = (scope, is_applied) {
+        let devices = self.covered(scope);
+        let mut qps = devices.iter().flat_map(|device| effects::queue_pairs(device));
+        if only.is_some_and(|only| qps.all(|qp| qp.number != only)) {
+            return false;
+        }
+        devices.iter().for_each(|device| effects::apply(device, event, only));
+        if let Scope::Device(index) = scope {
             self.conditions[*index] = self.conditions[*index].after(event);
             nic.control.debug.devices[*index].condition.store(self.conditions[*index].0, SeqCst);
             if event == InjectedEvent::DeviceFatal {
@@ -170,7 +173,7 @@ impl Schedule {
                 nic.notifier.wake_progress_thread(Urgency::Now);
             }
         }
-        is_applied
+        true
     }
 
     /// Carries out the events that are due. `poster` has just posted the requests that some of them waited for.

@@ -163,6 +163,15 @@ static void events_come_by_the_schedule(void) {
     expect_async(IBV_EVENT_QP_FATAL), context = first, expect_async(IBV_EVENT_GID_CHANGE);
 }
 
+static void a_scheduled_event_reaches_each_opening_of_its_device(void) {
+    setenv("FERROCE_INJECT", "port-down soft1 after 1 requests", 1);
+    open_at(1);
+    struct ibv_context *idle = context;
+    open_across();
+    OK(post(a, IBV_WR_RDMA_WRITE, 5, target, first_mr->rkey));
+    expect_async(IBV_EVENT_PORT_ERR), context = idle, expect_async(IBV_EVENT_PORT_ERR);
+}
+
 #define MADE_AT_SECOND_TRY(call, number) ({ GIVES_NULL(call, number); MADE(call); })
 #define DONE_AT_SECOND_TRY(call, number) do { EQUAL(call, number); OK(call); } while (0)
 
@@ -209,4 +218,4 @@ MAIN(CASE(devices_differ_and_reach_each_other), CASE(a_port_goes_down_and_comes_
      CASE(a_stall_holds_a_request_until_the_device_resumes), CASE(queues_fail_and_gids_change),
      CASE(a_failed_device_flushes_and_leaves_the_list), CASE(a_wildcard_listener_serves_each_device_by_its_address),
      CASE(a_failed_device_is_removed_from_its_ids), CASE(events_come_by_the_schedule), CASE(each_verb_fails_once),
-     CASE(each_step_of_a_connection_fails_once))
+     CASE(each_step_of_a_connection_fails_once), CASE(a_scheduled_event_reaches_each_opening_of_its_device))

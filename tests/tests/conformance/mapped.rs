@@ -7,6 +7,7 @@ use ferroce_tests::{Block, End, MemoryKind, Run, cases};
 cases! {
     only_library_memory_is_mapped_and_only_as_its_key_allows: Local, Soft, Unchecked;
     a_mapping_that_outlasts_its_region_reaches_no_later_memory: Local, Soft, Unchecked;
+    a_mapping_ends_with_its_own_queue_pair: Local, Soft, Unchecked;
 }
 
 fn map(end: &End, block: &Block, length: usize, access: Access) -> Option<MappedMemory> {
@@ -65,4 +66,15 @@ fn a_mapping_that_outlasts_its_region_reaches_no_later_memory(run: &Run) {
     drop(successor);
     let next = end.pd.buffer(BYTES).unwrap();
     assert!(!can_map(run) || (next.as_ptr() == place && next[..] == vec![0; BYTES]));
+}
+
+fn a_mapping_ends_with_its_own_queue_pair(run: &Run) {
+    let mut end = run.connected();
+    let mapped = map(&end, &end.memory, End::BYTES, Access::REMOTE_WRITE);
+    assert_eq!(mapped.as_ref().is_some_and(MappedMemory::is_valid), can_map(run));
+    run.swap(());
+    run.a(|| {
+        end.go(QpState::Error);
+        assert!(!mapped.is_some_and(|mapped| mapped.is_valid()));
+    });
 }

@@ -34,8 +34,8 @@ impl MappedMemory {
         self.len() == 0
     }
 
-    /// Whether a request would still reach the memory: the peer lives, and has neither deregistered the
-    /// memory nor closed its queue pair.
+    /// Whether a request would still reach the memory: the peer lives and has not deregistered the
+    /// memory, and the queue pairs at both ends still work.
     #[inline]
     pub fn is_valid(&self) -> bool {
         self.lease.is_valid()

@@ -217,10 +217,15 @@ impl CqeQueue {
         }
         self.limit = self.head + self.capacity;
         if self.len() >= self.capacity {
-            self.is_overrun = true;
-            self.notify_levels |= CqRecord::ARMED_SOLICITED;
+            self.overrun();
         }
         self.len() < self.capacity
+    }
+
+    /// An overrun notifies an armed CQ, as a failed completion does.
+    pub(super) fn overrun(&mut self) {
+        self.is_overrun = true;
+        self.notify_levels |= CqRecord::ARMED_SOLICITED;
     }
 
     /// The lowest level of arming at which the CQEs added since the last call notify, if any were added.

@@ -160,7 +160,7 @@ impl<P: DataPath> Cq<P> {
 
     /// Puts the CQ in the state of an overrun, and gives the error of a poll.
     pub(crate) fn overrun(&self) -> Error {
-        self.with(|state| state.cqes.is_overrun = true);
+        self.with(|state| state.cqes.overrun());
         self.record.debug.is_overrun.store(1, Relaxed);
         self.record.waiter.wake(sys::futex_wake);
         self.report_overrun(poll::POLL)

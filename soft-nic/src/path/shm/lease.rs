@@ -5,7 +5,7 @@
 use super::peer::Peer;
 use super::peers::Reach;
 use crate::limits::slot_of;
-use crate::path::{Nic, OpenDevice, Qp};
+use crate::path::{Nic, Qp};
 use crate::shm::heap::Block;
 use crate::shm::key_entry::{KeyEntry, Version};
 use crate::shm::key_table::{LEASABLE, Scope};
@@ -64,9 +64,8 @@ pub struct Lease {
     bytes: View<[AtomicU8]>,
     entry: View<KeyEntry>,
     version: Version,
-    context: View<QpContext>,
-    epoch: u32,
-    device: Arc<OpenDevice>,
+    /// The contexts of the peer's QP and of this process's QP, each with its epoch.
+    connection: [(View<QpContext>, u32); 2],
     peer: Arc<Peer>,
     place: Place,
 }
@@ -80,6 +79,8 @@ impl Lease {
         };
         let context = peer.segment.control.map(|control| &control.qp(target).context);
         let epoch = context.open_epoch()?;
+        let own = nic.paths.shm.this.segment.control.map(|control| &control.qp(qp.number).context);
+        let own_epoch = own.open_epoch()?;
         let allowed = Access::from_bits_retain(context.access.load(Relaxed));
         (context.dest_qpn.load(Relaxed) == qp.number.0 && allowed.contains(need)).then_some(())?;
 
@@ -98,9 +99,7 @@ impl Lease {
             bytes,
             entry,
             version: grant.version,
-            context,
-            epoch,
-            device: qp.device.clone(),
+            connection: [(context, epoch), (own, own_epoch)],
             peer,
             place,
         })
@@ -112,13 +111,12 @@ impl Lease {
         NonNull::slice_from_raw_parts(NonNull::from(&*self.bytes).cast(), self.bytes.len())
     }
 
-    /// Whether the peer lives, and still has the key and the connection, and neither device is cut off.
+    /// Whether the peer lives and still has the key, and both ends of the connection still work.
     #[inline]
     pub fn is_valid(&self) -> bool {
         self.entry.is_at(self.version)
-            && self.context.epoch.load(Relaxed) == self.epoch
+            && self.connection.iter().all(|(context, epoch)| context.epoch.load(Relaxed) == *epoch)
             && self.peer.is_alive()
-            && !self.device.condition().is_cut_off()
             && !self.place.0.generation.is_inherited()
     }
 }

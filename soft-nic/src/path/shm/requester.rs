@@ -17,11 +17,13 @@ use super::stream::LONGEST_SILENCE;
 use crate::core::data_path::{Caller, Progress, Requester, Step, Wait};
 use crate::core::key_user::KeyUser;
 use crate::core::wqe::Wqe;
+use crate::injected_event::InjectedEvent;
 use crate::limits::slot_of;
 use crate::path::{Chain, Outstanding, Paths, Qp};
 use crate::roce::packets;
 use crate::sys::Activity;
 use crate::sys::prefetch::prefetch_for_write;
+use crate::wc_error::Cause;
 use ferroce_driver::{Opcode, Psn, QpAttributes, QpNumber, Shortcuts, Transport};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -267,7 +269,9 @@ impl Requester<Paths> for ShmRequester {
         caller: Caller,
     ) -> Progress {
         let remote = self.remote.as_mut().expect("a request is in flight");
-        if let Err(error) = remote.send_rest(qp, outstanding) {
+        let condition = qp.device.condition();
+        let is_held = condition.is_cut_off() && !remote.bounce.is_all_sent();
+        if !is_held && let Err(error) = remote.send_rest(qp, outstanding) {
             return Progress::Failed(error);
         }
         let mut has_advanced = false;
@@ -283,6 +287,17 @@ impl Requester<Paths> for ShmRequester {
             if outstanding.in_flight() == 0 || length as usize > SHORT_BYTES {
                 return Progress::Advanced;
             }
+        };
+        let stop = match stop {
+            Progress::Stalled(Wait::Replies) if is_held => {
+                let is_stalled = condition.has(InjectedEvent::Stall);
+                Progress::Stalled(if is_stalled {
+                    Wait::Device
+                } else {
+                    Wait::Peer(Cause::PortDown)
+                })
+            }
+            stop => stop,
         };
         match stop {
             Progress::Stalled(_) if has_advanced && is_awaited => Progress::Advanced,
