@@ -64,6 +64,8 @@ pub enum ErrorKind {
     Rejected,
     /// The other side left before the connection was made.
     ConnectionAborted,
+    /// The program has cancelled the operation.
+    Cancelled,
     /// The operating system refused. [`Error::raw_os_error`] has the number.
     System,
 }
@@ -108,8 +110,10 @@ impl<K: fmt::Debug> fmt::Debug for ErrorDescription<K> {
 }
 
 /// Why an operation failed, and what to do about the failure.
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
+#[derive(Clone)]
 struct Details {
     description: ErrorDescription<ErrorKind>,
     os_error: Option<i32>,
@@ -148,6 +152,14 @@ impl Error {
     #[must_use]
     pub fn with_remedy(mut self, remedy: impl fmt::Display) -> Self {
         self.0.description.remedy = Some(remedy.to_string());
+        self
+    }
+
+    /// The same failure, as the failure of `operation`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn during(mut self, operation: &'static str) -> Self {
+        self.0.description.operation = operation;
         self
     }
 

@@ -1,12 +1,13 @@
-//! The `tokio` feature: completions, requests and connections to await.
+//! The `tokio` feature: completions, requests, connections and events to await.
 //!
 //! No future here owns memory. Posted memory is in the slots of its queue pair, so any future may
 //! be dropped at any point.
 
-use crate::connection::{Connector, Handshake};
+use crate::connection::{Attempt, Connector};
+use crate::transfer::{Engine, Peer};
 use crate::{
     Completion, CompletionChannel, CompletionQueue, CompletionQueueBuilder, Completions,
-    Connectable, Connection, ConnectionRequest, Device, Listener, Notify,
+    Connectable, Connection, ConnectionRequest, Device, Event, Listener, Notify, Server, ServerEvent,
 };
 use ferroce_driver::{Error, Result};
 use std::io;
@@ -20,7 +21,7 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 /// A descriptor that is registered with tokio. The descriptor is a duplicate, so that many tasks
 /// can wait on one object.
 #[derive(Debug)]
-struct Readiness(AsyncFd<OwnedFd>);
+pub(crate) struct Readiness(AsyncFd<OwnedFd>);
 
 fn failed(error: io::Error) -> Error {
     Error::system("wait in tokio", "watching a descriptor", error)
@@ -38,6 +39,16 @@ impl Readiness {
     /// drain the source after each wait.
     async fn changed(&self) -> Result<()> {
         self.0.readable().await.map(|mut ready| ready.clear_ready()).map_err(failed)
+    }
+
+    /// Waits until `look` finds something. `look` must drain the source before it finds nothing.
+    async fn until<T>(&self, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        loop {
+            match look()? {
+                Some(found) => return Ok(found),
+                None => self.changed().await?,
+            }
+        }
     }
 }
 
@@ -118,10 +129,11 @@ impl Deref for AsyncCompletionQueue {
     }
 }
 
-async fn finish(mut handshake: Handshake<'_>) -> Result<Connection> {
-    let readiness = Readiness::of(&handshake)?;
+async fn finish(mut attempt: Attempt<'_>) -> Result<Connection> {
+    let Attempt { handshake, qp } = &mut attempt;
+    let readiness = Readiness::of(handshake)?;
     loop {
-        match (handshake.advance()?, handshake.pause()) {
+        match (handshake.advance(qp)?, handshake.pause()) {
             (Some(connection), _) => return Ok(connection),
             (_, Some(pause)) => tokio::time::sleep(pause).await,
             (_, None) => readiness.changed().await?,
@@ -133,13 +145,29 @@ async fn finish(mut handshake: Handshake<'_>) -> Result<Connection> {
 impl Listener {
     /// Waits for a request. The future is cancel safe.
     pub async fn next_async(&self) -> Result<ConnectionRequest> {
-        let readiness = Readiness::of(self)?;
-        loop {
-            match self.poll()? {
-                Some(request) => return Ok(request),
-                None => readiness.changed().await?,
-            }
-        }
+        Readiness::of(self)?.until(|| self.poll()).await
+    }
+}
+
+/// With the `tokio` feature.
+impl Device {
+    /// Waits for an asynchronous event. The future is cancel safe.
+    pub async fn next_event_async(&self) -> Result<Event> {
+        Readiness::of(self)?.until(|| self.next_event(Duration::ZERO)).await
+    }
+}
+
+/// With the `tokio` feature.
+impl Server {
+    /// Waits for an event. The future is cancel safe. Every call must be in the same runtime.
+    pub async fn next_async(&mut self) -> Result<ServerEvent> {
+        // A server that is never idle must not starve the thread's other tasks.
+        tokio::task::coop::consume_budget().await;
+        let readiness = match &self.readiness {
+            Some(known) => known.clone(),
+            None => self.readiness.insert(Readiness::of(self)?.into()).clone(),
+        };
+        readiness.until(|| self.poll()).await
     }
 }
 
@@ -152,7 +180,8 @@ impl ConnectionRequest {
         qp: &mut impl Connectable,
         private_data: &[u8],
     ) -> Result<Connection> {
-        finish(self.start(qp, private_data)?).await
+        let qp = qp.raw().0;
+        finish(Attempt { handshake: self.start(qp, private_data)?, qp }).await
     }
 }
 
@@ -175,12 +204,18 @@ impl Connection {
         }
     }
 
-    /// Waits for the connection to end. The future is cancel safe.
+    /// Waits for the connection to [end](Self::end). The future is cancel safe.
     pub async fn closed(&self) -> Result<()> {
-        let readiness = Readiness::of(self)?;
-        while !self.is_closed() {
-            readiness.changed().await?;
-        }
-        Ok(())
+        Readiness::of(self)?.until(|| Ok(self.is_closed().then_some(()))).await
+    }
+}
+
+/// With the `tokio` feature.
+impl Engine {
+    /// As [`connect`](Self::connect). Dropping the future gives the connection up.
+    pub async fn connect_async(&self, addr: impl ToSocketAddrs, timeout: Duration) -> Result<Peer> {
+        let (engine, found) = (self.clone(), lookup_host(addr).await.map(Vec::from_iter));
+        let connecting = tokio::task::spawn_blocking(move || engine.connect_to(found, timeout));
+        connecting.await.map_err(|error| failed(error.into()))?
     }
 }

@@ -9,6 +9,12 @@ pub(crate) enum Backend<S, H> {
     Hardware(H),
 }
 
+impl<S, H> Backend<S, H> {
+    pub(crate) fn is_soft(&self) -> bool {
+        !matches!(self, Self::Hardware(_))
+    }
+}
+
 macro_rules! objects {
     ($($name:ident),*) => {$(pub(crate) type $name = Backend<soft::$name, hardware::$name>;)*};
 }

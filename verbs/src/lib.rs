@@ -30,12 +30,16 @@ mod destination;
 mod device;
 mod inflight;
 mod memory;
+mod poller;
 mod protection_domain;
 mod queue_pair;
 pub mod raw;
 mod refused;
 mod request;
+mod server;
 mod shared_receive_queue;
+pub mod transfer;
+mod watched;
 
 pub use address::QpAddress;
 #[cfg(feature = "tokio")]
@@ -43,7 +47,7 @@ pub use asynchronous::AsyncCompletionQueue;
 pub use completion::{
     Completion, CompletionChannel, CompletionQueue, CompletionQueueBuilder, Completions,
 };
-pub use connection::{Connectable, Connection, ConnectionRequest, Listener};
+pub use connection::{Connectable, Connection, ConnectionEnd, ConnectionRequest, Listener};
 pub use destination::Destination;
 pub use device::{Device, DeviceBuilder, Injector, Link, Near, devices, unusable_devices};
 pub use ferroce_driver::{
@@ -56,13 +60,14 @@ pub use ferroce_driver::{
 pub use ferroce_driver::{ErrorDescription, Shortcuts};
 pub use ferroce_soft_nic::{Check, Finding, FindingKind, InjectedEvent, VerbsCall};
 pub use memory::{
-    Buffer, DmaBuffer, ExposedMemory, Exposure, FrozenBuffer, MappedMemory, Memory, MemoryWindow,
+    Buffer, BufferPool, BufferRange, Number, DmaBuffer, ExposedMemory, Exposure, FrozenBuffer, MappedMemory, Memory, MemoryWindow,
     RegisterError, RemoteSlice, Sink, Source,
 };
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{QueuePair, QueuePairBuilder, ReceiveBatch, SendBatch};
 pub use refused::Refused;
 pub use request::Request;
+pub use server::{Client, Server, ServerBuilder, ServerEvent};
 pub use shared_receive_queue::SharedReceiveQueue;
 #[doc(hidden)]
 pub use {

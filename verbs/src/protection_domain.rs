@@ -3,7 +3,7 @@
 use crate::backend::{self, create};
 use crate::memory::DeferredFree;
 use crate::{
-    Access, Buffer, Completion, CompletionQueue, Destination, Device, DmaBuffer, Exposure,
+    Access, Buffer, BufferPool, FrozenBuffer, Number, Completion, CompletionQueue, Destination, Device, DmaBuffer, Exposure,
     MemoryWindow, QpAddress, QueuePairBuilder, RegisterError, Result, SharedReceiveQueue,
     WindowType,
 };
@@ -40,10 +40,15 @@ impl ProtectionDomain {
 
     /// Allocates a zeroed buffer, in the kind of memory that the device reaches fastest.
     ///
-    /// Each call registers a region of whole pages. For many small buffers, allocate one large
-    /// buffer and [split](Buffer::into_chunks) that buffer.
+    /// Each call registers a region of whole pages. For many small buffers, use a
+    /// [pool](Self::buffer_pool), or [split](Buffer::into_chunks) one large buffer.
     pub fn buffer(&self, length: usize) -> Result<Buffer> {
         Buffer::allocate(self, length, Access::empty())
+    }
+
+    /// Allocates a pool of `count` buffers of `size` bytes each.
+    pub fn buffer_pool(&self, count: usize, size: usize) -> Result<BufferPool> {
+        BufferPool::new(self, count, size)
     }
 
     /// As [`buffer`](Self::buffer), with [relaxed ordering](Access::RELAXED_ORDERING). A program sees a
@@ -73,6 +78,47 @@ impl ProtectionDomain {
         T: AsMut<[u8]> + Send + 'static,
     {
         Buffer::register(self, owner)
+    }
+
+    /// As [`register`](Self::register), for plain numbers, such as a `Vec<f32>`.
+    ///
+    /// ```
+    /// # fn main() -> ferroce::Result<()> {
+    /// # let pd = ferroce::Device::builder().device("soft0").open()?.protection_domain()?;
+    /// let mut weights = pd.register_numbers(vec![0.5f32; 1000])?;
+    /// weights.numbers_mut::<f32>()[0] = 2.0;
+    /// assert_eq!(weights.len(), 4000);
+    /// assert_eq!(weights.into_owner::<Vec<f32>>().unwrap()[..2], [2.0, 0.5]);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn register_numbers<T, N>(&self, owner: T) -> Result<Buffer, RegisterError<T>>
+    where
+        T: AsMut<[N]> + Send + 'static,
+        N: Number,
+    {
+        Buffer::register(self, owner)
+    }
+
+    /// Registers bytes or plain numbers that the program can only read, or shares with others: a
+    /// read-only `Mmap`, an `Arc<[u8]>` or `Bytes`. Nothing is copied, and an adapter pins the memory
+    /// only for reading.
+    ///
+    /// ```
+    /// # fn main() -> ferroce::Result<()> {
+    /// # let pd = ferroce::Device::builder().device("soft0").open()?.protection_domain()?;
+    /// let shared = std::sync::Arc::<[u8]>::from(*b"still ours too");
+    /// let source = pd.register_read_only(shared.clone())?;
+    /// assert_eq!(source.as_ptr(), shared.as_ptr());
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn register_read_only<T, N>(&self, owner: T) -> Result<FrozenBuffer, RegisterError<T>>
+    where
+        T: AsRef<[N]> + Send + 'static,
+        N: Number,
+    {
+        self.expose(Access::empty()).register_read_only(owner)
     }
 
     /// Starts making memory that peers may use as `access` says.

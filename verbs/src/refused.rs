@@ -25,6 +25,12 @@ impl Refused {
         self
     }
 
+    #[cold]
+    pub(crate) fn and_all(mut self, requests: impl IntoIterator<Item = (u64, Memory)>) -> Self {
+        self.0.1.extend(requests);
+        self
+    }
+
     /// Why the first request was refused.
     pub fn error(&self) -> &Error {
         &self.0.0

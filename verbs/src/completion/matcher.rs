@@ -14,12 +14,12 @@
 
 use super::Completion;
 use super::poll_buffer::PollBuffer;
-use super::result::Explain;
+use super::result::{Explain, failure_of_queue_pair};
 use crate::backend::dispatch;
 use crate::inflight::{
     self, CqMembers, RefusedWr, RefusedWrs, Ring, RingWriter, SLOW_PATH, Slot, SlotArray, WrInfo,
 };
-use crate::raw;
+use crate::{ConnectionEnd, raw};
 use ferroce_driver::contract::CompletionQueue as _;
 use ferroce_driver::{Result, Status, WorkCompletion};
 use std::sync::Arc;
@@ -102,6 +102,21 @@ impl Matcher {
         false
     }
 
+    /// As `find_next`. If the CQE is a failure, the connection of its queue pair ends.
+    #[inline(never)]
+    fn find_next_and_note_failure(&mut self) -> bool {
+        if !self.find_next() {
+            return false;
+        }
+        let work = *self.polled.first();
+        if work.status != Status::SUCCESS {
+            let cause = Some(&work).filter(|work| work.status != Status::FLUSHED);
+            let describe = |work| ConnectionEnd::Failed(failure_of_queue_pair(work, self.explain));
+            self.raw.device().note_failure(work.qp_num, || cause.map(describe));
+        }
+        true
+    }
+
     /// The next completion among the CQEs that have been polled.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<Completion> {
@@ -110,9 +125,9 @@ impl Matcher {
         }
         let mut work = *self.polled.first();
         let mut ring = self.ring_for(work.wr_id);
-        if !ring.claim_in_order(work.wr_id, self.polled.len() == 1) {
+        if work.status != Status::SUCCESS || !ring.claim_in_order(work.wr_id, self.polled.len() == 1) {
             std::hint::cold_path();
-            if !self.find_next() {
+            if !self.find_next_and_note_failure() {
                 return None;
             }
             work = *self.polled.first();

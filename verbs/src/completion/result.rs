@@ -97,8 +97,8 @@ impl Completion {
         if self.info.is_datagram() { GRH_BYTES } else { 0 }
     }
 
-    /// The bytes that were moved, if the memory is one [`Buffer`]; otherwise an empty slice. For a
-    /// datagram the bytes start at offset 40.
+    /// The bytes that were moved, if the memory is one [`Buffer`] or a range of one; otherwise an
+    /// empty slice. For a datagram the bytes start at offset 40.
     #[inline]
     pub fn data(&self) -> &[u8] {
         let bytes = self.memory.bytes().filter(|_| self.operation() != Operation::RECEIVE_WRITE);
@@ -129,8 +129,8 @@ impl Completion {
         self.memory.unpack()
     }
 
-    /// Takes the memory back, if the memory is one [`Buffer`]. The buffer has the length that it
-    /// was posted with.
+    /// Takes the memory back, if the memory is one [`Buffer`] or a range of one. The buffer has the
+    /// length that it was posted with.
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.memory.into_buffer()
@@ -156,16 +156,27 @@ fn failure(
     vendor_err: u32,
     explain: Explain,
 ) -> Error {
-    let detail = match explain(vendor_err) {
-        Some(cause) => format!(": {cause}"),
-        None if vendor_err != 0 => format!(", vendor error {vendor_err:#x}"),
-        None => String::new(),
-    };
+    let detail = detail(vendor_err, explain);
     let cause =
         format_args!("{operation:?} with tag {tag} on queue pair {qp_num}: {status}{detail}");
     let kind =
         if status == Status::FLUSHED { ErrorKind::Flushed } else { ErrorKind::RequestFailed };
     Error::new(kind, "complete the request", cause)
+}
+
+/// The error with which a failed request ends its queue pair's connection.
+pub(super) fn failure_of_queue_pair(work: &WorkCompletion, explain: Explain) -> Error {
+    let (status, detail) = (work.status, detail(work.vendor_err, explain));
+    let cause = format_args!("queue pair {} has failed: {status}{detail}", work.qp_num);
+    Error::new(ErrorKind::RequestFailed, "", cause)
+}
+
+fn detail(vendor_err: u32, explain: Explain) -> String {
+    match explain(vendor_err) {
+        Some(cause) => format!(": {cause}"),
+        None if vendor_err != 0 => format!(", vendor error {vendor_err:#x}"),
+        None => String::new(),
+    }
 }
 
 #[cold]

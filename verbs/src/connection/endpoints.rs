@@ -6,21 +6,30 @@ use ferroce_driver::{Error, ErrorKind, Gid, Result, Transport};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-/// The addresses of a host name, with the device's own IP version first. The list is never empty.
-pub(super) fn sorted(
+/// The addresses that were found for a host name. The list is never empty.
+pub(crate) fn resolved(
     operation: &'static str,
-    device: &Device,
-    found: io::Result<impl Iterator<Item = SocketAddr>>,
+    found: io::Result<impl IntoIterator<Item = SocketAddr>>,
 ) -> Result<Vec<SocketAddr>> {
     let invalid = |cause: &dyn std::fmt::Display| {
         Error::new(ErrorKind::InvalidInput, operation, cause).with_remedy(
             "give a host and a port, as in node7:7471, 10.0.0.7:7471 or [fd00::7]:7471",
         )
     };
-    let mut all: Vec<_> = found.map_err(|error| invalid(&error))?.collect();
+    let mut all = Vec::from_iter(found.map_err(|error| invalid(&error))?);
     all.iter_mut().for_each(|address| address.set_ip(address.ip().to_canonical()));
-    all.sort_by_key(|address| device.addr().map(|own| own.is_ipv4()) != Some(address.is_ipv4()));
     if all.is_empty() { Err(invalid(&"the name has no address")) } else { Ok(all) }
+}
+
+/// The same addresses, with the device's own IP version first.
+pub(super) fn sorted(
+    operation: &'static str,
+    device: &Device,
+    found: io::Result<impl Iterator<Item = SocketAddr>>,
+) -> Result<Vec<SocketAddr>> {
+    let mut all = resolved(operation, found)?;
+    all.sort_by_key(|address| device.addr().map(|own| own.is_ipv4()) != Some(address.is_ipv4()));
+    Ok(all)
 }
 
 /// The address by which this host reaches the device. An adapter has no loopback address, so the

@@ -1,6 +1,6 @@
 //! An established connection, and its teardown.
 
-use super::Connectable;
+use super::{Connectable, ConnectionEnd};
 use super::handshake::Connector;
 use crate::backend::{self, Backend, dispatch};
 use crate::raw;
@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 /// not disconnect.
 ///
 /// The connection belongs to the queue pair, and lasts until either side calls
-/// [`disconnect`](Self::disconnect), resets or drops its queue pair, or dies. Then both queue pairs
-/// go to the error state, so that posted receives complete as flushed.
+/// [`disconnect`](Self::disconnect), resets or drops its queue pair, or dies, or until either
+/// queue pair fails. Then both queue pairs go to the error state, so that posted receives complete as
+/// flushed, and [`end`](Self::end) says why.
 ///
 /// The connection's descriptor is readable once the connection has ended.
 #[derive(Clone)]
@@ -28,7 +29,18 @@ pub(super) struct Shared {
     addresses: (SocketAddr, SocketAddr),
     private_data: Vec<u8>,
     closed: EventFd,
-    open: Mutex<Option<(backend::Connection, Arc<backend::QueuePair>)>>,
+    /// On iWARP a queue pair fails when its peer leaves, so the queue pair's state explains nothing.
+    fails_with_peer: bool,
+    state: Mutex<State>,
+}
+
+enum State {
+    Open(backend::Connection, Arc<backend::QueuePair>),
+    Ended(ConnectionEnd),
+}
+
+fn has_failed(qp: &backend::QueuePair) -> bool {
+    dispatch!(qp, qp => qp.query()).is_ok_and(|now| now.state == Some(QpState::Error))
 }
 
 impl Connection {
@@ -63,32 +75,75 @@ impl Connection {
         let closed = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(|error| Error::system(CONNECT, "eventfd", error))?;
         let addresses = dispatch!(&cm, cm => cm.addresses());
-        let open = Mutex::new(Some((cm, qp.backend.clone())));
-        let this = Self(Arc::new(Shared { addresses, private_data, closed, open }));
+        let (state, fails_with_peer) =
+            (Mutex::new(State::Open(cm, qp.backend.clone())), qp.device().is_iwarp());
+        let this = Self(Arc::new(Shared { addresses, private_data, closed, fails_with_peer, state }));
         let cm_thread = qp.device().cm_thread()?;
-        this.with_descriptor(|fd| cm_thread.watch(fd, &this)).transpose()?;
+        this.with_descriptor(|fd| cm_thread.watch(fd, qp.number(), &this)).transpose()?;
         qp.connection = Some(this.clone());
         Ok(this)
     }
 
     /// Calls `work` on the connection manager's descriptor, unless the connection is over.
     pub(super) fn with_descriptor<T>(&self, work: impl FnOnce(BorrowedFd<'_>) -> T) -> Option<T> {
-        let open = self.0.open.lock().unwrap();
-        open.as_ref().map(|(cm, _)| work(dispatch!(cm, cm => cm.as_fd())))
+        let State::Open(cm, _) = &*self.0.state.lock().unwrap() else { return None };
+        Some(work(dispatch!(cm, cm => cm.as_fd())))
     }
 
     /// Reads the connection manager's events, and disconnects if the peer has left.
     pub(super) fn handle_events(&self) {
-        let mut open = self.0.open.lock().unwrap();
-        while let Some((cm, _)) = &mut *open {
-            match dispatch!(cm, cm => cm.news()) {
+        let mut state = self.0.state.lock().unwrap();
+        let State::Open(cm, qp) = &mut *state else { return };
+        let end = loop {
+            match dispatch!(&mut *cm, cm => cm.news()) {
                 Ok(None) => return,
-                Ok(Some(News::Disconnected)) | Err(_) => break,
+                Ok(Some(News::Disconnected)) if !self.0.fails_with_peer && has_failed(qp) => {
+                    break ConnectionEnd::unexplained();
+                }
+                Ok(Some(News::Disconnected)) => break ConnectionEnd::PeerLeft,
                 Ok(Some(_)) => {}
+                Err(error) => break ConnectionEnd::Failed(error),
             }
+        };
+        self.tear_down(&mut state, end);
+    }
+
+    /// Ends the connection if its queue pair is in the error state. `cause` is what has reported a
+    /// failure of a queue pair with this number, which an earlier queue pair may have had too.
+    pub(super) fn end_if_failed(&self, cause: Option<ConnectionEnd>) {
+        if cause.is_none() && self.0.fails_with_peer {
+            self.handle_events();
         }
-        drop(open);
-        self.disconnect();
+        let mut state = self.0.state.lock().unwrap();
+        match (&mut *state, cause) {
+            (State::Open(_, qp), cause) if has_failed(qp) => {
+                self.tear_down(&mut state, cause.unwrap_or_else(ConnectionEnd::unexplained));
+            }
+            (State::Ended(end), Some(cause)) if end.yields_to_a_cause() => *end = cause,
+            _ => {}
+        }
+    }
+
+    /// Ends the connection for this reason, unless it has ended.
+    pub(crate) fn end_with(&self, end: ConnectionEnd) {
+        let mut state = self.0.state.lock().unwrap();
+        if let State::Open(..) = *state {
+            self.tear_down(&mut state, end);
+        }
+    }
+
+    /// The lock is held throughout, so a thread that finds the connection closed also finds that the
+    /// connection no longer holds the queue pair.
+    fn tear_down(&self, state: &mut State, end: ConnectionEnd) {
+        if let State::Open(cm, qp) = std::mem::replace(state, State::Ended(end)) {
+            // The order differs. The soft NIC enters ERR first, which acknowledges what has
+            // arrived, and then disconnects. An adapter disconnects first, because iWARP must close
+            // its socket.
+            let cm = Some(cm).filter(Backend::is_soft);
+            _ = dispatch!(&*qp, qp => qp.modify(&QpAttributes::to(QpState::Error)));
+            drop(cm);
+            _ = self.0.closed.write(1);
+        }
     }
 
     /// This end's address.
@@ -108,7 +163,13 @@ impl Connection {
 
     /// Whether the connection has ended.
     pub fn is_closed(&self) -> bool {
-        self.0.open.lock().unwrap().is_none()
+        matches!(*self.0.state.lock().unwrap(), State::Ended(_))
+    }
+
+    /// Why the connection has ended, if it has.
+    pub fn end(&self) -> Option<ConnectionEnd> {
+        let State::Ended(end) = &*self.0.state.lock().unwrap() else { return None };
+        Some(end.clone())
     }
 
     /// Waits up to `timeout` for the connection to end, and returns whether the connection has
@@ -121,18 +182,7 @@ impl Connection {
     /// Ends the connection, and tells the peer. Requests that have not completed are flushed, so
     /// wait for the last request's completion first.
     pub fn disconnect(&self) {
-        // The lock is held throughout, so a thread that finds the connection closed also finds that
-        // the connection no longer holds the queue pair.
-        let mut open = self.0.open.lock().unwrap();
-        if let Some((cm, qp)) = open.take() {
-            // The order differs. The soft NIC enters ERR first, which acknowledges what has
-            // arrived, and then disconnects. An adapter disconnects first, because iWARP must close
-            // its socket.
-            let cm = Some(cm).filter(|cm| matches!(cm, Backend::Soft(_)));
-            _ = dispatch!(&*qp, qp => qp.modify(&QpAttributes::to(QpState::Error)));
-            drop(cm);
-            _ = self.0.closed.write(1);
-        }
+        self.end_with(ConnectionEnd::Disconnected);
     }
 }
 

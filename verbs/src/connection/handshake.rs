@@ -2,7 +2,7 @@
 //! share the steps.
 
 use super::first_message::{self, FirstMessage};
-use super::{Connection, endpoints};
+use super::{Connection, ConnectionEnd, endpoints};
 use crate::backend::{self, create, dispatch};
 use crate::raw;
 use ferroce_driver::contract::{
@@ -15,6 +15,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
+
+pub(super) const ACCEPT: &str = "accept the connection";
 
 /// How often to check for iWARP's first message, which no descriptor reports.
 const FIRST_MESSAGE_POLL_INTERVAL: Duration = Duration::from_micros(200);
@@ -94,7 +96,7 @@ impl Connector {
     }
 
     /// Starts the next attempt. An error means that no address is left to try.
-    pub(crate) fn attempt<'a>(&mut self, qp: &'a mut raw::QueuePair) -> Result<Handshake<'a>> {
+    pub(crate) fn attempt<'a>(&mut self, qp: &'a mut raw::QueuePair) -> Result<Attempt<'a>> {
         while let Some(to) = self.rest.next().filter(|_| matches!(qp.state(), Ok(QpState::Init))) {
             let dial = |call| {
                 Ok(create!(qp.device().backend(), |device| device.dial(&call, &self.offer)?))
@@ -102,7 +104,7 @@ impl Connector {
             match endpoints::call(qp.device(), to, Transport::Rc, qp.settings.traffic_class)
                 .and_then(dial)
             {
-                Ok(cm) => return Ok(Handshake::new(qp, cm, None)),
+                Ok(cm) => return Ok(Attempt { handshake: Handshake::new(cm, None), qp }),
                 Err(error) => self.record_failure(error)?,
             }
         }
@@ -120,10 +122,9 @@ impl Connector {
     }
 }
 
-/// A handshake in progress. Dropping a handshake withdraws from it, and moves the queue pair to ERR
-/// if the queue pair has gone beyond INIT.
-pub(crate) struct Handshake<'a> {
-    qp: &'a mut raw::QueuePair,
+/// A handshake in progress. Each step is given the same queue pair. Dropping a handshake withdraws
+/// from it.
+pub(crate) struct Handshake {
     /// The connection manager's state, which moves to the `Connection` when the handshake succeeds.
     cm: Option<backend::Connection>,
     /// The request's private data, if this side accepts.
@@ -132,13 +133,13 @@ pub(crate) struct Handshake<'a> {
     has_stepped: bool,
 }
 
-impl<'a> Handshake<'a> {
-    fn new(qp: &'a mut raw::QueuePair, cm: backend::Connection, request: Option<Vec<u8>>) -> Self {
-        Self { qp, cm: Some(cm), request, first_message: None, has_stepped: false }
+impl Handshake {
+    fn new(cm: backend::Connection, request: Option<Vec<u8>>) -> Self {
+        Self { cm: Some(cm), request, first_message: None, has_stepped: false }
     }
 
     pub(super) fn accept(
-        qp: &'a mut raw::QueuePair,
+        qp: &mut raw::QueuePair,
         cm: backend::Connection,
         mut theirs: Offer,
         private_data: &[u8],
@@ -157,13 +158,12 @@ impl<'a> Handshake<'a> {
         ours.max_rd_atomic = ours.max_rd_atomic.min(theirs.max_dest_rd_atomic);
         ours.max_dest_rd_atomic = ours.max_dest_rd_atomic.min(theirs.max_rd_atomic);
         let trailer = split(&mut theirs.private_data, REQUEST_BYTES);
-        let mut this = Self::new(qp, cm, Some(theirs.private_data));
-        if this.qp.device().is_iwarp() && trailer.starts_with(first_message::MAGIC) {
-            this.first_message = Some(FirstMessage::invite(&this.qp.pd, &mut ours.private_data)?);
+        let mut this = Self::new(cm, Some(theirs.private_data));
+        if qp.device().is_iwarp() && trailer.starts_with(first_message::MAGIC) {
+            this.first_message = Some(FirstMessage::invite(&qp.pd, &mut ours.private_data)?);
         }
-        this.take_steps()?;
-        dispatch!(this.cm(), cm => cm.accept(&ours))?;
-        Ok(this)
+        let accepted = this.take_steps(qp).and_then(|()| dispatch!(this.cm(), cm => cm.accept(&ours)));
+        accepted.inspect_err(|_| this.withdraw(qp)).map(|()| this)
     }
 
     fn cm(&mut self) -> &mut backend::Connection {
@@ -176,8 +176,8 @@ impl<'a> Handshake<'a> {
 
     /// Takes the queue pair to RTS. The connection manager chooses the path, the peer's QP number
     /// and the PSNs. The other attributes come from the queue pair's builder.
-    fn take_steps(&mut self) -> Result<()> {
-        let (settings, depth) = (self.qp.settings, self.qp.address().read_depth);
+    fn take_steps(&mut self, qp: &mut raw::QueuePair) -> Result<()> {
+        let (settings, depth) = (qp.settings, qp.address().read_depth);
         for mut step in dispatch!(self.cm(), cm => cm.steps())? {
             step.access = step.access.and(Some(settings.access));
             step.min_rnr_timer = step.min_rnr_timer.and(Some(settings.min_rnr_timer));
@@ -187,7 +187,7 @@ impl<'a> Handshake<'a> {
             step.max_rd_atomic = step.max_rd_atomic.map(|theirs| theirs.min(depth));
             step.max_dest_rd_atomic = step.max_dest_rd_atomic.map(|theirs| theirs.min(depth));
             step.path = step.path.map(|path| settings.classify(path));
-            self.qp.modify(&step)?;
+            qp.modify(&step)?;
             self.has_stepped |= step.state != Some(QpState::Init);
         }
         Ok(())
@@ -195,7 +195,16 @@ impl<'a> Handshake<'a> {
 
     /// Advances the handshake without blocking. After `None`, wait for the descriptor or for the
     /// [pause](Self::pause).
-    pub(crate) fn advance(&mut self) -> Result<Option<Connection>> {
+    pub(crate) fn advance(&mut self, qp: &mut raw::QueuePair) -> Result<Option<Connection>> {
+        let operation = self.operation();
+        self.take_news(qp).map_err(|error| error.during(operation))
+    }
+
+    fn operation(&self) -> &'static str {
+        if self.request.is_some() { ACCEPT } else { CONNECT }
+    }
+
+    fn take_news(&mut self, qp: &mut raw::QueuePair) -> Result<Option<Connection>> {
         let (private_data, is_over) = loop {
             let news = dispatch!(self.cm(), cm => cm.news())?;
             let is_over = matches!(news, Some(News::Disconnected));
@@ -206,22 +215,22 @@ impl<'a> Handshake<'a> {
                 (None, _) => return Ok(None),
                 (Some(News::Established), Some(false)) => {}
                 (Some(News::Accepted(mut data)), _) if self.request.is_none() => {
-                    self.take_steps()?;
+                    self.take_steps(qp)?;
                     dispatch!(self.cm(), cm => cm.confirm())?;
                     let trailer = split(&mut data, ACCEPT_BYTES);
-                    first_message::answer(self.qp, &trailer)?;
+                    first_message::answer(qp, &trailer)?;
                     break (data, false);
                 }
                 _ => return Err(contract::abandoned(self.peer())),
             }
         };
         let cm = self.cm.take().expect("a handshake is not used after its end");
-        self.qp.first_message =
+        qp.first_message =
             self.first_message.take().filter(|first_message| !first_message.has_arrived());
-        let connection = Connection::establish(self.qp, cm, private_data)?;
+        let connection = Connection::establish(qp, cm, private_data)?;
         self.has_stepped = false;
         if is_over {
-            connection.disconnect();
+            connection.end_with(ConnectionEnd::PeerLeft);
         }
         Ok(Some(connection))
     }
@@ -231,24 +240,22 @@ impl<'a> Handshake<'a> {
         self.first_message.as_ref().map(|_| FIRST_MESSAGE_POLL_INTERVAL)
     }
 
-    /// Blocks until the handshake ends, or until `timeout` after `start`.
-    pub(super) fn finish(mut self, start: Instant, timeout: Duration) -> Result<Connection> {
-        loop {
-            if let Some(connection) = self.advance()? {
-                return Ok(connection);
-            }
-            let Some(left) = timeout.checked_sub(start.elapsed()) else {
-                let (verb, remedy) = match self.request {
-                    Some(_) => ("confirm", "check that its program is running"),
-                    None => (
-                        "accept",
-                        "check that its program takes requests, and that `ping` reaches it",
-                    ),
-                };
-                let cause = format_args!("{} did not {verb} within {timeout:?}", self.peer());
-                return Err(Error::new(ErrorKind::TimedOut, CONNECT, cause).with_remedy(remedy));
-            };
-            sleep_on(self.as_fd(), self.pause().unwrap_or(left).min(left));
+    /// The error for a handshake that has not ended within `timeout`.
+    pub(crate) fn timed_out(&mut self, timeout: Duration) -> Error {
+        let (verb, remedy) = match self.request {
+            Some(_) => ("confirm", "check that its program is running"),
+            None => ("accept", "check that its program takes requests, and that `ping` reaches it"),
+        };
+        let cause = format_args!("{} did not {verb} within {timeout:?}", self.peer());
+        Error::new(ErrorKind::TimedOut, self.operation(), cause).with_remedy(remedy)
+    }
+
+    /// Withdraws from a handshake that has not succeeded, and moves the queue pair to ERR if the queue
+    /// pair has gone beyond INIT.
+    fn withdraw(&mut self, qp: &mut raw::QueuePair) {
+        self.cm = None;
+        if self.has_stepped {
+            _ = qp.modify(&QpAttributes::to(QpState::Error));
         }
     }
 }
@@ -259,18 +266,37 @@ fn split(data: &mut Vec<u8>, room: usize) -> Vec<u8> {
     data.split_off(room)
 }
 
-impl AsFd for Handshake<'_> {
+impl AsFd for Handshake {
     fn as_fd(&self) -> BorrowedFd<'_> {
         let cm = self.cm.as_ref().expect("a handshake is not used after its end");
         dispatch!(cm, cm => cm.as_fd())
     }
 }
 
-impl Drop for Handshake<'_> {
-    fn drop(&mut self) {
-        self.cm = None;
-        if self.has_stepped {
-            _ = self.qp.modify(&QpAttributes::to(QpState::Error));
+/// A handshake that borrows its queue pair, and [withdraws](Handshake::withdraw) on drop.
+pub(crate) struct Attempt<'a> {
+    pub(crate) handshake: Handshake,
+    pub(crate) qp: &'a mut raw::QueuePair,
+}
+
+impl Attempt<'_> {
+    /// Blocks until the handshake ends, or until `timeout` after `start`.
+    pub(super) fn finish(mut self, start: Instant, timeout: Duration) -> Result<Connection> {
+        let Self { handshake, qp } = &mut self;
+        loop {
+            if let Some(connection) = handshake.advance(qp)? {
+                return Ok(connection);
+            }
+            let Some(left) = timeout.checked_sub(start.elapsed()) else {
+                return Err(handshake.timed_out(timeout));
+            };
+            sleep_on(handshake.as_fd(), handshake.pause().unwrap_or(left).min(left));
         }
+    }
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        self.handshake.withdraw(self.qp);
     }
 }

@@ -1,9 +1,9 @@
 //! Listeners, and the requests that listeners receive.
 
-use super::handshake::Handshake;
+use super::handshake::{ACCEPT, Attempt, Handshake};
 use super::{Connectable, Connection, endpoints};
 use crate::backend::{self, Backend, create, dispatch};
-use crate::{Device, QpAddress};
+use crate::{Device, QpAddress, raw};
 use ferroce_driver::contract::{
     CONNECT, Connection as _, DATAGRAM_QKEY, Device as _, LISTEN, Listener as _, Offer,
     REJECT_BYTES, REQUEST_BYTES, accept_bytes,
@@ -133,16 +133,14 @@ impl ConnectionRequest {
         private_data: &[u8],
         timeout: Duration,
     ) -> Result<Connection> {
-        self.start(qp, private_data)?.finish(Instant::now(), timeout)
+        let qp = qp.raw().0;
+        Attempt { handshake: self.start(qp, private_data)?, qp }.finish(Instant::now(), timeout)
     }
 
-    pub(crate) fn start<'a>(
-        self,
-        qp: &'a mut impl Connectable,
-        private_data: &[u8],
-    ) -> Result<Handshake<'a>> {
-        self.check(Transport::Rc, "call `answer`")?;
-        Handshake::accept(qp.raw().0, self.cm, self.offer, private_data)
+    pub(crate) fn start(self, qp: &mut raw::QueuePair, private_data: &[u8]) -> Result<Handshake> {
+        self.check(Transport::Rc, "call `answer`")
+            .and_then(|()| Handshake::accept(qp, self.cm, self.offer, private_data))
+            .map_err(|error| error.during(ACCEPT))
     }
 
     fn check(&self, transport: Transport, remedy: &str) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Connections by IP address and port.
 
 mod cm_thread;
+mod end;
 mod endpoints;
 mod established;
 mod first_message;
@@ -9,9 +10,12 @@ mod listener;
 mod lookup;
 
 pub(crate) use cm_thread::CmThread;
+pub use end::ConnectionEnd;
+pub(crate) use endpoints::resolved;
 pub use established::Connection;
 pub(crate) use first_message::FirstMessage;
 pub use handshake::Connectable;
 #[cfg(feature = "tokio")]
-pub(crate) use handshake::{Connector, Handshake};
+pub(crate) use handshake::{Attempt, Connector};
+pub(crate) use handshake::Handshake;
 pub use listener::{ConnectionRequest, Listener};

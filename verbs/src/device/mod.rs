@@ -16,12 +16,12 @@ pub use opening::{devices, unusable_devices};
 pub use settings::DeviceBuilder;
 
 use crate::backend::{self, Backend, dispatch};
-use crate::connection::CmThread;
+use crate::connection::{CmThread, ConnectionEnd};
 use crate::{CompletionChannel, CompletionQueue, CompletionQueueBuilder, ProtectionDomain};
 use choice::Choice;
 use ferroce_driver::contract::Device as _;
 use ferroce_driver::{
-    Departures, DeviceInfo, Error, ErrorKind, Event, GidEntry, PortInfo, PortState, Result,
+    Departures, DeviceInfo, Error, ErrorKind, Event, GidEntry, PortInfo, PortState, QpNumber, Result,
     Shortcuts,
 };
 use std::collections::BTreeMap;
@@ -189,7 +189,22 @@ impl Device {
 
     /// Takes the oldest asynchronous event, waiting up to `timeout` for one.
     pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
-        dispatch!(self.backend(), device => device.next_event(timeout))
+        let event = dispatch!(self.backend(), device => device.next_event(timeout))?;
+        let (qp, cause) = match event {
+            Some(Event::QpAccessError(qp)) => (qp, "the peer has used a bad key, range or right"),
+            Some(Event::QpRequestError(qp)) => (qp, "the peer has sent an invalid request"),
+            Some(Event::QpFatal(qp)) => (qp, "the device has reported a fatal error of the queue pair"),
+            _ => return Ok(event),
+        };
+        self.note_failure(qp, || Some(ConnectionEnd::failure(cause)));
+        Ok(event)
+    }
+
+    /// Ends the connection of `qp`, if the queue pair has one and has failed. `cause` is asked why.
+    pub(crate) fn note_failure(&self, qp: QpNumber, cause: impl FnOnce() -> Option<ConnectionEnd>) {
+        if let Some(cm_thread) = self.0.cm_thread.get() {
+            cm_thread.note_failure(qp, cause);
+        }
     }
 
     pub(crate) fn is_iwarp(&self) -> bool {

@@ -46,7 +46,7 @@ impl State {
                 "{what} is {entries}, and the completion queue has {left} of its {capacity} entries left"
             );
             return Err(Error::new(ErrorKind::LimitExceeded, "create a queue pair", cause)
-                .with_remedy("give the completion queue the sum of its queue pairs' depths"));
+                .with_remedy("give the completion queue the sum of its queue pairs' depths, plus the depth of each shared receive queue"));
         }
         self.reserved += entries;
         Ok(())

@@ -1,7 +1,8 @@
 //! Registered bytes that only this process can reach.
 
 use super::registration::{RegisterError, Segment};
-use super::within;
+use super::number::{Number, cast, cast_mut};
+use super::{BufferRange, ExposedMemory, FrozenBuffer, within};
 use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result};
 use ferroce_soft_nic::may_be_shared;
@@ -19,7 +20,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    fn of(segment: Segment) -> Self {
+    pub(super) fn of(segment: Segment) -> Self {
         Self { capacity: segment.length, segment }
     }
 
@@ -27,20 +28,21 @@ impl Buffer {
         Segment::allocate(pd, length, access, None).map(Self::of)
     }
 
-    pub(crate) fn register<T>(pd: &ProtectionDomain, owner: T) -> Result<Self, RegisterError<T>>
+    pub(crate) fn register<T, N>(pd: &ProtectionDomain, owner: T) -> Result<Self, RegisterError<T>>
     where
-        T: AsMut<[u8]> + Send + 'static,
+        T: AsMut<[N]> + Send + 'static,
+        N: Number,
     {
         // Putting off the pin for writing costs a second registration. That cost pays only for a
         // shared mapping, because Linux copies the pages of a private mapping for any pin.
         let is_heap =
-            [TypeId::of::<Vec<u8>>(), TypeId::of::<Box<[u8]>>()].contains(&TypeId::of::<T>());
+            [TypeId::of::<Vec<N>>(), TypeId::of::<Box<[N]>>()].contains(&TypeId::of::<T>());
         let access =
             |bytes: &[u8]| match pd.device().pins_memory() && !is_heap && may_be_shared(bytes) {
                 true => Access::empty(),
                 false => Access::LOCAL_WRITE,
             };
-        Segment::register(pd, owner, access, None).map(Self::of)
+        Segment::register(pd, owner, |owner| cast_mut(owner.as_mut()), access, None).map(Self::of)
     }
 
     /// The most that the buffer's length can be.
@@ -70,6 +72,74 @@ impl Buffer {
         let rest = Self { segment, capacity: self.capacity - at };
         (self.segment.length, self.capacity) = (at, at);
         rest
+    }
+
+    /// Undoes [`split_off`](Self::split_off): appends `rest`, which must start where this buffer's
+    /// capacity ends. The length then covers that capacity and the length of `rest`.
+    ///
+    /// # Errors
+    /// Returns `rest` if it is not the next part of the same buffer.
+    pub fn unsplit(&mut self, rest: Self) -> Result<(), Self> {
+        let (first, next) = (&self.segment, &rest.segment);
+        if !std::ptr::eq(&*first.registration, &*next.registration)
+            || first.start.as_ptr().wrapping_add(self.capacity) != next.start.as_ptr()
+        {
+            return Err(rest);
+        }
+        self.segment.length = self.capacity + rest.len();
+        self.capacity += rest.capacity;
+        Ok(())
+    }
+
+    /// Has a request use only the bytes `range`. The completion's [`data`](crate::Completion::data)
+    /// lies in the range, and its [`into_buffer`](crate::Completion::into_buffer) gives the whole
+    /// buffer back. This call makes one small allocation.
+    ///
+    /// ```
+    /// # fn main() -> ferroce::Result<()> {
+    /// # let device = ferroce::Device::builder().device("soft0").open()?;
+    /// # let (pd, mut cq) = (device.protection_domain()?, device.completion_queue(256)?);
+    /// # let mut qp = pd.queue_pair(&cq).build()?;
+    /// # qp.connect(&qp.address())?;
+    /// let target = pd.expose(ferroce::Access::REMOTE_WRITE).allocate(4)?;
+    /// let buffer = pd.register(*b"head+body")?;
+    /// qp.post(ferroce::Request::write(buffer.range(5..), target.remote()))?;
+    /// let buffer = cq.next(std::time::Duration::from_secs(5))?.into_buffer().unwrap();
+    /// assert_eq!((&target.to_vec()[..], &buffer[..]), (&b"body"[..], &b"head+body"[..]));
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Panics
+    /// If `range` is out of bounds.
+    #[track_caller]
+    pub fn range(self, range: impl RangeBounds<usize>) -> BufferRange {
+        BufferRange { segment: self.segment.part(within(range, self.len())), whole: Box::new(self) }
+    }
+
+    /// The bytes as numbers.
+    ///
+    /// # Panics
+    /// If the bytes are not a whole number of aligned `N`s.
+    #[track_caller]
+    pub fn numbers<N: Number>(&self) -> &[N] {
+        cast::<u8, N>(self)
+    }
+
+    /// As [`numbers`](Self::numbers), to change them.
+    #[track_caller]
+    pub fn numbers_mut<N: Number>(&mut self) -> &mut [N] {
+        cast_mut::<u8, N>(self)
+    }
+
+    /// A second handle on the bytes, which can be cloned and sliced, so that many requests can use one
+    /// buffer at once. Peers cannot reach the memory through the handle.
+    ///
+    /// # Safety
+    /// The buffer must not be used, except to drop it, until the handle and all of its parts have been
+    /// dropped.
+    pub unsafe fn share(&self) -> ExposedMemory {
+        ExposedMemory { segment: self.segment.clone() }
     }
 
     /// Cuts the buffer into buffers of `size` bytes. The last buffer may be shorter.
@@ -121,39 +191,5 @@ impl DerefMut for Buffer {
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} of {} bytes)", self.len(), self.capacity)
-    }
-}
-
-/// Registered bytes that can no longer change. Clones and slices share the bytes.
-#[derive(Clone)]
-pub struct FrozenBuffer {
-    pub(super) segment: Segment,
-}
-
-impl FrozenBuffer {
-    /// A part of the buffer.
-    ///
-    /// # Panics
-    /// If `range` is out of bounds.
-    #[inline]
-    #[track_caller]
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
-        Self { segment: self.segment.part(within(range, self.len())) }
-    }
-}
-
-impl Deref for FrozenBuffer {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        // SAFETY: nothing writes to frozen bytes: requests that would are refused.
-        unsafe { slice::from_raw_parts(self.segment.start.as_ptr(), self.segment.length) }
-    }
-}
-
-impl fmt::Debug for FrozenBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "FrozenBuffer({} bytes)", self.len())
     }
 }

@@ -1,8 +1,10 @@
 //! Registered bytes that peers can reach.
 
 use super::registration::{RegisterError, Segment};
-use super::{DmaBuffer, RemoteSlice, copy, within};
-use crate::{ProtectionDomain, raw};
+use super::number::{Number, cast_mut};
+use super::regions::{Regions, duplicate};
+use super::{DmaBuffer, FrozenBuffer, RemoteSlice, copy, within};
+use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result, Sge};
 use std::ops::RangeBounds;
 use std::os::fd::AsFd;
@@ -10,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, fence};
 use std::{fmt, slice};
 
-/// Makes [`ExposedMemory`], or a [`DmaBuffer`].
+/// Makes memory that peers can reach: [`ExposedMemory`], a [`FrozenBuffer`] or a [`DmaBuffer`].
 #[derive(Debug)]
 #[must_use]
 pub struct Exposure<'a> {
@@ -49,8 +51,29 @@ impl<'a> Exposure<'a> {
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        Segment::register(self.pd, owner, |_| self.access, self.iova)
+        self.register_numbers(owner)
+    }
+
+    /// As [`register`](Self::register), for plain numbers, such as a `Vec<f32>`.
+    pub fn register_numbers<T, N>(self, owner: T) -> Result<ExposedMemory, RegisterError<T>>
+    where
+        T: AsMut<[N]> + Send + 'static,
+        N: Number,
+    {
+        Segment::register(self.pd, owner, |owner| cast_mut(owner.as_mut()), |_| self.access, self.iova)
             .map(|segment| ExposedMemory { segment })
+    }
+
+    /// As [`ProtectionDomain::register_read_only`], for peers to [read](FrozenBuffer::remote).
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the access would let anything write.
+    pub fn register_read_only<T, N>(self, owner: T) -> Result<FrozenBuffer, RegisterError<T>>
+    where
+        T: AsRef<[N]> + Send + 'static,
+        N: Number,
+    {
+        FrozenBuffer::register(self.pd, owner, self.access, self.iova)
     }
 
     /// Registers `length` bytes of a dma-buf, from `offset` on. A GPU's runtime exports its memory as a
@@ -62,9 +85,9 @@ impl<'a> Exposure<'a> {
         length: usize,
     ) -> Result<DmaBuffer> {
         let access = self.access | Access::LOCAL_WRITE;
-        let region =
-            raw::Region::register_dma_buf(self.pd, dma_buf, (offset, length), access, self.iova)?;
-        Ok(DmaBuffer { segment: Segment::whole(self.pd, region, access, None) })
+        let regions =
+            Regions::of_dma_buf(self.pd, duplicate(dma_buf)?, (offset, length), access, self.iova)?;
+        Ok(DmaBuffer { segment: Segment::whole(regions, access) })
     }
 }
 

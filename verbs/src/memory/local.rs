@@ -1,6 +1,7 @@
 //! The kinds of memory that a request can use locally, and the building of their SGLs.
 
-use super::{Buffer, DmaBuffer, ExposedMemory, FrozenBuffer};
+use super::registration::Segment;
+use super::{Buffer, BufferRange, DmaBuffer, ExposedMemory, FrozenBuffer};
 use ferroce_driver::{LocalKey, Result, Sge};
 use sealed::{Local, SgeList};
 use std::slice;
@@ -22,33 +23,49 @@ pub enum Memory {
     List(Vec<Memory>),
     /// A range of a dma-buf.
     Dma(DmaBuffer),
+    /// A buffer of which the request used a range.
+    Range(BufferRange),
 }
 
 impl Memory {
-    /// The buffer, if the memory is one [`Buffer`].
+    /// The buffer, if the memory is one [`Buffer`] or a range of one.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Buffer(buffer) => Some(buffer),
+            Self::Range(range) => Some(range.into_buffer()),
             _ => None,
+        }
+    }
+
+    /// The segment that a request uses, unless the memory is a list or is empty.
+    fn segment(&self) -> Option<&Segment> {
+        match self {
+            Self::Buffer(Buffer { segment, .. })
+            | Self::Range(BufferRange { segment, .. })
+            | Self::Frozen(FrozenBuffer { segment })
+            | Self::Exposed(ExposedMemory { segment })
+            | Self::Dma(DmaBuffer { segment }) => Some(segment).filter(|one| one.length > 0),
+            Self::None | Self::List(_) => None,
+        }
+    }
+
+    /// Drops memory that a stalled peer may still write to. No pool lends the memory again.
+    pub(crate) fn retire(self) {
+        match self {
+            Self::List(list) => list.into_iter().for_each(Self::retire),
+            _ => _ = self.segment().inspect(|segment| segment.registration.retire()),
         }
     }
 
     /// Makes the memory usable as a sink. Each segment that is registered only for reading is also
     /// registered for writing, and its SGE gets the new lkey. `sges` is the memory's SGL.
     pub(crate) fn use_sink_keys(&self, sges: &mut slice::IterMut<'_, Sge>) -> Result<()> {
-        match self {
-            Self::Buffer(Buffer { segment, .. })
-            | Self::Exposed(ExposedMemory { segment })
-            | Self::Dma(DmaBuffer { segment })
-                if segment.length > 0 =>
-            {
-                sges.next().expect("each segment has an SGE").lkey = segment.sink_lkey()?;
-                Ok(())
-            }
-            Self::List(list) => list.iter().try_for_each(|memory| memory.use_sink_keys(sges)),
-            _ => Ok(()),
+        if let Some(segment) = self.segment() {
+            sges.next().expect("each segment has an SGE").lkey = segment.sink_lkey()?;
         }
+        let Self::List(list) = self else { return Ok(()) };
+        list.iter().try_for_each(|memory| memory.use_sink_keys(sges))
     }
 }
 
@@ -56,8 +73,8 @@ impl Memory {
 /// gather from, `()` for no bytes, or a byte slice, array or string to send inline.
 pub trait Source: Local {}
 
-/// What a receive, a read or an atomic can put its bytes into: a [`Buffer`], [`ExposedMemory`], a
-/// [`DmaBuffer`], a `Vec<Memory>` of those to scatter into, or `()` for no bytes.
+/// What a receive, a read or an atomic can put its bytes into: a [`Buffer`] or a range of one,
+/// [`ExposedMemory`], a [`DmaBuffer`], a `Vec<Memory>` of those to scatter into, or `()` for no bytes.
 #[diagnostic::on_unimplemented(
     message = "the device cannot write into `{Self}`",
     note = "use a `Buffer` or `ExposedMemory`"
@@ -259,10 +276,12 @@ macro_rules! registered {
 }
 
 registered!(Buffer, Buffer, push_segment(false));
+registered!(BufferRange, Range, push_segment(false));
 registered!(FrozenBuffer, Frozen, push_segment(true));
 registered!(ExposedMemory, Exposed, push_segment(false));
 registered!(DmaBuffer, Dma, push_dma_segment());
 impl Sink for Buffer {}
+impl Sink for BufferRange {}
 impl Sink for DmaBuffer {}
 impl Sink for ExposedMemory {}
 
@@ -307,6 +326,7 @@ impl Local for Memory {
             Self::Exposed(memory) => memory.list(sges),
             Self::List(memory) => memory.list(sges),
             Self::Dma(memory) => memory.list(sges),
+            Self::Range(memory) => memory.list(sges),
         }
     }
 

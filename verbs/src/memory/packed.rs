@@ -8,7 +8,7 @@
 //! adapter.
 
 use super::registration::{Registration, Segment};
-use super::{Buffer, DmaBuffer, ExposedMemory, FrozenBuffer, Memory};
+use super::{Buffer, BufferRange, DmaBuffer, ExposedMemory, FrozenBuffer, Memory};
 use crate::by_value_arc::ByValueArc;
 use ferroce_driver::Error;
 use std::mem::ManuallyDrop;
@@ -27,6 +27,8 @@ const NONE: usize = 4;
 /// to the stack.
 const REFUSED: usize = 5;
 const DMA: usize = 6;
+/// A range of a buffer. `capacity` is the address of the boxed buffer.
+const RANGE: usize = 7;
 const KIND: usize = 7;
 const _: () = assert!(align_of::<Registration>() > KIND);
 
@@ -65,6 +67,9 @@ impl PackedMemory {
             Memory::Frozen(FrozenBuffer { segment }) => of(FROZEN, 0, segment),
             Memory::Exposed(ExposedMemory { segment }) => of(EXPOSED, 0, segment),
             Memory::Dma(DmaBuffer { segment }) => of(DMA, 0, segment),
+            Memory::Range(BufferRange { segment, whole }) => {
+                of(RANGE, Box::into_raw(whole).expose_provenance(), segment)
+            }
             Memory::List(list) => bare(LIST, list.into_raw_parts()),
         }
     }
@@ -118,6 +123,10 @@ impl PackedMemory {
                 FROZEN => Memory::Frozen(FrozenBuffer { segment: segment(FROZEN) }),
                 EXPOSED => Memory::Exposed(ExposedMemory { segment: segment(EXPOSED) }),
                 DMA => Memory::Dma(DmaBuffer { segment: segment(DMA) }),
+                RANGE => Memory::Range(BufferRange {
+                    segment: segment(RANGE),
+                    whole: Box::from_raw(ptr::with_exposed_provenance_mut(capacity)),
+                }),
                 LIST => Memory::List(Vec::from_raw_parts(start.cast(), length, capacity)),
                 _ => Memory::None,
             }
@@ -131,14 +140,19 @@ impl PackedMemory {
         }
         std::hint::cold_path();
         let this = self.without_refusal();
-        if this.kind() == BUFFER { this.unpack().into_buffer() } else { None }
+        if this.is_buffer() { this.unpack().into_buffer() } else { None }
     }
 
-    /// The bytes, if the memory is a [`Buffer`]. No request may be in flight with the buffer.
+    #[inline(always)]
+    fn is_buffer(&self) -> bool {
+        matches!(self.kind(), BUFFER | RANGE)
+    }
+
+    /// The bytes, if the memory is a [`Buffer`] or a range of one. No request may be in flight with the buffer.
     #[inline(always)]
     pub(crate) fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: as for the buffer itself.
-        (self.kind() == BUFFER).then(|| unsafe { slice::from_raw_parts(self.start, self.length) })
+        self.is_buffer().then(|| unsafe { slice::from_raw_parts(self.start, self.length) })
     }
 }
 
@@ -159,6 +173,7 @@ impl Drop for PackedMemory {
 
 impl fmt::Debug for PackedMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["Buffer", "Frozen", "Exposed", "List", "None", "Refused", "Dma"][self.kind()])
+        let kinds = ["Buffer", "Frozen", "Exposed", "List", "None", "Refused", "Dma", "Range"];
+        f.write_str(kinds[self.kind()])
     }
 }

@@ -72,6 +72,7 @@ impl ReadSinks {
 fn buffer_bytes(memory: &Memory) -> usize {
     match memory {
         Memory::Buffer(buffer) => buffer.len(),
+        Memory::Range(range) => range.len(),
         Memory::List(list) => list.iter().map(buffer_bytes).sum(),
         _ => 0,
     }
@@ -92,10 +93,10 @@ impl ReadSink {
     ) -> Result<()> {
         let mut next = || sges.next().expect("each segment has an SGE");
         match memory {
-            Memory::Buffer(buffer) if !buffer.is_empty() => {
+            Memory::Buffer(_) | Memory::Range(_) if buffer_bytes(memory) > 0 => {
                 let bounce = self.bounce.as_ref().expect("it has room for the buffers");
-                *next() = bounce.sge(*used, buffer.len() as u32);
-                *used += buffer.len();
+                *next() = bounce.sge(*used, buffer_bytes(memory) as u32);
+                *used += buffer_bytes(memory);
             }
             Memory::Exposed(exposed) if !exposed.is_empty() => {
                 let sge = next();
@@ -137,16 +138,18 @@ impl ReadSink {
     }
 
     fn fill(&self, memory: &mut Memory, used: &mut usize) {
-        match (memory, &self.bounce) {
-            (Memory::Buffer(buffer), Some(bounce)) => {
-                assert!(*used + buffer.len() <= self.room());
-                // SAFETY: the assertion keeps the copy within the bounce buffer. The peer may still
-                // write to the bounce buffer.
-                unsafe { copy::read(bounce.memory().cast().add(*used).as_ptr(), buffer) };
-                *used += buffer.len();
-            }
-            (Memory::List(list), _) => list.iter_mut().for_each(|memory| self.fill(memory, used)),
-            _ => {}
+        let buffer: &mut [u8] = match memory {
+            Memory::Buffer(buffer) => buffer,
+            Memory::Range(range) => range,
+            Memory::List(list) => return list.iter_mut().for_each(|memory| self.fill(memory, used)),
+            _ => return,
+        };
+        if let Some(bounce) = &self.bounce {
+            assert!(*used + buffer.len() <= self.room());
+            // SAFETY: the assertion keeps the copy within the bounce buffer. The peer may still
+            // write to the bounce buffer.
+            unsafe { copy::read(bounce.memory().cast().add(*used).as_ptr(), buffer) };
+            *used += buffer.len();
         }
     }
 }

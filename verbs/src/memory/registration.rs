@@ -1,15 +1,14 @@
-//! A memory region (MR) together with the memory that the region covers, and segments of that
-//! memory.
+//! Registered memory with its keys, and segments of that memory.
 
+use super::pool::Loan;
+use super::regions::Regions;
 use crate::by_value_arc::ByValueArc;
 use crate::{ProtectionDomain, RemoteSlice, raw};
 use ferroce_driver::{Access, Error, LocalKey, Result, Sge};
-use std::any::{Any, TypeId};
+use std::any::TypeId;
 use std::fmt;
-use std::mem::{ManuallyDrop, take};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::{Mutex, OnceLock};
 
 pub(super) struct Registration {
     lkey: LocalKey,
@@ -18,91 +17,37 @@ pub(super) struct Registration {
     /// What to add to a pointer to get the address that peers use.
     iova_shift: u64,
     pub(super) pd: ProtectionDomain,
-    /// The rights of `region`.
+    /// The rights of the main region.
     pub(super) access: Access,
-    pub(super) region: ManuallyDrop<raw::Region>,
-    /// If `access` lacks `LOCAL_WRITE`, a second region over the same bytes that has that right.
-    /// This region is registered when the memory is first used as a sink.
-    sink: OnceLock<raw::Region>,
-    /// Whether `region` can be the sink of any raw request. If not, `raw_sink` is made on demand.
+    /// Whether the main region can be the sink of any raw request.
     is_raw_sink: bool,
-    /// The region for raw sinks. This region is separate from `sink`, because on iWARP peers can
-    /// write through the key of `raw_sink`.
-    raw_sink: OnceLock<raw::Region>,
-    /// The program's object that owns the memory. The field is a pointer and not a `Box`, because
-    /// the object's bytes are borrowed for as long as they are registered.
-    owner: Option<(TypeId, NonNull<dyn Any + Send>)>,
+    backing: Backing,
 }
 
-// SAFETY: the owner is `Send`, and is reached only through `&mut self`.
-unsafe impl Send for Registration {}
-// SAFETY: as above.
-unsafe impl Sync for Registration {}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        if self.deregister().is_ok() {
-            drop(self.take_owner());
-            // SAFETY: `region` is not used again.
-            return unsafe { ManuallyDrop::drop(&mut self.region) };
-        }
-        // SAFETY: as above.
-        let region = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.region) });
-        let (sink, raw_sink) = (take(&mut self.sink), take(&mut self.raw_sink));
-        self.pd.deferred_free().push(Self { pd: self.pd.clone(), region, sink, raw_sink, ..*self });
-    }
-}
-
-/// Registrations that the program has dropped, but that could not be deregistered yet. For example,
-/// a window whose later bindings all failed stays bound to an earlier region. A registration that
-/// can never be deregistered leaks.
-#[derive(Default)]
-pub(crate) struct DeferredFree(Mutex<Vec<Registration>>);
-
-impl DeferredFree {
-    fn push(&self, registration: Registration) {
-        self.0.lock().unwrap().push(registration);
-    }
-
-    /// Tries again to free each registration. A registration that fails again returns to the list.
-    pub(crate) fn retry(&self) {
-        let all = take(&mut *self.0.lock().unwrap());
-        drop(all);
-    }
-}
-
-impl fmt::Debug for DeferredFree {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("DeferredFree")
-    }
-}
-
-/// The region in `cell`, which `register` makes if the cell is empty.
-fn get_or_register(
-    cell: &OnceLock<raw::Region>,
-    register: impl FnOnce() -> Result<raw::Region>,
-) -> Result<&raw::Region> {
-    match cell.get() {
-        Some(region) => Ok(region),
-        // If another thread is faster, this thread's region is dropped unused.
-        None => register().map(|region| cell.get_or_init(|| region)),
-    }
+enum Backing {
+    Own(Box<Regions>),
+    /// A buffer of a pool, which uses the regions of the pool's memory.
+    Lent(Loan),
+    /// The memory of `original` in another protection domain. `there` must be dropped first.
+    Elsewhere { there: Segment, original: Segment },
 }
 
 impl Registration {
-    fn deregister(&mut self) -> Result<()> {
-        for cell in [&mut self.sink, &mut self.raw_sink] {
-            cell.get_mut().map_or(Ok(()), raw::Region::deregister)?;
-            cell.take();
+    pub(super) fn regions(&self) -> &Regions {
+        match &self.backing {
+            Backing::Own(regions) => regions,
+            Backing::Lent(loan) => loan.memory().registration.regions(),
+            Backing::Elsewhere { there, .. } => there.registration.regions(),
         }
-        self.region.deregister()
     }
 
-    fn take_owner(&mut self) -> Option<Box<dyn Any + Send>> {
-        self.owner?;
-        self.deregister().ok()?;
-        // SAFETY: the pointer came from a box, and nothing borrows its bytes any more.
-        self.owner.take().map(|(_, owner)| unsafe { Box::from_raw(owner.as_ptr()) })
+    /// Keeps a pool from lending the memory again.
+    pub(super) fn retire(&self) {
+        match &self.backing {
+            Backing::Own(_) => {}
+            Backing::Lent(loan) => loan.retire(),
+            Backing::Elsewhere { original, .. } => original.registration.retire(),
+        }
     }
 }
 
@@ -120,6 +65,9 @@ unsafe impl Send for Segment {}
 // SAFETY: as above.
 unsafe impl Sync for Segment {}
 
+/// The rights with which a registration pins the memory only for reading.
+pub(super) const READ_ONLY: Access = Access::REMOTE_READ.union(Access::RELAXED_ORDERING);
+
 impl Segment {
     pub(super) fn allocate(
         pd: &ProtectionDomain,
@@ -128,54 +76,64 @@ impl Segment {
         iova: Option<u64>,
     ) -> Result<Self> {
         let access = access | Access::LOCAL_WRITE;
-        Ok(Self::whole(pd, raw::Region::allocate_exact(pd, length, access, iova)?, access, None))
+        let region = raw::Region::allocate_exact(pd, length, access, iova)?;
+        Ok(Self::whole(Regions::new(pd, region, None), access))
     }
 
-    /// Registers the bytes of `owner`. `access` chooses the rights, given the bytes. With no right
-    /// but `REMOTE_READ`, an adapter pins the bytes for writing only once they are a sink, because
-    /// a pin for writing dirties a mapped file.
-    pub(super) fn register<T: AsMut<[u8]> + Send + 'static>(
+    /// Registers the bytes of `owner`, which may be written. `access` chooses the rights, given the
+    /// bytes. With no right but `REMOTE_READ`, an adapter pins the bytes for writing only once they
+    /// are a sink, because a pin for writing dirties a mapped file.
+    pub(super) fn register<T: Send + 'static>(
         pd: &ProtectionDomain,
         owner: T,
+        bytes_of: fn(&mut T) -> &mut [u8],
         access: impl FnOnce(&[u8]) -> Access,
+        iova: Option<u64>,
+    ) -> Result<Self, RegisterError<T>> {
+        let describe = |owner: &mut T| {
+            let bytes = bytes_of(owner);
+            let access = access(bytes);
+            // Leaving out `LOCAL_WRITE` gains nothing on a device that pins nothing. Linux pins for
+            // writing anyway if a window may be bound.
+            let may_wait = pd.device().pins_memory() && READ_ONLY.contains(access);
+            Ok((bytes.into(), if may_wait { access } else { access | Access::LOCAL_WRITE }))
+        };
+        // SAFETY: the bytes are borrowed mutably from the owner.
+        unsafe { Self::register_borrowed(pd, owner, describe, iova) }
+    }
+
+    /// Registers the bytes that `describe` finds in `owner`, with the rights that `describe` gives.
+    ///
+    /// # Safety
+    /// The bytes must be borrowed from the owner, and borrowed mutably if anything is to write them.
+    pub(super) unsafe fn register_borrowed<T: Send + 'static>(
+        pd: &ProtectionDomain,
+        owner: T,
+        describe: impl FnOnce(&mut T) -> Result<(NonNull<[u8]>, Access)>,
         iova: Option<u64>,
     ) -> Result<Self, RegisterError<T>> {
         let mut owner = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the owner is neither touched nor moved until the region is deregistered, so its
         // bytes stay borrowed and mapped.
         unsafe {
-            let bytes = owner.as_mut().as_mut();
-            let mut access = access(bytes);
-            // Leaving out `LOCAL_WRITE` gains nothing on a device that pins nothing. Linux pins for
-            // writing anyway if a window may be bound.
-            if !pd.device().pins_memory()
-                || !(Access::REMOTE_READ | Access::RELAXED_ORDERING).contains(access)
-            {
-                access |= Access::LOCAL_WRITE;
-            }
-            match raw::Region::register_exact(pd, bytes.into(), access, iova) {
-                Ok(region) => Ok(Self::whole(pd, region, access, Some((TypeId::of::<T>(), owner)))),
-                Err(error) => Err(RegisterError { error, owner: *Box::from_raw(owner.as_ptr()) }),
-            }
+            let registered = describe(owner.as_mut()).and_then(|(bytes, access)| {
+                let region = raw::Region::register_exact(pd, bytes, access, iova)?;
+                Ok(Self::whole(Regions::new(pd, region, Some((TypeId::of::<T>(), owner))), access))
+            });
+            registered
+                .map_err(|error| RegisterError { error, owner: *Box::from_raw(owner.as_ptr()) })
         }
     }
 
     /// Registers only this segment's bytes, with `access`. The new segment keeps the bytes alive.
     pub(super) fn register_again(&self, access: Access) -> Result<Self> {
-        let (pd, bytes) =
-            (&self.registration.pd, NonNull::slice_from_raw_parts(self.start, self.length));
-        // SAFETY: the owner below is a clone of this segment, which keeps the bytes mapped.
-        let region = unsafe { raw::Region::register_exact(pd, bytes, access, None)? };
-        let owner = NonNull::from(Box::leak(Box::new(self.clone())));
-        Ok(Self::whole(pd, region, access, Some((TypeId::of::<Self>(), owner))))
+        let describe = |this: &mut Self| Ok((this.bytes(), access));
+        // SAFETY: the owner is a clone of this segment, which keeps the bytes mapped.
+        Ok(unsafe { Self::register_borrowed(&self.registration.pd, self.clone(), describe, None) }?)
     }
 
-    pub(super) fn whole(
-        pd: &ProtectionDomain,
-        region: raw::Region,
-        access: Access,
-        owner: Option<(TypeId, NonNull<dyn Any + Send>)>,
-    ) -> Self {
+    pub(super) fn whole(regions: Regions, access: Access) -> Self {
+        let (pd, region) = (regions.pd(), &regions.main);
         let (memory, Sge { addr, lkey, .. }) = (region.memory(), region.sge(0, 0));
         let shift = |start: u64| start.wrapping_sub(memory.addr().get() as u64);
         let needed =
@@ -186,23 +144,55 @@ impl Segment {
             iova_shift: shift(region.iova()),
             pd: pd.clone(),
             access,
-            region: ManuallyDrop::new(region),
-            sink: OnceLock::new(),
             is_raw_sink: access.contains(needed),
-            raw_sink: OnceLock::new(),
-            owner,
+            backing: Backing::Own(Box::new(regions)),
         });
         Self { start: memory.cast(), length: memory.len(), registration }
+    }
+
+    /// The bytes `range` of this segment, in a registration of their own that holds `backing`.
+    fn part_backed_by(&self, range: Range<usize>, backing: Backing) -> Self {
+        let Registration { lkey, local_shift, iova_shift, ref pd, access, is_raw_sink, .. } =
+            *self.registration;
+        let pd = pd.clone();
+        let registration =
+            Registration { lkey, local_shift, iova_shift, pd, access, is_raw_sink, backing };
+        Self { registration: ByValueArc::new(registration), ..self.part(range) }
+    }
+
+    /// The bytes `range` of a pool's memory. Dropping the last part of the result ends `loan`.
+    pub(super) fn lend(&self, range: Range<usize>, loan: Loan) -> Self {
+        self.part_backed_by(range, Backing::Lent(loan))
+    }
+
+    /// The same bytes, with the same rights, in `pd`.
+    pub(super) fn in_domain(&self, pd: &ProtectionDomain) -> Result<Self> {
+        if self.registration.pd.is(pd) {
+            return Ok(self.clone());
+        }
+        let regions = self.registration.regions();
+        let there = regions.in_domain(pd, self.registration.access)?;
+        let offset = self.start.addr().get() - regions.main.memory().addr().get();
+        let backing = Backing::Elsewhere { there: there.clone(), original: self.clone() };
+        Ok(there.part_backed_by(offset..offset + self.length, backing))
+    }
+
+    /// The regions, if they are this segment's alone.
+    pub(super) fn only_regions(&mut self) -> Option<&mut Regions> {
+        match &mut self.registration.get_mut()?.backing {
+            Backing::Own(regions) => Some(regions),
+            _ => None,
+        }
     }
 
     /// Deregisters the memory and returns its owner, if this is the only segment and the owner is a
     /// `T`.
     pub(super) fn take_owner<T: 'static>(&mut self) -> Option<T> {
-        let registration = self.registration.get_mut()?;
-        if registration.owner?.0 != TypeId::of::<T>() {
-            return None;
-        }
-        registration.take_owner()?.downcast().ok().map(|owner| *owner)
+        self.only_regions()?.take_owner()
+    }
+
+    fn bytes(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.length)
     }
 
     /// A part of the registration. `range` counts from this segment's start, and must lie within
@@ -223,7 +213,7 @@ impl Segment {
     }
 
     pub(super) fn remote(&self) -> RemoteSlice {
-        RemoteSlice::new(self.iova(), self.length, self.registration.region.rkey())
+        RemoteSlice::new(self.iova(), self.length, self.registration.regions().main.rkey())
     }
 
     /// The segment's SGE as a source. The length saturates, at a value that is too long for any
@@ -244,29 +234,20 @@ impl Segment {
     /// The segment's lkey as a sink. Memory that lacks `LOCAL_WRITE` is first registered for
     /// writing.
     pub(super) fn sink_lkey(&self) -> Result<LocalKey> {
-        let Registration { lkey, pd, region, sink, .. } = &*self.registration;
-        if self.is_writable() {
-            return Ok(*lkey);
+        match self.is_writable() {
+            true => Ok(self.registration.lkey),
+            false => self.registration.regions().sink_lkey(),
         }
-        // SAFETY: `sink` is deregistered before `region`, whose bytes stay mapped until then.
-        let register = || unsafe {
-            raw::Region::register_exact(pd, region.memory(), Access::LOCAL_WRITE, None)
-        };
-        Ok(get_or_register(sink, register)?.lkey())
     }
 
     /// The segment's SGE as the source or the sink of any raw request.
     #[inline]
     pub(super) fn raw_sge(&self) -> Result<Sge> {
-        let Registration { pd, region, is_raw_sink, raw_sink, .. } = &*self.registration;
-        if *is_raw_sink {
+        if self.registration.is_raw_sink {
             return Ok(self.sge());
         }
         std::hint::cold_path();
-        // SAFETY: `raw_sink` is deregistered before `region`, whose bytes stay mapped until then.
-        let register =
-            || unsafe { raw::Region::register(pd, region.memory(), Access::LOCAL_WRITE, None) };
-        Ok(Sge { lkey: get_or_register(raw_sink, register)?.lkey(), ..self.sge() })
+        Ok(Sge { lkey: self.registration.regions().raw_sink_lkey()?, ..self.sge() })
     }
 }
 

@@ -276,17 +276,17 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let has_stopped = self.raw.close().map_or_else(
-            |error| {
-                error.kind() == ErrorKind::PeerStalled
-                    && self.raw.modify(&QpAttributes::to(QpState::Error)).is_ok()
-            },
-            |()| true,
-        );
-        if has_stopped {
+        let Err(error) = self.raw.close() else {
+            // SAFETY: closing has ended every request.
+            return drop(unsafe { self.reclaim() });
+        };
+        if error.kind() == ErrorKind::PeerStalled
+            && self.raw.modify(&QpAttributes::to(QpState::Error)).is_ok()
+        {
+            self.srq_slots.iter().for_each(|slots| slots.note_stalled_peer());
             // SAFETY: only a stalled peer may still use the memory. The memory is not handed
             // back, and its deregistration keeps the pages from reuse until the peer has left.
-            drop(unsafe { self.reclaim() });
+            unsafe { self.reclaim() }.into_iter().for_each(|(_, memory)| memory.retire());
         } else {
             // The device may still have the memory: the slots are never emptied, and the shared
             // receives and the destinations are never freed.

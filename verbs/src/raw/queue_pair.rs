@@ -3,7 +3,7 @@
 use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
 use crate::backend::{self, create, dispatch, soft_part};
 use crate::{
-    Connection, Device, MappedMemory, ProtectionDomain, QpAddress, QueuePairBuilder, RemoteSlice,
+    Connection, ConnectionEnd, Device, MappedMemory, ProtectionDomain, QpAddress, QueuePairBuilder, RemoteSlice,
 };
 use ferroce_driver::contract::{
     DATAGRAM_QKEY, Device as _, PostError, QpParts, QueuePair as _, Window as _,
@@ -233,6 +233,10 @@ impl QueuePair {
             return self.reset();
         }
         dispatch!(&*self.backend, qp => qp.modify(changes))?;
+        if let (Some(QpState::Error), Some(connection)) = (changes.state, &self.connection) {
+            let cause = "the program has moved the queue pair to the error state";
+            connection.end_with(ConnectionEnd::failure(cause));
+        }
         self.address.psn = changes.sq_psn.unwrap_or(self.address.psn);
         self.address.qkey = changes.qkey.unwrap_or(self.address.qkey);
         Ok(())
