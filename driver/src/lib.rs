@@ -18,6 +18,8 @@ mod error;
 mod event;
 pub mod hardware;
 mod identifiers;
+mod link;
+mod local_address;
 mod locked_memory;
 mod network_header;
 mod path;
@@ -42,6 +44,8 @@ pub use device_info::{
 pub use error::{Error, ErrorDescription, ErrorKind, OPEN, Result, check_limit};
 pub use event::{Event, QueueId};
 pub use identifiers::{Gid, LocalKey, Psn, QpNumber, RemoteKey};
+pub use link::Link;
+pub use local_address::{LocalAddress, parse_address, parse_addresses};
 pub use locked_memory::PinnedPages;
 pub use network_header::NetworkHeader;
 pub use path::{GRH_BYTES, GlobalRoute, Mtu, Path};

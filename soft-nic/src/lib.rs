@@ -54,10 +54,7 @@ pub const THREAD_NAMES: [&str; 3] =
 pub use crate::core::address::{check_reach, is_here};
 pub use crate::core::event_queue::EventQueue;
 pub use check::{Check, CheckSettings, Finding, FindingKind, before_free, parse_kinds};
-pub use device::config::{
-    Config, LinkKind as Link, parse_chance, parse_device_count, parse_period, parse_time,
-};
-pub use device::local_address::{parse_address, parse_addresses};
+pub use device::config::{Config, parse_chance, parse_device_count, parse_period, parse_time};
 pub use device::plan::find_device;
 pub use device::settings::Settings;
 pub use device::{
@@ -66,6 +63,7 @@ pub use device::{
 };
 pub use device::{Bind, BoundPort, CmEvent, CmId, CmListener, ConnParam, Dial, Ece};
 pub use device::{Buffer, Lease, ShownWait, Traffic};
+pub use ferroce_driver::{Link, parse_address, parse_addresses};
 pub use inject::{
     CallFailure, Calls, Plan, ScheduledEvent, Trigger, VerbsCall, has_failed, on_device_failure,
 };

@@ -7,7 +7,8 @@ use crate::connection::{Attempt, Connector};
 use crate::transfer::{Engine, Peer};
 use crate::{
     Completion, CompletionChannel, CompletionQueue, CompletionQueueBuilder, Completions,
-    Connectable, Connection, ConnectionRequest, Device, Event, Listener, Notify, Server, ServerEvent,
+    Connectable, Connection, ConnectionRequest, Device, Event, Listener, Notify, Server,
+    ServerEvent,
 };
 use ferroce_driver::{Error, Result};
 use std::io;

@@ -17,7 +17,13 @@
 //! Posting and polling allocate nothing, unless a sink must be registered first. The [`raw`] layer
 //! takes addresses and keys instead.
 //!
-//! The `tokio` feature adds `AsyncCompletionQueue`, and async ways to connect and accept.
+//! Two layers are built on these types: [`transfer`] moves lists of blocks over several devices, and a
+//! [`Server`] serves many clients through one shared receive queue.
+//!
+//! # Features
+//!
+//! - `tokio` adds `AsyncCompletionQueue`, and async ways to connect, accept and wait for events.
+//! - `soft-nic`, which is on by default, has the software NIC. Without it a program runs only on adapters.
 
 mod address;
 #[cfg(feature = "tokio")]
@@ -49,19 +55,25 @@ pub use completion::{
 };
 pub use connection::{Connectable, Connection, ConnectionEnd, ConnectionRequest, Listener};
 pub use destination::Destination;
-pub use device::{Device, DeviceBuilder, Injector, Link, Near, devices, unusable_devices};
+#[cfg(feature = "soft-nic")]
+pub use device::Injector;
+pub use device::{Device, DeviceBuilder, Near, devices, unusable_devices};
 pub use ferroce_driver::{
     Access, Capabilities, Capacity, Counters, DeviceInfo, DeviceKind, Error, ErrorKind, Event,
-    GRH_BYTES, Gid, GidEntry, GidType, GlobalRoute, Limits, LinkLayer, Mtu, Notify, Operation,
-    Path, PortInfo, PortState, Psn, QpAttributes, QpNumber, QpState, QueueId, RemoteKey, Result,
-    Status, Transport, WindowType,
+    GRH_BYTES, Gid, GidEntry, GidType, GlobalRoute, Limits, Link, LinkLayer, Mtu, Notify,
+    Operation, Path, PortInfo, PortState, Psn, QpAttributes, QpNumber, QpState, QueueId, RemoteKey,
+    Result, Status, Transport, WindowType,
 };
 #[doc(hidden)]
-pub use ferroce_driver::{ErrorDescription, Shortcuts};
+pub use ferroce_driver::{ErrorDescription, Shortcuts, parse_address, parse_number};
+#[cfg(feature = "soft-nic")]
 pub use ferroce_soft_nic::{Check, Finding, FindingKind, InjectedEvent, VerbsCall};
+#[cfg(feature = "soft-nic")]
+#[doc(hidden)]
+pub use ferroce_soft_nic::{parse_chance, parse_period, parse_time};
 pub use memory::{
-    Buffer, BufferPool, BufferRange, Number, DmaBuffer, ExposedMemory, Exposure, FrozenBuffer, MappedMemory, Memory, MemoryWindow,
-    RegisterError, RemoteSlice, Sink, Source,
+    Buffer, BufferPool, BufferRange, DmaBuffer, ExposedMemory, Exposure, FrozenBuffer,
+    MappedMemory, Memory, MemoryWindow, Number, RegisterError, RemoteSlice, Sink, Source,
 };
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{QueuePair, QueuePairBuilder, ReceiveBatch, SendBatch};
@@ -69,8 +81,3 @@ pub use refused::Refused;
 pub use request::Request;
 pub use server::{Client, Server, ServerBuilder, ServerEvent};
 pub use shared_receive_queue::SharedReceiveQueue;
-#[doc(hidden)]
-pub use {
-    ferroce_driver::parse_number,
-    ferroce_soft_nic::{parse_address, parse_chance, parse_period, parse_time},
-};

@@ -78,7 +78,9 @@ impl Poller {
     }
 
     fn control(&self, source: impl AsFd, event: EpollEvent) -> Result<()> {
-        self.epoll.add(source, event).map_err(|error| Error::system(self.operation, "epoll_ctl", error))
+        self.epoll
+            .add(source, event)
+            .map_err(|error| Error::system(self.operation, "epoll_ctl", error))
     }
 
     pub(crate) fn remove(&self, source: impl AsFd) {

@@ -3,9 +3,9 @@
 use crate::backend::{self, create};
 use crate::memory::DeferredFree;
 use crate::{
-    Access, Buffer, BufferPool, FrozenBuffer, Number, Completion, CompletionQueue, Destination, Device, DmaBuffer, Exposure,
-    MemoryWindow, QpAddress, QueuePairBuilder, RegisterError, Result, SharedReceiveQueue,
-    WindowType,
+    Access, Buffer, BufferPool, Completion, CompletionQueue, Destination, Device, DmaBuffer,
+    Exposure, FrozenBuffer, MemoryWindow, Number, QpAddress, QueuePairBuilder, RegisterError,
+    Result, SharedReceiveQueue, WindowType,
 };
 use ferroce_driver::contract::Device as _;
 use std::os::fd::AsFd;

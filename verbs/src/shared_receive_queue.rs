@@ -107,17 +107,19 @@ impl SharedReceiveQueue {
             Ok(sges) => sges,
             Err(error) => return Err(Refused::single(error, tag, memory)),
         };
-        let wr_id = self.srq_slots.put(Slot::new(memory, tag, WrInfo::receive(false))).map_err(|slot| {
-            let error = Error::queue_full(POST, "depth", self.srq_slots.depth());
-            Refused::single(error, tag, slot.memory.unpack())
-        })?;
+        let wr_id =
+            self.srq_slots.put(Slot::new(memory, tag, WrInfo::receive(false))).map_err(|slot| {
+                let error = Error::queue_full(POST, "depth", self.srq_slots.depth());
+                Refused::single(error, tag, slot.memory.unpack())
+            })?;
         Ok(ReceiveRequest::new(wr_id, sges))
     }
 
     fn post(&mut self, staged: &mut [ReceiveRequest]) -> Result<(), Refused> {
         // SAFETY: each slot holds its memory until the receive completes or the queue is gone.
         unsafe { self.raw.post(staged) }.map_err(|PostError { posted, error }| {
-            let take = |request: &ReceiveRequest| self.srq_slots.take(inflight::split(request.wr_id).1);
+            let take =
+                |request: &ReceiveRequest| self.srq_slots.take(inflight::split(request.wr_id).1);
             let slots = staged[posted..].iter().filter_map(take);
             Refused::new(error, slots.map(|slot| (slot.tag, slot.memory.unpack())).collect())
         })

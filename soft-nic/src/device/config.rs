@@ -1,6 +1,5 @@
 //! Parses and checks the soft NIC's settings, from the environment or from options.
 
-use super::local_address::parse_addresses;
 use super::plan::{parse_calls, parse_events};
 use super::settings::Settings;
 use crate::check::{Check, CheckSettings, FindingKind, parse_kinds};
@@ -9,56 +8,14 @@ use crate::limits::{DEVICES, default_owner};
 use crate::link::faults::Faults;
 use crate::profile::{Profile, parse_device_name};
 use crate::sys::without_fork;
-use ferroce_driver::{Error, ErrorKind, OPEN, Result, fill, parse_number};
+use ferroce_driver::{Error, ErrorKind, Link, OPEN, Result, fill, parse_addresses, parse_number};
+use std::env;
 use std::net::IpAddr;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::OnceLock;
 use std::time::Duration;
-use std::{env, fmt};
-
-/// How the soft NIC carries traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LinkKind {
-    /// Shared memory to this user's processes on this host, and RoCE v2 over UDP to others.
-    Local,
-    /// RoCE v2 over UDP, also within this host.
-    Udp,
-    /// As [`Udp`](Self::Udp), but packets to other hosts bypass the kernel's network stack, through
-    /// AF_XDP. This link needs privilege, and an address on an Ethernet interface whose XDP hook is
-    /// free.
-    Xdp,
-}
-
-impl fmt::Display for LinkKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Local => "local",
-            Self::Udp => "udp",
-            Self::Xdp => "xdp",
-        })
-    }
-}
-
-impl FromStr for LinkKind {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "local" => Ok(Self::Local),
-            "udp" => Ok(Self::Udp),
-            "xdp" => Ok(Self::Xdp),
-            _ => Err(Error::new(
-                ErrorKind::InvalidInput,
-                "choose a link",
-                format_args!("{text:?} is not a link"),
-            )
-            .with_remedy("use local, udp or xdp")),
-        }
-    }
-}
 
 const MAX_DELAY: Duration = Duration::from_secs(60);
 
@@ -92,7 +49,7 @@ impl Settings {
     pub fn from_env() -> Result<Self> {
         let (mut config, mut link) = (Config::default(), None);
         config.fill_addrs()?;
-        fill(&mut link, "FERROCE_LINK", LinkKind::from_str)?;
+        fill(&mut link, "FERROCE_LINK", Link::from_str)?;
         config.fill()?;
         config.settings(None, link)
     }
@@ -203,16 +160,12 @@ impl Config {
 
     /// The link to use when the user has `asked` for a link. Faults and capture need a link with
     /// packets.
-    pub fn link(&self, asked: Option<LinkKind>) -> Option<LinkKind> {
-        if self.first().is_some() && asked != Some(LinkKind::Xdp) {
-            Some(LinkKind::Udp)
-        } else {
-            asked
-        }
+    pub fn link(&self, asked: Option<Link>) -> Option<Link> {
+        if self.first().is_some() && asked != Some(Link::Xdp) { Some(Link::Udp) } else { asked }
     }
 
     /// Checks the fields and builds the settings, with a random seed if none is set.
-    pub fn settings(&self, addr: Option<IpAddr>, link: Option<LinkKind>) -> Result<Settings> {
+    pub fn settings(&self, addr: Option<IpAddr>, link: Option<Link>) -> Result<Settings> {
         let invalid = |cause, remedy| {
             Err(Error::new(ErrorKind::InvalidInput, OPEN, cause).with_remedy(remedy))
         };
@@ -253,7 +206,7 @@ impl Config {
         let [loss, duplicate, reorder, corrupt] =
             self.chances().map(|(_, chance)| chance.unwrap_or(0.0));
         let faults = Faults { loss, duplicate, reorder, corrupt, delay, partition, seed };
-        let link = self.link(link).unwrap_or(LinkKind::Local);
+        let link = self.link(link).unwrap_or(Link::Local);
         let all_addrs = self.all_addrs(addr)?;
         let settings = Settings {
             index: 0,
@@ -261,8 +214,8 @@ impl Config {
             all_addrs: if all_addrs.len() > 1 { all_addrs } else { Vec::new() },
             c_name: self.c_name.clone(),
             plan: Plan::default(),
-            packets: link != LinkKind::Local,
-            xdp: link == LinkKind::Xdp,
+            packets: link != Link::Local,
+            xdp: link == Link::Xdp,
             faults,
             pcap: self.pcap.clone(),
             check,

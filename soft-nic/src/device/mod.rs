@@ -5,7 +5,6 @@ mod cm;
 pub(crate) mod config;
 mod imitation;
 mod injection;
-pub(crate) mod local_address;
 mod memory;
 mod open;
 pub(crate) mod plan;

@@ -1,9 +1,9 @@
 //! This host's network interfaces.
 
 use super::socket::Socket;
+use ferroce_driver::LocalAddress;
 use nix::errno::Errno;
-use nix::ifaddrs::{InterfaceAddress, getifaddrs};
-use nix::net::if_::InterfaceFlags;
+use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockType};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -12,13 +12,11 @@ use std::{io, mem};
 const ETHTOOL_GRINGPARAM: u32 = 0x10;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
-/// An address of this host.
+/// The interface that has an address of this host.
 #[derive(Clone, Debug)]
 pub(crate) struct Interface {
     pub(crate) address: IpAddr,
     pub(crate) name: String,
-    /// The name, or an alias for the address such as `eth0:1`.
-    pub(crate) label: String,
     /// Whether the interface is up, and has a carrier.
     pub(crate) is_up: bool,
 }
@@ -36,20 +34,8 @@ impl Interface {
     }
 
     pub(crate) fn list() -> io::Result<Vec<Self>> {
-        let convert = |entry: InterfaceAddress| {
-            let address = entry.address?;
-            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
-            Some(Self {
-                address: v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))?,
-                name: entry.interface_name.split(':').next()?.to_owned(),
-                label: entry.interface_name,
-                // `IFF_RUNNING` may come up to a second after the carrier.
-                is_up: entry
-                    .flags
-                    .intersects(InterfaceFlags::IFF_LOWER_UP | InterfaceFlags::IFF_RUNNING),
-            })
-        };
-        Ok(getifaddrs()?.filter_map(convert).collect())
+        let convert = |LocalAddress { address, name, is_up, .. }| Self { address, name, is_up };
+        Ok(LocalAddress::list()?.into_iter().map(convert).collect())
     }
 
     pub(crate) fn with(address: IpAddr) -> Option<Self> {

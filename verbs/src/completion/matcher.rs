@@ -125,7 +125,9 @@ impl Matcher {
         }
         let mut work = *self.polled.first();
         let mut ring = self.ring_for(work.wr_id);
-        if work.status != Status::SUCCESS || !ring.claim_in_order(work.wr_id, self.polled.len() == 1) {
+        if work.status != Status::SUCCESS
+            || !ring.claim_in_order(work.wr_id, self.polled.len() == 1)
+        {
             std::hint::cold_path();
             if !self.find_next_and_note_failure() {
                 return None;

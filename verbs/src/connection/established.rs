@@ -1,7 +1,7 @@
 //! An established connection, and its teardown.
 
-use super::{Connectable, ConnectionEnd};
 use super::handshake::Connector;
+use super::{Connectable, ConnectionEnd};
 use crate::backend::{self, Backend, dispatch};
 use crate::raw;
 use ferroce_driver::contract::{CONNECT, Connection as _, News, QueuePair as _};
@@ -77,7 +77,8 @@ impl Connection {
         let addresses = dispatch!(&cm, cm => cm.addresses());
         let (state, fails_with_peer) =
             (Mutex::new(State::Open(cm, qp.backend.clone())), qp.device().is_iwarp());
-        let this = Self(Arc::new(Shared { addresses, private_data, closed, fails_with_peer, state }));
+        let this =
+            Self(Arc::new(Shared { addresses, private_data, closed, fails_with_peer, state }));
         let cm_thread = qp.device().cm_thread()?;
         this.with_descriptor(|fd| cm_thread.watch(fd, qp.number(), &this)).transpose()?;
         qp.connection = Some(this.clone());
@@ -139,7 +140,7 @@ impl Connection {
             // The order differs. The soft NIC enters ERR first, which acknowledges what has
             // arrived, and then disconnects. An adapter disconnects first, because iWARP must close
             // its socket.
-            let cm = Some(cm).filter(Backend::is_soft);
+            let cm = Some(cm).filter(|cm| !matches!(cm, Backend::Hardware(_)));
             _ = dispatch!(&*qp, qp => qp.modify(&QpAttributes::to(QpState::Error)));
             drop(cm);
             _ = self.0.closed.write(1);

@@ -162,7 +162,8 @@ impl Handshake {
         if qp.device().is_iwarp() && trailer.starts_with(first_message::MAGIC) {
             this.first_message = Some(FirstMessage::invite(&qp.pd, &mut ours.private_data)?);
         }
-        let accepted = this.take_steps(qp).and_then(|()| dispatch!(this.cm(), cm => cm.accept(&ours)));
+        let accepted =
+            this.take_steps(qp).and_then(|()| dispatch!(this.cm(), cm => cm.accept(&ours)));
         accepted.inspect_err(|_| this.withdraw(qp)).map(|()| this)
     }
 

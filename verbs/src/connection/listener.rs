@@ -61,6 +61,7 @@ impl Listener {
     pub fn poll(&self) -> Result<Option<ConnectionRequest>> {
         loop {
             let taken = match &self.backend {
+                #[cfg(feature = "soft-nic")]
                 Backend::Soft(soft) => soft.take()?.map(|(cm, o)| (Backend::Soft(cm), o)),
                 Backend::Hardware(hard) => hard.take()?.map(|(cm, o)| (Backend::Hardware(cm), o)),
             };

@@ -15,7 +15,7 @@ pub(crate) use endpoints::resolved;
 pub use established::Connection;
 pub(crate) use first_message::FirstMessage;
 pub use handshake::Connectable;
+pub(crate) use handshake::Handshake;
 #[cfg(feature = "tokio")]
 pub(crate) use handshake::{Attempt, Connector};
-pub(crate) use handshake::Handshake;
 pub use listener::{ConnectionRequest, Listener};

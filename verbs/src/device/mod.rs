@@ -1,15 +1,20 @@
 //! Finding and opening a device.
 
+#[cfg(feature = "soft-nic")]
 mod check;
 mod choice;
+#[cfg(feature = "soft-nic")]
 mod faults;
+#[cfg(feature = "soft-nic")]
 mod injector;
 mod near;
 mod opening;
 mod settings;
+#[cfg_attr(not(feature = "soft-nic"), path = "no_soft_nic.rs")]
+mod soft_nic;
 
 pub(crate) use choice::FULL_MEMBER;
-pub use ferroce_soft_nic::Link;
+#[cfg(feature = "soft-nic")]
 pub use injector::Injector;
 pub use near::Near;
 pub use opening::{devices, unusable_devices};
@@ -21,8 +26,7 @@ use crate::{CompletionChannel, CompletionQueue, CompletionQueueBuilder, Protecti
 use choice::Choice;
 use ferroce_driver::contract::Device as _;
 use ferroce_driver::{
-    Departures, DeviceInfo, Error, ErrorKind, Event, GidEntry, PortInfo, PortState, QpNumber, Result,
-    Shortcuts,
+    Departures, DeviceInfo, Event, GidEntry, Link, PortInfo, PortState, QpNumber, Result, Shortcuts,
 };
 use std::collections::BTreeMap;
 use std::fmt;
@@ -89,7 +93,9 @@ impl Device {
     /// The state of that port now.
     pub fn port_state(&self) -> Result<PortState> {
         match self.backend() {
+            #[cfg(feature = "soft-nic")]
             Backend::Soft(device) if device.is_port_active() => Ok(PortState::Active),
+            #[cfg(feature = "soft-nic")]
             Backend::Soft(device) => device.check_alive("query the port").map(|()| PortState::Down),
             Backend::Hardware(device) => device.port_state(self.port().number),
         }
@@ -112,8 +118,8 @@ impl Device {
 
     /// The link, if this is the soft NIC.
     pub fn link(&self) -> Option<Link> {
-        matches!(self.backend(), Backend::Soft(_))
-            .then(|| self.0.settings.link.unwrap_or(Link::Local))
+        let is_adapter = matches!(self.backend(), Backend::Hardware(_));
+        (!is_adapter).then(|| self.0.settings.link.unwrap_or(Link::Local))
     }
 
     /// The soft NIC's counts of this `Device`'s packets, by name: the packets that were sent, and
@@ -121,25 +127,9 @@ impl Device {
     /// no counters here. A packet that belongs to no queue pair counts for every open device at its address.
     pub fn counters(&self) -> BTreeMap<&'static str, u64> {
         match self.backend() {
+            #[cfg(feature = "soft-nic")]
             Backend::Soft(device) => device.counts().into_iter().collect(),
             Backend::Hardware(_) => BTreeMap::new(),
-        }
-    }
-
-    /// Drops all of the device's packets from now on, or stops dropping them.
-    ///
-    /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) if the link is [`Link::Local`], or the device is an
-    /// adapter.
-    pub fn set_partitioned(&self, partitioned: bool) -> Result<()> {
-        match self.backend() {
-            Backend::Soft(device) if device.set_partitioned(partitioned) => Ok(()),
-            _ => Err(Error::new(
-                ErrorKind::Unsupported,
-                "partition the network",
-                "the link is not udp",
-            )
-            .with_remedy("open the device with `link(Link::Udp)` or FERROCE_LINK=udp")),
         }
     }
 
@@ -166,6 +156,7 @@ impl Device {
 
     /// The device as the text of a [profile](DeviceBuilder::profile), with which the soft NIC can
     /// imitate the device and its [port](Self::port).
+    #[cfg(feature = "soft-nic")]
     pub fn to_profile(&self) -> Result<String> {
         let record = match self.backend() {
             Backend::Hardware(_) if self.is_iwarp() => {
@@ -173,7 +164,11 @@ impl Device {
                     "{} is iWARP, which the soft NIC cannot imitate",
                     self.info().name
                 );
-                return Err(Error::new(ErrorKind::Unsupported, "record the device", cause));
+                return Err(crate::Error::new(
+                    crate::ErrorKind::Unsupported,
+                    "record the device",
+                    cause,
+                ));
             }
             Backend::Hardware(device) => device.record(self.port().number)?,
             Backend::Soft(device) => device.presentation().record.clone(),
@@ -193,7 +188,9 @@ impl Device {
         let (qp, cause) = match event {
             Some(Event::QpAccessError(qp)) => (qp, "the peer has used a bad key, range or right"),
             Some(Event::QpRequestError(qp)) => (qp, "the peer has sent an invalid request"),
-            Some(Event::QpFatal(qp)) => (qp, "the device has reported a fatal error of the queue pair"),
+            Some(Event::QpFatal(qp)) => {
+                (qp, "the device has reported a fatal error of the queue pair")
+            }
             _ => return Ok(event),
         };
         self.note_failure(qp, || Some(ConnectionEnd::failure(cause)));
@@ -218,7 +215,11 @@ impl Device {
 
     /// Whether Linux's rules for pinning hold for the device's registrations.
     pub(crate) fn pins_memory(&self) -> bool {
-        !matches!(self.backend(), Backend::Soft(device) if !device.presentation().has_profile)
+        match self.backend() {
+            #[cfg(feature = "soft-nic")]
+            Backend::Soft(device) => device.presentation().has_profile,
+            Backend::Hardware(_) => true,
+        }
     }
 
     pub(crate) fn shortcuts(&self) -> Shortcuts {

@@ -1,10 +1,10 @@
 //! The settings that choose a device, from the program or from the environment.
 
 use super::{Device, Near};
-use ferroce_driver::{Error, ErrorKind, GidType, OPEN, Result, check_limit, fill, parse_number};
-use ferroce_soft_nic::{Config, Link};
+use ferroce_driver::{
+    Error, ErrorKind, GidType, Link, OPEN, Result, check_limit, fill, parse_number,
+};
 use std::net::IpAddr;
-use std::path::PathBuf;
 use std::str::FromStr;
 
 /// Chooses a device. What is not set here comes from a `FERROCE_*` variable of the same name, or
@@ -20,8 +20,10 @@ pub struct DeviceBuilder {
     pub(super) service_level: Option<u8>,
     pub(super) traffic_class: Option<u8>,
     pub(super) near: Option<Near>,
-    pub(super) soft: Config,
+    #[cfg(feature = "soft-nic")]
+    pub(super) soft: ferroce_soft_nic::Config,
     /// Whether the program itself, and not the environment, has set something that only the soft NIC has.
+    #[cfg(feature = "soft-nic")]
     pub(super) has_own_soft_settings: bool,
 }
 
@@ -42,50 +44,10 @@ impl DeviceBuilder {
         self
     }
 
-    /// How many devices the soft NIC has, up to 16: `soft0`, `soft1` and so on. More than one implies the soft
-    /// NIC. [`device`](Self::device) or [`addr`](Self::addr) chooses among the devices.
-    pub fn devices(mut self, count: usize) -> Self {
-        self.soft.devices = Some(count);
-        self
-    }
-
-    /// The addresses of the soft NIC's devices, one for each device.
-    pub fn addrs(mut self, addrs: impl IntoIterator<Item = IpAddr>) -> Self {
-        self.soft.addrs = Some(addrs.into_iter().map(|addr| addr.to_canonical()).collect());
-        self
-    }
-
-    #[doc(hidden)]
-    pub fn c_name(mut self, name: Option<String>) -> Self {
-        self.soft.c_name = name;
-        self
-    }
-
-    /// The soft NIC's link. Setting a link implies the soft NIC, unless a device is named.
-    pub fn link(mut self, link: Link) -> Self {
-        self.link = Some(link);
-        self
-    }
-
     /// Prefers the adapter that is nearest to a NUMA node or to a PCI device, even to a faster adapter.
     /// A host with no adapter still gives the soft NIC.
     pub fn near(mut self, place: Near) -> Self {
         self.near = Some(place);
-        self
-    }
-
-    /// Has the soft NIC imitate an adapter, which implies the soft NIC. `profile` is `mlx5-roce`,
-    /// `mlx5-ib`, `hfi1`, `irdma`, `bnxt_re`, `qedr`, or the path of a [saved](Device::to_profile) profile.
-    ///
-    /// ```
-    /// # fn main() -> ferroce::Result<()> {
-    /// let device = ferroce::Device::builder().profile("irdma").open()?;
-    /// assert!(!device.info().capabilities.contains(ferroce::Capabilities::ATOMICS));
-    /// # Ok(())
-    /// # }
-    /// ```
-    pub fn profile(mut self, profile: impl Into<PathBuf>) -> Self {
-        self.soft.profile = Some(profile.into());
         self
     }
 
@@ -117,28 +79,14 @@ impl DeviceBuilder {
 
     /// Opens the device.
     pub fn open(mut self) -> Result<Device> {
-        let Config { check, profile, devices, .. } = &self.soft;
-        self.has_own_soft_settings = self.soft.link(self.link).is_some()
-            || check.is_some()
-            || profile.is_some()
-            || devices.is_some();
         fill(&mut self.near, "FERROCE_NEAR", Near::from_str)?;
         fill(&mut self.device, "FERROCE_DEVICE", String::from_str)?;
-        if self.addr.is_none() {
-            self.soft.fill_addrs()?;
-        }
-        fill(&mut self.link, "FERROCE_LINK", Link::from_str)?;
         fill(&mut self.gid_type, "FERROCE_GID_TYPE", GidType::from_str)?;
         fill(&mut self.pkey, "FERROCE_PKEY", parse_number)?;
         fill(&mut self.service_level, "FERROCE_SERVICE_LEVEL", parse_number)?;
         fill(&mut self.traffic_class, "FERROCE_TRAFFIC_CLASS", parse_number)?;
-        self.soft.fill()?;
-        self.link = self.soft.link(self.link);
+        self.fill_soft_settings_and_addr()?;
         check_limit(OPEN, "service_level", self.service_level.unwrap_or(0), 15)?;
-        // A list of one address is for the first of the soft NIC's devices, or for an adapter.
-        if let (Some(&[addr]), None | Some(1)) = (self.soft.addrs.as_deref(), self.soft.devices) {
-            self.addr.get_or_insert(addr);
-        }
         self.addr = self.addr.map(|addr| addr.to_canonical());
         Device::new(self)
     }

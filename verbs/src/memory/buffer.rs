@@ -1,14 +1,21 @@
 //! Registered bytes that only this process can reach.
 
-use super::registration::{RegisterError, Segment};
 use super::number::{Number, cast, cast_mut};
+use super::registration::{RegisterError, Segment};
 use super::{BufferRange, ExposedMemory, FrozenBuffer, within};
 use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result};
+#[cfg(feature = "soft-nic")]
 use ferroce_soft_nic::may_be_shared;
 use std::any::TypeId;
 use std::ops::{Deref, DerefMut, RangeBounds};
 use std::{fmt, slice};
+
+/// The reader of the process's mappings is part of the soft NIC.
+#[cfg(not(feature = "soft-nic"))]
+fn may_be_shared(_: &[u8]) -> bool {
+    true
+}
 
 /// Registered bytes with one owner. A buffer dereferences to a byte slice.
 ///

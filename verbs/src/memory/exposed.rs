@@ -1,8 +1,8 @@
 //! Registered bytes that peers can reach.
 
-use super::registration::{RegisterError, Segment};
 use super::number::{Number, cast_mut};
 use super::regions::{Regions, duplicate};
+use super::registration::{RegisterError, Segment};
 use super::{DmaBuffer, FrozenBuffer, RemoteSlice, copy, within};
 use crate::ProtectionDomain;
 use ferroce_driver::{Access, Result, Sge};
@@ -60,8 +60,14 @@ impl<'a> Exposure<'a> {
         T: AsMut<[N]> + Send + 'static,
         N: Number,
     {
-        Segment::register(self.pd, owner, |owner| cast_mut(owner.as_mut()), |_| self.access, self.iova)
-            .map(|segment| ExposedMemory { segment })
+        Segment::register(
+            self.pd,
+            owner,
+            |owner| cast_mut(owner.as_mut()),
+            |_| self.access,
+            self.iova,
+        )
+        .map(|segment| ExposedMemory { segment })
     }
 
     /// As [`ProtectionDomain::register_read_only`], for peers to [read](FrozenBuffer::remote).

@@ -1,6 +1,9 @@
 //! A peer's memory, mapped into this process.
 
-use super::{ExposedMemory, copy, within};
+use super::{ExposedMemory, RemoteSlice, copy, within};
+use crate::backend;
+use ferroce_driver::Access;
+#[cfg(feature = "soft-nic")]
 use ferroce_soft_nic::Lease;
 use std::fmt;
 use std::ops::Range;
@@ -19,8 +22,20 @@ pub struct MappedMemory {
 }
 
 impl MappedMemory {
-    pub(crate) fn new(lease: Lease, is_writable: bool) -> Self {
-        Self { lease, is_writable }
+    #[cfg(feature = "soft-nic")]
+    pub(crate) fn new(
+        qp: &backend::QueuePair,
+        remote: RemoteSlice,
+        access: Access,
+    ) -> Option<Self> {
+        let (need, range) = (access | Access::REMOTE_READ, (remote.addr(), remote.len()));
+        let lease = backend::soft_part(qp).ok()?.lease(remote.rkey(), need, range)?;
+        Some(Self { lease, is_writable: access.contains(Access::REMOTE_WRITE) })
+    }
+
+    #[cfg(not(feature = "soft-nic"))]
+    pub(crate) fn new(_: &backend::QueuePair, _: RemoteSlice, _: Access) -> Option<Self> {
+        None
     }
 
     /// The length in bytes.
@@ -111,5 +126,20 @@ impl MappedMemory {
 impl fmt::Debug for MappedMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "MappedMemory({} bytes)", self.len())
+    }
+}
+
+/// Only the soft NIC maps a peer's memory.
+#[cfg(not(feature = "soft-nic"))]
+enum Lease {}
+
+#[cfg(not(feature = "soft-nic"))]
+impl Lease {
+    fn memory(&self) -> std::ptr::NonNull<[u8]> {
+        match *self {}
+    }
+
+    fn is_valid(&self) -> bool {
+        match *self {}
     }
 }

@@ -141,7 +141,9 @@ impl ReadSink {
         let buffer: &mut [u8] = match memory {
             Memory::Buffer(buffer) => buffer,
             Memory::Range(range) => range,
-            Memory::List(list) => return list.iter_mut().for_each(|memory| self.fill(memory, used)),
+            Memory::List(list) => {
+                return list.iter_mut().for_each(|memory| self.fill(memory, used));
+            }
             _ => return,
         };
         if let Some(bounce) = &self.bounce {

@@ -29,7 +29,10 @@ enum Backing {
     /// A buffer of a pool, which uses the regions of the pool's memory.
     Lent(Loan),
     /// The memory of `original` in another protection domain. `there` must be dropped first.
-    Elsewhere { there: Segment, original: Segment },
+    Elsewhere {
+        there: Segment,
+        original: Segment,
+    },
 }
 
 impl Registration {

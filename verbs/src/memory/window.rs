@@ -37,7 +37,8 @@ impl MemoryWindow {
     }
 
     pub(crate) fn binding(memory: &ExposedMemory, access: Access) -> Binding {
-        let (region, addr) = (memory.segment.registration.regions().main.handle(), memory.segment.iova());
+        let (region, addr) =
+            (memory.segment.registration.regions().main.handle(), memory.segment.iova());
         Binding { region, addr, length: memory.len() as u64, access }
     }
 

@@ -1,7 +1,7 @@
 //! Regions and windows.
 
 use crate::ProtectionDomain;
-use crate::backend::{self, Backend, create, dispatch, soft_part};
+use crate::backend::{self, Backend, create, dispatch};
 use ferroce_driver::contract::{Device as _, DmaBufRange, Region as _, Window as _};
 use ferroce_driver::hardware::{self, Rights};
 use ferroce_driver::{Access, Handle, LocalKey, RemoteKey, Result, Sge, WindowType};
@@ -51,6 +51,7 @@ impl Region {
         access: Access,
         iova: Option<u64>,
     ) -> Result<Self> {
+        #[cfg(feature = "soft-nic")]
         if pd.device().link().is_some() {
             ferroce_soft_nic::expect_unmapping();
         }
@@ -89,11 +90,14 @@ impl Region {
         access: Access,
         iova: Option<u64>,
     ) -> Result<Self> {
-        let Backend::Hardware(pd) = pd.backend() else {
-            return Self::allocate(pd, length, access, iova);
-        };
-        let region = hardware::Region::allocate(pd, length, access, Rights::Exact, iova)?;
-        Ok(Self::new(Backend::Hardware(region), iova))
+        match pd.backend() {
+            #[cfg(feature = "soft-nic")]
+            Backend::Soft(_) => Self::allocate(pd, length, access, iova),
+            Backend::Hardware(pd) => {
+                let region = hardware::Region::allocate(pd, length, access, Rights::Exact, iova)?;
+                Ok(Self::new(Backend::Hardware(region), iova))
+            }
+        }
     }
 
     /// As `allocate_exact`, for the program's memory.
@@ -109,8 +113,10 @@ impl Region {
         // SAFETY: passed on from the caller.
         let backend = unsafe {
             match pd.backend() {
+                #[cfg(feature = "soft-nic")]
                 Backend::Soft(own) => Backend::Soft(
-                    soft_part(pd.device().backend())?.register(own, memory, access, iova)?,
+                    backend::soft_part(pd.device().backend())?
+                        .register(own, memory, access, iova)?,
                 ),
                 Backend::Hardware(own) => Backend::Hardware(hardware::Region::register(
                     own,
@@ -155,6 +161,7 @@ impl Region {
     /// device checks the range when the SGE is used.
     pub fn sge(&self, offset: usize, length: u32) -> Sge {
         let (start, lkey) = match &self.backend {
+            #[cfg(feature = "soft-nic")]
             Backend::Soft(region) => (self.iova, region.lkey()),
             Backend::Hardware(region) => region.local_start(),
         };

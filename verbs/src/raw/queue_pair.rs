@@ -1,9 +1,10 @@
 //! Queue pairs, and the steps that connect them.
 
 use super::{CompletionQueue, SharedReceiveQueue, Window, chain};
-use crate::backend::{self, create, dispatch, soft_part};
+use crate::backend::{self, create, dispatch};
 use crate::{
-    Connection, ConnectionEnd, Device, MappedMemory, ProtectionDomain, QpAddress, QueuePairBuilder, RemoteSlice,
+    Connection, ConnectionEnd, Device, MappedMemory, ProtectionDomain, QpAddress, QueuePairBuilder,
+    RemoteSlice,
 };
 use ferroce_driver::contract::{
     DATAGRAM_QKEY, Device as _, PostError, QpParts, QueuePair as _, Window as _,
@@ -281,9 +282,7 @@ impl QueuePair {
     /// memory that the peer's library has allocated. The queue pairs must be connected, and the key must
     /// allow the access. Otherwise the result is `None`, and the program should post requests.
     pub fn map(&self, remote: RemoteSlice, access: Access) -> Option<MappedMemory> {
-        let (need, range) = (access | Access::REMOTE_READ, (remote.addr(), remote.len()));
-        let lease = soft_part(&*self.backend).ok()?.lease(remote.rkey(), need, range)?;
-        Some(MappedMemory::new(lease, access.contains(Access::REMOTE_WRITE)))
+        MappedMemory::new(&self.backend, remote, access)
     }
 
     /// Attaches a UD queue pair to a multicast group. On RoCE, `group` is an IP address and `lid`

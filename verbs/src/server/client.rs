@@ -3,10 +3,10 @@
 use crate::{Connection, ConnectionEnd, Memory, QueuePair, Refused, Request};
 use ferroce_driver::{Error, ErrorKind, QpNumber, Result, SendFlags};
 use std::collections::VecDeque;
+use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::fmt;
 
 /// The tag of the requests whose completions the server keeps to itself.
 pub(super) const SEND_TAG: u64 = u64::MAX;
@@ -110,9 +110,9 @@ impl Client {
                 qp.post(request)
             }
             Some(_) => {
- waiting.push_back(request);
- Ok(())
- }
+                waiting.push_back(request);
+                Ok(())
+            }
             None => {
                 let cause = format_args!("the connection to {} has ended", self.0.addr);
                 let error = Error::new(ErrorKind::InvalidState, "post the request", cause);
@@ -124,7 +124,8 @@ impl Client {
     /// How many of the client's requests and sends wait or are in flight.
     pub fn pending(&self) -> usize {
         let State { qp, waiting, .. } = &*self.state();
-        qp.as_ref().map_or(0, |qp| (qp.capacity().send_depth - qp.send_room()) as usize + waiting.len())
+        qp.as_ref()
+            .map_or(0, |qp| (qp.capacity().send_depth - qp.send_room()) as usize + waiting.len())
     }
 
     /// Ends the connection. What is [pending](Self::pending) may not arrive.

@@ -12,7 +12,9 @@ use crate::{
     Buffer, BufferPool, Completion, CompletionChannel, CompletionQueue, ConnectionEnd,
     ConnectionRequest, Listener, ProtectionDomain, SharedReceiveQueue,
 };
-use ferroce_driver::{Error, ErrorKind, Notify, QpNumber, Result, Status, await_readable, check_limit};
+use ferroce_driver::{
+    Error, ErrorKind, Notify, QpNumber, Result, Status, await_readable, check_limit,
+};
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -106,7 +108,8 @@ impl Server {
     }
 
     fn new(settings: ServerBuilder, addr: impl ToSocketAddrs) -> Result<Self> {
-        let ServerBuilder { ref pd, buffers, message_bytes, max_clients, send_depth, .. } = settings;
+        let ServerBuilder { ref pd, buffers, message_bytes, max_clients, send_depth, .. } =
+            settings;
         if [buffers, max_clients, send_depth].contains(&0) {
             let cause = "buffers, max_clients and send_depth must be at least 1";
             return Err(Error::new(ErrorKind::InvalidInput, CREATE, cause));
@@ -208,7 +211,9 @@ impl Server {
             if !self.is_armed {
                 self.cq.arm(Notify::Any)?;
                 self.is_armed = true;
-            } else if let Poll::Ready(buffer) = self.pool.poll_take(&Context::from_waker(&self.waker)) {
+            } else if let Poll::Ready(buffer) =
+                self.pool.poll_take(&Context::from_waker(&self.waker))
+            {
                 self.post_receives(Some(buffer))?;
             } else {
                 break;
@@ -283,7 +288,9 @@ impl Server {
         let numbers = Vec::from_iter(self.handshakes.keys().copied());
         let result = numbers.into_iter().try_for_each(|number| self.follow(number));
         let waits = self.handshakes.values().map(|(handshake, since)| {
-            handshake.pause().unwrap_or(self.settings.accept_timeout.saturating_sub(since.elapsed()))
+            handshake
+                .pause()
+                .unwrap_or(self.settings.accept_timeout.saturating_sub(since.elapsed()))
         });
         waits.min().inspect(|wait| self.poller.set_timer(*wait));
         result
@@ -311,7 +318,8 @@ impl Server {
     fn advance_handshake(&mut self, client: &Client) -> Result<()> {
         let (number, timeout, mut state) =
             (client.queue_pair(), self.settings.accept_timeout, client.state());
-        let Some(((handshake, since), qp)) = self.handshakes.get_mut(&number).zip(state.qp.as_mut())
+        let Some(((handshake, since), qp)) =
+            self.handshakes.get_mut(&number).zip(state.qp.as_mut())
         else {
             return Ok(());
         };

@@ -40,17 +40,29 @@ impl Block {
         self.offset..self.offset.saturating_add(self.local.len())
     }
 
-    fn check(&self, index: usize, local_bytes: usize, regions: &Regions, right: Access) -> Result<()> {
+    fn check(
+        &self,
+        index: usize,
+        local_bytes: usize,
+        regions: &Regions,
+        right: Access,
+    ) -> Result<()> {
         let refuse = |cause: fmt::Arguments<'_>| {
             Err(Error::new(ErrorKind::InvalidInput, "", format_args!("block {index} {cause}")))
         };
         let (local, remote) = (&self.local, self.remote());
         match regions.get(self.region) {
-            _ if local.start > local.end || local.end > local_bytes => {
-                refuse(format_args!("is at {local:?} of the local memory, which has {local_bytes} bytes"))
+            _ if local.start > local.end || local.end > local_bytes => refuse(format_args!(
+                "is at {local:?} of the local memory, which has {local_bytes} bytes"
+            )),
+            None => refuse(format_args!(
+                "is in region {}, and there are {}",
+                self.region,
+                regions.len()
+            )),
+            Some(region) if remote.end > region.len() => {
+                refuse(format_args!("is at {remote:?} of {region:?}"))
             }
-            None => refuse(format_args!("is in region {}, and there are {}", self.region, regions.len())),
-            Some(region) if remote.end > region.len() => refuse(format_args!("is at {remote:?} of {region:?}")),
             Some(region) if !region.access.contains(right) => {
                 refuse(format_args!("is in {region:?}, and needs {right:?}"))
             }
@@ -71,7 +83,11 @@ pub(super) fn pieces(
         block.check(index, local_bytes, regions, right)?;
         let Block { local, region, offset } = block;
         pieces.extend(local.clone().step_by(BURST_BYTES).map(|start| {
-            Block::new(start..local.end.min(start + BURST_BYTES), region, offset + (start - local.start))
+            Block::new(
+                start..local.end.min(start + BURST_BYTES),
+                region,
+                offset + (start - local.start),
+            )
         }));
     }
     Ok(pieces)

@@ -75,7 +75,8 @@ impl EngineBuilder {
 
 fn random() -> Result<u128> {
     let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| Error::new(ErrorKind::System, "pick an id", error))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::new(ErrorKind::System, "pick an id", error))?;
     Ok(u128::from_ne_bytes(bytes))
 }
 
@@ -87,7 +88,10 @@ impl Engine {
 
     /// Starts making an engine.
     pub fn builder() -> EngineBuilder {
-        EngineBuilder { rail_timeout: Duration::from_secs(2), reconnect_timeout: Duration::from_secs(10) }
+        EngineBuilder {
+            rail_timeout: Duration::from_secs(2),
+            reconnect_timeout: Duration::from_secs(10),
+        }
     }
 
     /// The protection domain of the first device, from which to make memory. The engine registers memory
@@ -117,11 +121,14 @@ impl Engine {
                 return Err(refuse("is the name of two regions"));
             }
             if access.is_empty() {
-                return Err(refuse("gives peers no right").with_remedy("make it with `pd.expose(access)`"));
+                return Err(
+                    refuse("gives peers no right").with_remedy("make it with `pd.expose(access)`")
+                );
             }
             let views = self.on_each_device(&view)?;
             let remote = |view: &Option<View>| view.as_ref()?.remote();
-            let slices = views.iter().map(|view| remote(view).unwrap_or(RemoteSlice::EMPTY)).collect();
+            let slices =
+                views.iter().map(|view| remote(view).unwrap_or(RemoteSlice::EMPTY)).collect();
             Ok(Region { name: name.into(), access, slices })
         };
         let list = memory.iter().map(describe).collect::<Result<_>>()?;
@@ -154,7 +161,8 @@ impl Engine {
         found: io::Result<impl IntoIterator<Item = SocketAddr>>,
         timeout: Duration,
     ) -> Result<Peer> {
-        let (start, all, locals) = (Instant::now(), resolved(CONNECT, found)?, &self.0.context.locals);
+        let (start, all, locals) =
+            (Instant::now(), resolved(CONNECT, found)?, &self.0.context.locals);
         let left = || timeout.saturating_sub(start.elapsed());
         let dial = |index: usize| -> Result<_> {
             let join = Join { end: locals[index].end, connection: random()?, rail: RailId::FIRST };
@@ -162,20 +170,24 @@ impl Engine {
             Ok((Rail::dial(&locals[index], &all, join, share)?, join.connection))
         };
         // The first device is the likeliest, so its error is the most useful.
-        let (rail, connection) = dial(0).or_else(|first| (1..locals.len()).find_map(|index| dial(index).ok()).ok_or(first))?;
+        let (rail, connection) = dial(0)
+            .or_else(|first| (1..locals.len()).find_map(|index| dial(index).ok()).ok_or(first))?;
         let role = Role::dialer(&rail);
-        let session = Session::new(&self.0.context, connection, role, rail.peer_addr(), rail.theirs.engine);
+        let session =
+            Session::new(&self.0.context, connection, role, rail.peer_addr(), rail.theirs.engine);
         let (shared, peer) = (session.shared.clone(), Peer::new(self, session.shared.clone()));
         self.inbox().send(Input::Connected(Box::new((session, rail))));
         let greeted = shared.state.wait(left(), |state| match state.regions {
             Some(_) => Some(Ok(())),
             None => state.end.clone(),
         });
-        greeted.unwrap_or_else(|| {
-            let cause = format_args!("{} did not send its regions within {timeout:?}", shared.addr);
-            Err(Error::new(ErrorKind::TimedOut, CONNECT, cause))
-        })
-        .map_err(|error| error.during(CONNECT))?;
+        greeted
+            .unwrap_or_else(|| {
+                let cause =
+                    format_args!("{} did not send its regions within {timeout:?}", shared.addr);
+                Err(Error::new(ErrorKind::TimedOut, CONNECT, cause))
+            })
+            .map_err(|error| error.during(CONNECT))?;
         Ok(peer)
     }
 

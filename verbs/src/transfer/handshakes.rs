@@ -27,7 +27,11 @@ impl Handshakes {
             drop(queue);
             let shared = self.0.clone();
             // A process that can start no thread gets its handshakes done on the engine's thread.
-            if thread::Builder::new().name("ferroce-dial".into()).spawn(move || work(&shared)).is_err() {
+            if thread::Builder::new()
+                .name("ferroce-dial".into())
+                .spawn(move || work(&shared))
+                .is_err()
+            {
                 work(&self.0);
             }
         }

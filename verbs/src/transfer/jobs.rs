@@ -82,14 +82,26 @@ impl Job {
         deadline: Option<Instant>,
         to: Arc<Watched<Option<Outcome>>>,
     ) -> Self {
-        let (unposted, reporter) = (block::bursts(&work.pieces).collect(), Reporter { outcome: None, to });
+        let (unposted, reporter) =
+            (block::bursts(&work.pieces).collect(), Reporter { outcome: None, to });
         let (in_flight, moved_bytes, attempts, failure) = Default::default();
-        Self { work, reporter, unposted, in_flight, moved_bytes, attempts, notification, deadline, failure }
+        Self {
+            work,
+            reporter,
+            unposted,
+            in_flight,
+            moved_bytes,
+            attempts,
+            notification,
+            deadline,
+            failure,
+        }
     }
 
     /// Ends a job that has no burst in flight.
     pub(super) fn finish(mut self, result: Result<()>) {
-        self.reporter.outcome = self.failure.take().or(Some(Outcome { result, is_memory_free: true }));
+        self.reporter.outcome =
+            self.failure.take().or(Some(Outcome { result, is_memory_free: true }));
     }
 }
 
@@ -153,7 +165,9 @@ impl Jobs {
     }
 
     pub(super) fn fail_all(&mut self, error: &Error) {
-        Vec::from_iter(self.all.keys().copied()).into_iter().for_each(|id| self.fail(id, error.clone()));
+        Vec::from_iter(self.all.keys().copied())
+            .into_iter()
+            .for_each(|id| self.fail(id, error.clone()));
     }
 
     pub(super) fn is_failing(&self, id: u64) -> bool {
@@ -175,7 +189,9 @@ impl Jobs {
         {
             let Job { work, moved_bytes, .. } = &self.all[&id];
             let state = match work.pieces.iter().map(|piece| piece.local.len()).sum::<usize>() {
-                all if all == *moved_bytes => "the peer had not acknowledged the notification".into(),
+                all if all == *moved_bytes => {
+                    "the peer had not acknowledged the notification".into()
+                }
                 all => format!("{moved_bytes} of {all} bytes had been moved"),
             };
             let cause = format_args!("at the deadline {state}{}", obstacle());
@@ -225,7 +241,8 @@ impl Jobs {
             && let Some(id) = self.to_notify.pop_front()
         {
             if let Some(bytes) = self.all.get_mut(&id).and_then(|job| job.notification.take()) {
-                self.notified.push_back((id, sender.push(&Message::Notification(bytes).into_bytes())));
+                self.notified
+                    .push_back((id, sender.push(&Message::Notification(bytes).into_bytes())));
             }
         }
     }

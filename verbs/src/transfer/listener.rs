@@ -35,7 +35,10 @@ pub(super) struct Listening {
 }
 
 /// Listens at `all` on the device that has that address. Any other device listens at its own address.
-fn bind_each(devices: &[&Device], all: &[SocketAddr]) -> Result<(Vec<(Listener, bool)>, SocketAddr)> {
+fn bind_each(
+    devices: &[&Device],
+    all: &[SocketAddr],
+) -> Result<(Vec<(Listener, bool)>, SocketAddr)> {
     let (is_any, port) = (all[0].ip().is_unspecified(), all[0].port());
     let has_address = |device: &&Device| all.iter().any(|addr| device.addr() == Some(addr.ip()));
     let first = devices.iter().position(has_address).unwrap_or(0);
@@ -53,13 +56,21 @@ fn bind_each(devices: &[&Device], all: &[SocketAddr]) -> Result<(Vec<(Listener, 
 }
 
 impl PeerListener {
-    pub(super) fn bind(engine: &Engine, addr: impl ToSocketAddrs, regions: &Regions) -> Result<Self> {
+    pub(super) fn bind(
+        engine: &Engine,
+        addr: impl ToSocketAddrs,
+        regions: &Regions,
+    ) -> Result<Self> {
         let devices = Vec::from_iter(engine.devices());
         let (listeners, addr) = bind_each(&devices, &resolved("listen", addr.to_socket_addrs())?)?;
         let (id, waiting) = (engine.next_id(), Arc::<Waiting>::default());
         listeners.iter().try_for_each(|(listener, _)| engine.inbox().watch(listener, id))?;
-        let listening =
-            Listening { listeners, regions: regions.clone(), waiting: waiting.clone(), is_open: true };
+        let listening = Listening {
+            listeners,
+            regions: regions.clone(),
+            waiting: waiting.clone(),
+            is_open: true,
+        };
         engine.inbox().send(Input::Listen(id, listening));
         Ok(Self { engine: engine.clone(), id, addr, waiting })
     }

@@ -19,7 +19,10 @@ pub trait Exposed: BlockSource {}
 mod sealed {
     #![expect(missing_debug_implementations, reason = "they seal public traits")]
 
-    use crate::{Access, DmaBuffer, ExposedMemory, FrozenBuffer, Memory, ProtectionDomain, RemoteSlice, Result};
+    use crate::{
+        Access, DmaBuffer, ExposedMemory, FrozenBuffer, Memory, ProtectionDomain, RemoteSlice,
+        Result,
+    };
     use std::ops::Range;
 
     pub trait Sealed {

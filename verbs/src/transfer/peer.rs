@@ -142,7 +142,8 @@ impl Peer {
                 return Err(Error::new(ErrorKind::InvalidInput, operation, cause)
                     .with_remedy("if the peer has restarted, get its regions again"));
             }
-            let (views, is_write) = (self.engine().on_each_device(&view)?, right == Access::REMOTE_WRITE);
+            let (views, is_write) =
+                (self.engine().on_each_device(&view)?, right == Access::REMOTE_WRITE);
             Ok(Work { is_write, views, regions: regions.clone(), pieces })
         });
         TransferBuilder::new(self, memory, operation, work)
@@ -155,10 +156,12 @@ impl Peer {
     /// [`TimedOut`](ErrorKind::TimedOut) if none comes, and
     /// [`ConnectionAborted`](ErrorKind::ConnectionAborted) once the connection has been lost.
     pub fn next_notification(&self, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        self.0.shared.state.wait(timeout, |state| self.take_notification(state)).unwrap_or_else(|| {
-            let cause = format_args!("none came from {} within {timeout:?}", self.addr());
-            Err(Error::new(ErrorKind::TimedOut, RECEIVE, cause))
-        })
+        self.0.shared.state.wait(timeout, |state| self.take_notification(state)).unwrap_or_else(
+            || {
+                let cause = format_args!("none came from {} within {timeout:?}", self.addr());
+                Err(Error::new(ErrorKind::TimedOut, RECEIVE, cause))
+            },
+        )
     }
 
     /// As [`next_notification`](Self::next_notification). The future is cancel safe.

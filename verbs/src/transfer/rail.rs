@@ -47,7 +47,12 @@ impl Local {
     pub(super) fn new(device: &Device, engine: u64, index: u8) -> Result<Self> {
         let (pd, channel) = (device.protection_domain()?, device.completion_channel()?);
         let probe = pd.expose(Access::REMOTE_READ).allocate(PROBE_BYTES)?;
-        Ok(Self { pd, channel, end: End { engine, device: index, probe: probe.remote() }, _probe: probe })
+        Ok(Self {
+            pd,
+            channel,
+            end: End { engine, device: index, probe: probe.remote() },
+            _probe: probe,
+        })
     }
 }
 
@@ -89,7 +94,12 @@ pub(super) enum Arrival<'a> {
 }
 
 impl Rail {
-    pub(super) fn dial(local: &Local, to: &[SocketAddr], join: Join, timeout: Duration) -> Result<Self> {
+    pub(super) fn dial(
+        local: &Local,
+        to: &[SocketAddr],
+        join: Join,
+        timeout: Duration,
+    ) -> Result<Self> {
         Self::new(local, |qp| {
             let connection = Connection::connect(qp, to, &join.to_bytes(), timeout)?;
             let theirs = End::take(&mut connection.private_data()).ok_or_else(|| {
@@ -100,11 +110,19 @@ impl Rail {
         })
     }
 
-    pub(super) fn accept(local: &Local, request: ConnectionRequest, theirs: End, timeout: Duration) -> Result<Self> {
+    pub(super) fn accept(
+        local: &Local,
+        request: ConnectionRequest,
+        theirs: End,
+        timeout: Duration,
+    ) -> Result<Self> {
         Self::new(local, |qp| Ok((request.accept(qp, &local.end.to_bytes(), timeout)?, theirs)))
     }
 
-    fn new(local: &Local, connect: impl FnOnce(&mut QueuePair) -> Result<(Connection, End)>) -> Result<Self> {
+    fn new(
+        local: &Local,
+        connect: impl FnOnce(&mut QueuePair) -> Result<(Connection, End)>,
+    ) -> Result<Self> {
         let (pd, messages) = (&local.pd, RECEIVES as usize * SEND_BYTES);
         let cq = local.channel.completion_queue(REQUESTS + 2 * RECEIVES)?;
         let builder = pd.queue_pair(&cq).send_depth(REQUESTS + RECEIVES).receive_depth(RECEIVES);
@@ -214,7 +232,9 @@ impl Rail {
 
     /// The last credit is kept for a header that returns credits, or both sides could run out.
     pub(super) fn can_send(&self) -> bool {
-        self.failure.is_none() && !self.send_buffers.is_empty() && self.credits > u32::from(self.owed_credits == 0)
+        self.failure.is_none()
+            && !self.send_buffers.is_empty()
+            && self.credits > u32::from(self.owed_credits == 0)
     }
 
     /// Whether the rail has something to tell the peer, even with no fragment to send.
@@ -264,7 +284,8 @@ impl Rail {
             END_OF_BURST if !self.has_failed_request => {
                 self.probe_sinks.extend(done.into_buffer());
                 let burst = self.bursts.pop_front().expect("each burst has one end");
-                (self.bytes_in_flight, self.last_progress) = (self.bytes_in_flight - burst.bytes, Instant::now());
+                (self.bytes_in_flight, self.last_progress) =
+                    (self.bytes_in_flight - burst.bytes, Instant::now());
                 report(Arrival::Done(burst));
             }
             SEND => {

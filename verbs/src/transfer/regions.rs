@@ -80,13 +80,17 @@ impl Regions {
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         const READ: &str = "read the description of the regions";
-        let is_whole = |(body, sum): &(&[u8], &[u8; 4])| crc32fast::hash(body).to_be_bytes() == **sum;
-        let body = bytes.split_last_chunk().filter(is_whole).and_then(|(body, _)| body.split_first());
+        let is_whole =
+            |(body, sum): &(&[u8], &[u8; 4])| crc32fast::hash(body).to_be_bytes() == **sum;
+        let body =
+            bytes.split_last_chunk().filter(is_whole).and_then(|(body, _)| body.split_first());
         match body {
             Some((&VERSION, rest)) if let Some(regions) = Self::parse(rest) => Ok(regions),
             Some((&version, _)) if version > VERSION => {
-                let cause = format_args!("its version is {version}, and this program reads {VERSION}");
-                Err(Error::new(ErrorKind::Unsupported, READ, cause).with_remedy("upgrade Ferroce here"))
+                let cause =
+                    format_args!("its version is {version}, and this program reads {VERSION}");
+                Err(Error::new(ErrorKind::Unsupported, READ, cause)
+                    .with_remedy("upgrade Ferroce here"))
             }
             _ => {
                 let cause = format_args!("the {} bytes are damaged, or cut short", bytes.len());
@@ -129,7 +133,8 @@ mod tests {
     use super::*;
     use crate::RemoteKey;
 
-    const VERSION_1: &str = "01 0000000000000007 0002 6b76 06 01 0000000000001000 0000000000000020 00000005";
+    const VERSION_1: &str =
+        "01 0000000000000007 0002 6b76 06 01 0000000000001000 0000000000000020 00000005";
 
     fn with_checksum(text: &str) -> Vec<u8> {
         let bytes = hex::decode(text.replace(' ', "")).unwrap();
@@ -156,6 +161,9 @@ mod tests {
                 assert_eq!(Regions::from_bytes(bad).unwrap_err().kind(), ErrorKind::InvalidInput);
             }
         }
-        assert_eq!(Regions::from_bytes(&with_checksum("02")).unwrap_err().kind(), ErrorKind::Unsupported);
+        assert_eq!(
+            Regions::from_bytes(&with_checksum("02")).unwrap_err().kind(),
+            ErrorKind::Unsupported
+        );
     }
 }

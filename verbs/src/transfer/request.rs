@@ -62,7 +62,9 @@ impl<M> TransferBuilder<M> {
         let deadline = deadline.into_iter().chain(Instant::now().checked_add(timeout)).min();
         let (id, outcome) = (peer.engine().next_id(), Arc::<Watched<_>>::default());
         let length = notification.as_ref().map_or(0, Vec::len);
-        match check_limit("", "the length of the notification", length, NOTIFICATION_BYTES).and(work) {
+        match check_limit("", "the length of the notification", length, NOTIFICATION_BYTES)
+            .and(work)
+        {
             Ok(work) => {
                 let job = Job::new(work, notification, deadline, outcome.clone());
                 peer.command(Command::Start(id, Box::new(job)));
@@ -122,13 +124,17 @@ impl<M> Transfer<M> {
         self.result(outcome.expect("the wait has no end"))
     }
 
-    fn result(&mut self, Outcome { result, is_memory_free }: Outcome) -> Result<M, TransferError<M>> {
+    fn result(
+        &mut self,
+        Outcome { result, is_memory_free }: Outcome,
+    ) -> Result<M, TransferError<M>> {
         let memory = self.memory.take().expect("a transfer has one outcome");
         match result {
             Ok(()) => Ok(memory),
-            Err(error) => {
-                Err(TransferError { error: error.during(self.operation), memory: is_memory_free.then_some(memory) })
-            }
+            Err(error) => Err(TransferError {
+                error: error.during(self.operation),
+                memory: is_memory_free.then_some(memory),
+            }),
         }
     }
 }

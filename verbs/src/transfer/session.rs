@@ -65,10 +65,21 @@ fn aborted(cause: impl std::fmt::Display) -> Error {
 
 impl Session {
     /// A connection whose first handshake has begun.
-    pub(super) fn new(context: &Arc<Context>, connection: u128, role: Role, addr: SocketAddr, engine: u64) -> Self {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        connection: u128,
+        role: Role,
+        addr: SocketAddr,
+        engine: u64,
+    ) -> Self {
         let mut this = Self {
             context: context.clone(),
-            shared: Arc::new(Shared { id: context.next_id(), addr, engine, state: Watched::default() }),
+            shared: Arc::new(Shared {
+                id: context.next_id(),
+                addr,
+                engine,
+                state: Watched::default(),
+            }),
             connection,
             role,
             slots: Vec::new(),
@@ -94,7 +105,10 @@ impl Session {
     }
 
     fn rails_mut(slots: &mut [Slot]) -> impl Iterator<Item = (usize, &mut Rail)> {
-        slots.iter_mut().enumerate().filter_map(|(index, slot)| Some((index, &mut slot.rail.as_mut()?.0)))
+        slots
+            .iter_mut()
+            .enumerate()
+            .filter_map(|(index, slot)| Some((index, &mut slot.rail.as_mut()?.0)))
     }
 
     fn add_slots(&mut self, count: usize) {
@@ -126,10 +140,13 @@ impl Session {
 
     pub(super) fn obey(&mut self, command: Command) {
         match command {
-            Command::Start(_, job) if self.leaving_until.is_some() => job.finish(Err(Self::closed())),
+            Command::Start(_, job) if self.leaving_until.is_some() => {
+                job.finish(Err(Self::closed()))
+            }
             Command::Start(id, job) => self.jobs.add(id, *job),
             Command::Cancel(id) => {
-                self.jobs.fail(id, Error::new(ErrorKind::Cancelled, "", "the transfer was cancelled"));
+                self.jobs
+                    .fail(id, Error::new(ErrorKind::Cancelled, "", "the transfer was cancelled"));
             }
             Command::SendRegions(regions) => self.send(Message::Regions(regions)),
             Command::SendHeader => self.owe_headers(),
@@ -156,7 +173,11 @@ impl Session {
     }
 
     /// Says whether the rail is up.
-    pub(super) fn end_handshake(&mut self, RailId { slot, generation }: RailId, result: Result<Rail>) -> bool {
+    pub(super) fn end_handshake(
+        &mut self,
+        RailId { slot, generation }: RailId,
+        result: Result<Rail>,
+    ) -> bool {
         // An older rail leaves the slot first.
         self.close_failed_rails();
         let result = result.and_then(|rail| match self.slots[slot].has_ended(generation) {
@@ -164,7 +185,8 @@ impl Session {
             false => self.context.inbox.watch(&rail.connection, self.shared.id).map(|()| rail),
         });
         self.slots[slot].end_handshake(generation, result.is_ok());
-        self.slots[slot].was_refused = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+        self.slots[slot].was_refused =
+            result.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
         self.owe_headers();
         match result {
             Ok(rail) => {
@@ -174,8 +196,13 @@ impl Session {
                 return true;
             }
             Err(error) if (RailId { slot, generation }) == RailId::FIRST => self.end(Err(error)),
-            Err(error) if rail::is_forgotten(&error) || self.slots.iter().all(|slot| slot.was_refused) => {
-                self.end(Err(aborted(format_args!("{} has closed the connection, or has exited", self.shared.addr))));
+            Err(error)
+                if rail::is_forgotten(&error) || self.slots.iter().all(|slot| slot.was_refused) =>
+            {
+                self.end(Err(aborted(format_args!(
+                    "{} has closed the connection, or has exited",
+                    self.shared.addr
+                ))));
             }
             Err(error) => self.change_status(slot, |status| status.last_error = Some(error)),
         }
@@ -197,13 +224,17 @@ impl Session {
         self.post_bursts();
         let has_failure = self.close_failed_rails();
 
-        if is_peer_leaving || self.leaving_until.is_some_and(|until| self.is_down() || until <= now) {
+        if is_peer_leaving || self.leaving_until.is_some_and(|until| self.is_down() || until <= now)
+        {
             self.end(Ok(()));
         } else if !is_understood {
             self.end(Err(aborted(format_args!("{} has sent a damaged message", self.shared.addr))));
         } else if self.give_up_at().is_some_and(|at| at <= now) {
             let (addr, timeout) = (self.shared.addr, self.context.settings.reconnect_timeout);
-            self.end(Err(aborted(format_args!("{addr} has been unreachable for {timeout:?}{}", self.obstacle()))));
+            self.end(Err(aborted(format_args!(
+                "{addr} has been unreachable for {timeout:?}{}",
+                self.obstacle()
+            ))));
         } else {
             self.dial(now);
         }
@@ -220,14 +251,18 @@ impl Session {
                     self.jobs.on_done(&burst);
                 }
                 Arrival::Send(header, bytes) => {
-                    messages.extend(header.fragment.and_then(|at| self.receiver.on_fragment(at, bytes)));
+                    messages.extend(
+                        header.fragment.and_then(|at| self.receiver.on_fragment(at, bytes)),
+                    );
                     headers.push(header);
                 }
             });
         }
         for Header { expected, limit, closed, .. } in &headers {
             self.sender.on_header(*expected, *limit);
-            for (slot, generation) in closed.iter().enumerate().filter(|(_, generation)| **generation > 0) {
+            for (slot, generation) in
+                closed.iter().enumerate().filter(|(_, generation)| **generation > 0)
+            {
                 self.add_slots(slot + 1);
                 if self.slots[slot].on_closed_by_peer(*generation) {
                     self.owe_headers();
@@ -241,9 +276,15 @@ impl Session {
     fn deliver(&mut self, bytes: Vec<u8>) -> bool {
         let Shared { state, addr, .. } = &*self.shared;
         match (Message::from_bytes(bytes), &mut self.role) {
-            (Some(Message::Notification(bytes)), _) => state.update(|state| state.notifications.push_back(bytes)),
-            (Some(Message::Regions(regions)), _) => state.update(|state| state.regions = Some(regions)),
-            (Some(Message::Addresses(all)), Role::Dialer { first, addresses }) if first.1 < all.len() => {
+            (Some(Message::Notification(bytes)), _) => {
+                state.update(|state| state.notifications.push_back(bytes))
+            }
+            (Some(Message::Regions(regions)), _) => {
+                state.update(|state| state.regions = Some(regions))
+            }
+            (Some(Message::Addresses(all)), Role::Dialer { first, addresses })
+                if first.1 < all.len() =>
+            {
                 *addresses = all;
                 // The listener of the first rail may be bound to any address.
                 addresses[first.1] = *addr;
@@ -265,11 +306,14 @@ impl Session {
         let timeout = self.context.settings.rail_timeout;
         for (_, rail) in Self::rails_mut(&mut self.slots) {
             let silence = now.saturating_duration_since(rail.last_progress);
-            if silence < timeout.min(GRACE) || Self::rail_deadline(&self.jobs, rail, timeout) > now {
+            if silence < timeout.min(GRACE) || Self::rail_deadline(&self.jobs, rail, timeout) > now
+            {
                 continue;
             }
             match rail.is_busy() {
-                true => rail.fail(aborted(format_args!("the rail has completed nothing for {silence:.1?}"))),
+                true => rail.fail(aborted(format_args!(
+                    "the rail has completed nothing for {silence:.1?}"
+                ))),
                 false => rail.post_probe(),
             }
         }
@@ -280,14 +324,16 @@ impl Session {
         let mut has_any = false;
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
-            let has_ended = slot.rail.as_ref().is_some_and(|(_, generation)| slot.has_ended(*generation));
+            let has_ended =
+                slot.rail.as_ref().is_some_and(|(_, generation)| slot.has_ended(*generation));
             let Some((rail, _)) = &mut slot.rail else { continue };
             if has_ended {
                 rail.fail(aborted("the peer has closed the rail"));
             }
             if let Some(failure) = rail.failure.take() {
                 self.change_status(index, |status| {
-                    (status.failures, status.last_error) = (status.failures + 1, Some(failure.error.clone()));
+                    (status.failures, status.last_error) =
+                        (status.failures + 1, Some(failure.error.clone()));
                 });
                 self.close_rail(index, &failure.error, failure.culprit);
                 has_any = true;
@@ -313,7 +359,11 @@ impl Session {
         let (expected, is_leaving) = (self.receiver.expected(), self.leaving_until.is_some());
         let limit = expected + BACKLOG.saturating_sub(waiting) as u64;
         let mut header = Header { is_leaving, expected, limit, ..Header::default() };
-        header.closed.iter_mut().zip(&self.slots).for_each(|(closed, slot)| *closed = slot.closed());
+        header
+            .closed
+            .iter_mut()
+            .zip(&self.slots)
+            .for_each(|(closed, slot)| *closed = slot.closed());
         for (slot, rail) in Self::rails_mut(&mut self.slots) {
             let carries_messages = *self.message_slot.get_or_insert(slot) == slot;
             while rail.can_send() {
@@ -333,9 +383,11 @@ impl Session {
         // A block of a failed rail or a failed transfer must not land after a later block.
         let is_fenced = self.jobs.is_any_failing() || self.slots.iter().any(Slot::awaits_peer);
         let count = self.slots.len();
-        while let open = Self::rails_mut(&mut self.slots).filter(|(_, rail)| !is_fenced && rail.has_room_for_burst())
+        while let open = Self::rails_mut(&mut self.slots)
+            .filter(|(_, rail)| !is_fenced && rail.has_room_for_burst())
             && let turn = (|slot| (slot + count - 1 - self.last_slot) % count)
-            && let Some((slot, rail)) = open.min_by_key(|(slot, rail)| (rail.bytes_in_flight, turn(*slot)))
+            && let Some((slot, rail)) =
+                open.min_by_key(|(slot, rail)| (rail.bytes_in_flight, turn(*slot)))
             && let Some((burst, work)) = self.jobs.next_burst()
         {
             rail.post_burst(burst, work);
@@ -346,9 +398,11 @@ impl Session {
     /// Each slot that this side should connect, with the time and the generation.
     fn dials(&self, now: Instant) -> impl Iterator<Item = (Instant, RailId)> {
         let is_dialing = matches!(self.role, Role::Dialer { .. }) && self.leaving_until.is_none();
-        self.slots.iter().enumerate().filter(move |_| is_dialing).filter_map(move |(slot, place)| {
-            place.next_dial(now).map(|(at, generation)| (at, RailId { slot, generation }))
-        })
+        self.slots.iter().enumerate().filter(move |_| is_dialing).filter_map(
+            move |(slot, place)| {
+                place.next_dial(now).map(|(at, generation)| (at, RailId { slot, generation }))
+            },
+        )
     }
 
     fn dial(&mut self, now: Instant) {
@@ -357,7 +411,8 @@ impl Session {
             let device = (first.0 + rail.slot) % self.context.locals.len();
             let theirs = (first.1 + rail.slot).checked_rem(addresses.len());
             let to = theirs.map_or(self.shared.addr, |theirs| addresses[theirs]);
-            let join = Join { end: self.context.locals[device].end, connection: self.connection, rail };
+            let join =
+                Join { end: self.context.locals[device].end, connection: self.connection, rail };
             self.begin_handshake(rail);
             self.context.shake_hands(self.shared.id, rail, move |context, timeout| {
                 Rail::dial(&context.locals[device], &[to], join, timeout)
@@ -382,8 +437,15 @@ impl Session {
         let rails = self.shared.state.look(|state| state.rails.clone());
         let down = Vec::from_iter(rails.iter().filter(|rail| !rail.is_up));
         match down.iter().find_map(|rail| rail.last_error.as_ref()) {
-            Some(error) => format!("; {} of {} rails are down: {}", down.len(), rails.len(), error.explanation()),
-            None if self.sender.is_peer_full() => format!("; the peer's program has left {BACKLOG} notifications waiting"),
+            Some(error) => format!(
+                "; {} of {} rails are down: {}",
+                down.len(),
+                rails.len(),
+                error.explanation()
+            ),
+            None if self.sender.is_peer_full() => {
+                format!("; the peer's program has left {BACKLOG} notifications waiting")
+            }
             None => String::new(),
         }
     }

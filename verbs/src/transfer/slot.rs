@@ -75,7 +75,8 @@ impl Slot {
     pub(super) fn end_handshake(&mut self, generation: u32, has_succeeded: bool) {
         self.handshakes.retain(|running| *running != generation);
         let pause = self.next_dial.map_or(PAUSES.0, |(_, pause)| pause);
-        self.next_dial = (!has_succeeded).then(|| (Instant::now() + pause, PAUSES.1.min(2 * pause)));
+        self.next_dial =
+            (!has_succeeded).then(|| (Instant::now() + pause, PAUSES.1.min(2 * pause)));
         if !has_succeeded {
             self.end_up_to(generation);
         }

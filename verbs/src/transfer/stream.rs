@@ -34,8 +34,10 @@ impl Sender {
     /// Queues a message, which must not be empty. The message has arrived once the returned number is
     /// [acknowledged](Self::acknowledged).
     pub(super) fn push(&mut self, message: &[u8]) -> u64 {
-        let parts = message.chunks(FRAGMENT_BYTES).zip((0..message.len().div_ceil(FRAGMENT_BYTES)).rev());
-        self.fragments.extend(parts.map(|(part, left)| Fragment { bytes: part.into(), is_last: left == 0 }));
+        let parts =
+            message.chunks(FRAGMENT_BYTES).zip((0..message.len().div_ceil(FRAGMENT_BYTES)).rev());
+        self.fragments
+            .extend(parts.map(|(part, left)| Fragment { bytes: part.into(), is_last: left == 0 }));
         self.end()
     }
 
@@ -55,7 +57,8 @@ impl Sender {
     /// Takes the next fragment to send, with its number.
     pub(super) fn next(&mut self) -> Option<(u64, &Fragment)> {
         let (number, is_allowed) = (self.next, !self.is_peer_full());
-        let fragment = self.fragments.get((number - self.acknowledged) as usize).filter(|_| is_allowed)?;
+        let fragment =
+            self.fragments.get((number - self.acknowledged) as usize).filter(|_| is_allowed)?;
         self.next += 1;
         Some((number, fragment))
     }
@@ -85,7 +88,11 @@ impl Receiver {
     }
 
     /// Returns the message that this fragment completes.
-    pub(super) fn on_fragment(&mut self, (number, is_last): (u64, bool), bytes: &[u8]) -> Option<Vec<u8>> {
+    pub(super) fn on_fragment(
+        &mut self,
+        (number, is_last): (u64, bool),
+        bytes: &[u8],
+    ) -> Option<Vec<u8>> {
         if number != self.expected {
             return None;
         }

@@ -108,7 +108,9 @@ impl Header {
 
     pub(super) fn to_bytes(self) -> impl Iterator<Item = u8> {
         let (number, is_last) = self.fragment.unwrap_or_default();
-        let flags = u8::from(self.is_leaving) | u8::from(self.fragment.is_some()) << 1 | u8::from(is_last) << 2;
+        let flags = u8::from(self.is_leaving)
+            | u8::from(self.fragment.is_some()) << 1
+            | u8::from(is_last) << 2;
         let numbers = [self.expected, self.limit, number].into_iter().flat_map(u64::to_be_bytes);
         let closed = self.closed.into_iter().flat_map(u32::to_be_bytes);
         [self.credits, flags].into_iter().chain(numbers).chain(closed)

@@ -154,8 +154,10 @@ impl Worker {
         let Inbox { inputs, poller, .. } = &context.inbox;
         while !(self.is_stopping && self.sessions.is_empty()) {
             let may_sleep = self.sessions.values().all(|one| one.awake_since.is_none());
-            let timer = self.sessions.values().filter(|_| may_sleep).filter_map(|one| one.timer).min();
-            timer.inspect(|timer| poller.set_timer(timer.saturating_duration_since(Instant::now())));
+            let timer =
+                self.sessions.values().filter(|_| may_sleep).filter_map(|one| one.timer).min();
+            timer
+                .inspect(|timer| poller.set_timer(timer.saturating_duration_since(Instant::now())));
             for ready in poller.ready(may_sleep) {
                 if let Ready::Descriptor(id) = ready {
                     self.on_readable(id);
@@ -167,7 +169,8 @@ impl Worker {
             self.sessions.values_mut().for_each(|one| one.run(now));
             self.sessions.retain(|_, one| !one.session.has_ended);
             self.listeners.retain(|id, listening| {
-                let is_its = |one: &Scheduled| matches!(one.session.role, Role::Acceptor(by) if by == *id);
+                let is_its =
+                    |one: &Scheduled| matches!(one.session.role, Role::Acceptor(by) if by == *id);
                 listening.is_open || self.sessions.values().any(is_its)
             });
         }
@@ -208,7 +211,9 @@ impl Worker {
                 let (session, rail) = *both;
                 self.add(session).end_handshake(RailId::FIRST, Ok(rail));
             }
-            Input::HandshakeEnded(id, rail, result) => self.end_handshake(id, rail, result.map(|rail| *rail)),
+            Input::HandshakeEnded(id, rail, result) => {
+                self.end_handshake(id, rail, result.map(|rail| *rail))
+            }
             Input::Listen(id, listening) => {
                 self.listeners.insert(id, listening);
                 self.take_requests(id);
@@ -216,7 +221,11 @@ impl Worker {
             Input::StopListening(id) => {
                 let Some(listening) = self.listeners.get_mut(&id) else { return };
                 listening.is_open = false;
-                listening.waiting.look(std::mem::take).iter().for_each(|peer| self.command(peer, Command::Close));
+                listening
+                    .waiting
+                    .look(std::mem::take)
+                    .iter()
+                    .for_each(|peer| self.command(peer, Command::Close));
             }
             Input::Stop => {
                 self.is_stopping = true;
@@ -232,7 +241,9 @@ impl Worker {
             && let (Role::Acceptor(listener), RailId::FIRST) = (&session.role, rail)
         {
             match self.listeners.get(listener).filter(|listening| listening.is_open) {
-                Some(listening) => listening.waiting.update(|all| all.push_back(session.shared.clone())),
+                Some(listening) => {
+                    listening.waiting.update(|all| all.push_back(session.shared.clone()))
+                }
                 None => session.obey(Command::Close),
             }
         }
@@ -241,11 +252,15 @@ impl Worker {
     fn take_requests(&mut self, id: u64) {
         for device in 0..self.context.locals.len() {
             // The listener of a device that has failed gives only errors.
-            while let Some(Ok(Some(request))) = self.listeners.get(&id).map(|all| all.listeners[device].0.poll()) {
+            while let Some(Ok(Some(request))) =
+                self.listeners.get(&id).map(|all| all.listeners[device].0.poll())
+            {
                 match self.admit(id, device, &request) {
-                    Ok((session, Join { end, rail, .. })) => self.context.shake_hands(session, rail, move |context, timeout| {
-                        Rail::accept(&context.locals[device], request, end, timeout)
-                    }),
+                    Ok((session, Join { end, rail, .. })) => {
+                        self.context.shake_hands(session, rail, move |context, timeout| {
+                            Rail::accept(&context.locals[device], request, end, timeout)
+                        })
+                    }
                     Err(reason) => _ = request.reject(reason),
                 }
             }
@@ -253,9 +268,16 @@ impl Worker {
     }
 
     /// Finds or starts the connection that a request is for, or says why the request is rejected.
-    fn admit(&mut self, id: u64, device: usize, request: &ConnectionRequest) -> Result<(u64, Join), &'static [u8]> {
+    fn admit(
+        &mut self,
+        id: u64,
+        device: usize,
+        request: &ConnectionRequest,
+    ) -> Result<(u64, Join), &'static [u8]> {
         let join = Join::from_bytes(request.private_data()).ok_or(wire::NOT_AN_ENGINE)?;
-        let is_its = |one: &&mut Scheduled| one.session.connection == join.connection && !one.session.has_ended;
+        let is_its = |one: &&mut Scheduled| {
+            one.session.connection == join.connection && !one.session.has_ended
+        };
         if let Some(session) = self.sessions.values_mut().find(is_its).map(Scheduled::wake) {
             let is_wanted = join.rail != RailId::FIRST && session.begin_handshake(join.rail);
             return is_wanted.then_some((session.shared.id, join)).ok_or(wire::BUSY);
@@ -267,9 +289,15 @@ impl Worker {
         if !is_open || !listeners[device].1 || waiting.look(|all| all.len()) >= WAITING_PEERS {
             return Err(wire::BUSY);
         }
-        let mut session =
-            Session::new(&self.context, join.connection, Role::Acceptor(id), request.peer_addr(), join.end.engine);
-        session.send(Message::Addresses(listeners.iter().map(|(one, _)| one.local_addr()).collect()));
+        let mut session = Session::new(
+            &self.context,
+            join.connection,
+            Role::Acceptor(id),
+            request.peer_addr(),
+            join.end.engine,
+        );
+        session
+            .send(Message::Addresses(listeners.iter().map(|(one, _)| one.local_addr()).collect()));
         session.send(Message::Regions(regions.clone()));
         Ok((self.add(session).shared.id, join))
     }

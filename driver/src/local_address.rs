@@ -1,14 +1,49 @@
-//! Reads the setting that names this host's address: the address itself, an interface or a subnet.
+//! This host's IP addresses, and the setting that names one: the address itself, an interface or a subnet.
 
-use crate::sys::Interface;
 use ipnet::IpNet;
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
+use std::io;
 use std::net::{IpAddr, Ipv4Addr};
+
+/// An address of this host.
+#[derive(Clone, Debug)]
+pub struct LocalAddress {
+    /// The address.
+    pub address: IpAddr,
+    /// The name of the address's interface.
+    pub name: String,
+    /// The name, or an alias for the address such as `eth0:1`.
+    label: String,
+    /// Whether the interface is up, and has a carrier.
+    pub is_up: bool,
+}
+
+impl LocalAddress {
+    /// All of this host's addresses.
+    pub fn list() -> io::Result<Vec<Self>> {
+        let convert = |entry: InterfaceAddress| {
+            let address = entry.address?;
+            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+            Some(Self {
+                address: v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))?,
+                name: entry.interface_name.split(':').next()?.to_owned(),
+                label: entry.interface_name,
+                // `IFF_RUNNING` may come up to a second after the carrier.
+                is_up: entry
+                    .flags
+                    .intersects(InterfaceFlags::IFF_LOWER_UP | InterfaceFlags::IFF_RUNNING),
+            })
+        };
+        Ok(getifaddrs()?.filter_map(convert).collect())
+    }
+}
 
 /// Reads an IP address, with or without brackets, or `localhost`. The name of an interface, such as
 /// `eth0`, or a subnet, such as `192.0.2.0/24`, gives this host's address there. IPv4 goes before IPv6,
 /// and a link-local address comes last.
 pub fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
-    choose(text, Interface::all)
+    choose(text, || LocalAddress::list().unwrap_or_default())
 }
 
 /// Reads a list of such addresses, with commas between them: one for each device.
@@ -21,7 +56,7 @@ pub fn parse_addresses(text: &str) -> Result<Vec<IpAddr>, &'static str> {
     }
 }
 
-fn choose(text: &str, list: impl FnOnce() -> Vec<Interface>) -> Result<IpAddr, &'static str> {
+fn choose(text: &str, list: impl FnOnce() -> Vec<LocalAddress>) -> Result<IpAddr, &'static str> {
     let text = text.trim().replace(['[', ']'], "");
     if text.eq_ignore_ascii_case("localhost") {
         return Ok(Ipv4Addr::LOCALHOST.into());
@@ -40,7 +75,7 @@ fn choose(text: &str, list: impl FnOnce() -> Vec<Interface>) -> Result<IpAddr, &
     if all.iter().any(|one| one.is_up) {
         all.retain(|one| one.is_up);
     }
-    let rank = |one: &&Interface| match one.address {
+    let rank = |one: &&LocalAddress| match one.address {
         IpAddr::V4(ip) => (ip.is_link_local(), false),
         IpAddr::V6(ip) => (ip.is_unicast_link_local(), true),
     };
@@ -76,7 +111,7 @@ mod tests {
         ];
         let interface = |(label, address, is_up): (&str, &str, bool)| {
             let name = label.split(':').next().unwrap().to_owned();
-            Interface { address: address.parse().unwrap(), name, label: label.to_owned(), is_up }
+            LocalAddress { address: address.parse().unwrap(), name, label: label.to_owned(), is_up }
         };
         choose(text, || all.map(interface).into()).map(|address| address.to_string())
     }
