@@ -447,7 +447,7 @@ fn unreliable_requests_that_are_lost_midway_complete_in_order_and_leave_the_next
         a.inject(PortUp);
         let fresh = b.pd.expose(Access::REMOTE).allocate(LONG).unwrap();
         a.qp.post(Request::write(source.clone(), fresh.remote())).unwrap();
-        success(&mut a.cq);
+        drop(success(&mut a.cq));
         let start = std::time::Instant::now();
         while fresh.to_vec() != *source {
             assert!(start.elapsed() < TIMEOUT, "heap: {is_heap}");
@@ -459,7 +459,7 @@ fn unreliable_requests_that_are_lost_midway_complete_in_order_and_leave_the_next
 fn an_error_of_a_completion_queue_notifies_its_channel() {
     let device = open(Link::Local, "soft0");
     let channel = device.completion_channel().unwrap();
-    let cq = device.completion_queue_builder(8).channel(&channel).build().unwrap();
+    let mut cq = device.completion_queue_builder(8).channel(&channel).build().unwrap();
     cq.arm(Notify::Solicited).unwrap();
     device.injector().unwrap().inject(CqError).unwrap();
     assert_eq!(channel.next(TIMEOUT).unwrap(), Some(cq.id()));
@@ -471,7 +471,7 @@ fn a_datagram_that_has_arrived_outlasts_the_port() {
     let destination = a.pd.destination(&b.qp.address()).unwrap();
     b.post_receive();
     a.qp.post(Request::send("early").to(&destination)).unwrap();
-    success(&mut a.cq);
+    drop(success(&mut a.cq));
     b.inject(PortDown);
     assert!(success(&mut b.cq).data().ends_with(b"early"));
 }

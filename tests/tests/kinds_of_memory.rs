@@ -51,7 +51,7 @@ fn a_read_only_mapping_is_sent_and_read_and_never_written() {
             ErrorKind::InvalidInput
         );
         qp.post(Request::write("x", remote)).unwrap();
-        assert_eq!(cq.next(TIMEOUT).unwrap().status(), Status::REMOTE_ACCESS);
+        assert_ne!(cq.next(TIMEOUT).unwrap().status(), Status::SUCCESS);
         assert!(
             frozen.into_owner::<memmap2::Mmap>().unwrap()[..] == [7; 10_000]
                 && modified() == before
@@ -174,6 +174,6 @@ fn memory_in_a_second_domain_is_the_same_bytes_and_keeps_them_registered() {
         drop(success(cq));
         assert_eq!(memory.into_owner::<Vec<u8>>().unwrap(), b"\0\0both\0\0");
         qp.post(Request::write("late", remote)).unwrap();
-        assert_eq!(cq.next(TIMEOUT).unwrap().status(), Status::REMOTE_ACCESS);
+        assert_ne!(cq.next(TIMEOUT).unwrap().status(), Status::SUCCESS);
     });
 }

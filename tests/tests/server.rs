@@ -34,7 +34,10 @@ impl End {
 }
 
 fn on_both_links(test: impl Fn(Link)) {
-    [Link::Local, Link::Udp].into_iter().inspect(|link| println!("on {link}")).for_each(test);
+    for link in [Link::Local, Link::Udp] {
+        println!("on {link}");
+        test(link);
+    }
 }
 
 fn server(link: Link, set: fn(ServerBuilder) -> ServerBuilder) -> Server {
@@ -78,7 +81,7 @@ fn a_message_that_beats_the_handshake_has_its_client_and_the_last_one_precedes_t
                 && client.addr() == connection.local_addr()
         );
         end.qp.post(Request::send("early")).unwrap();
-        success(&mut end.cq);
+        drop(success(&mut end.cq));
         let (sender, early) = message(&mut server);
         assert!(sender == client && *early == *b"early");
         client.send(early).unwrap();
@@ -88,7 +91,7 @@ fn a_message_that_beats_the_handshake_has_its_client_and_the_last_one_precedes_t
         assert_eq!(success(&mut end.cq).data(), b"early");
 
         end.qp.post(Request::send("last")).unwrap();
-        success(&mut end.cq);
+        drop(success(&mut end.cq));
         drop(end);
         let (_, last) = message(&mut server);
         assert!(matches!(closed(&mut server), (gone, ConnectionEnd::PeerLeft) if gone == client));

@@ -46,7 +46,7 @@ fn the_side_with_more_devices_uses_them_all_and_either_side_can_transfer() {
         let source =
             server.peer.write(server.random(8 * MIB), &server.peer.regions(), whole(8 * MIB));
         assert!(source.wait().unwrap()[..] == theirs.to_vec());
-        assert!(matches!(server.carried()[..], [1.., 1.., 1..]), "{:?}", server.carried());
+        assert!(matches!(server.carried()[..], [(1..), (1..), (1..)]), "{:?}", server.carried());
     }
 }
 

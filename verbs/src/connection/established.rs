@@ -35,7 +35,7 @@ pub(super) struct Shared {
 }
 
 enum State {
-    Open(backend::Connection, Arc<backend::QueuePair>),
+    Open(Box<backend::Connection>, Arc<backend::QueuePair>),
     Ended(ConnectionEnd),
 }
 
@@ -76,7 +76,7 @@ impl Connection {
             .map_err(|error| Error::system(CONNECT, "eventfd", error))?;
         let addresses = dispatch!(&cm, cm => cm.addresses());
         let (state, fails_with_peer) =
-            (Mutex::new(State::Open(cm, qp.backend.clone())), qp.device().is_iwarp());
+            (Mutex::new(State::Open(Box::new(cm), qp.backend.clone())), qp.device().is_iwarp());
         let this =
             Self(Arc::new(Shared { addresses, private_data, closed, fails_with_peer, state }));
         let cm_thread = qp.device().cm_thread()?;
@@ -88,7 +88,7 @@ impl Connection {
     /// Calls `work` on the connection manager's descriptor, unless the connection is over.
     pub(super) fn with_descriptor<T>(&self, work: impl FnOnce(BorrowedFd<'_>) -> T) -> Option<T> {
         let State::Open(cm, _) = &*self.0.state.lock().unwrap() else { return None };
-        Some(work(dispatch!(cm, cm => cm.as_fd())))
+        Some(work(dispatch!(&**cm, cm => cm.as_fd())))
     }
 
     /// Reads the connection manager's events, and disconnects if the peer has left.
@@ -96,7 +96,7 @@ impl Connection {
         let mut state = self.0.state.lock().unwrap();
         let State::Open(cm, qp) = &mut *state else { return };
         let end = loop {
-            match dispatch!(&mut *cm, cm => cm.news()) {
+            match dispatch!(&mut **cm, cm => cm.news()) {
                 Ok(None) => return,
                 Ok(Some(News::Disconnected)) if !self.0.fails_with_peer && has_failed(qp) => {
                     break ConnectionEnd::unexplained();
@@ -140,7 +140,7 @@ impl Connection {
             // The order differs. The soft NIC enters ERR first, which acknowledges what has
             // arrived, and then disconnects. An adapter disconnects first, because iWARP must close
             // its socket.
-            let cm = Some(cm).filter(|cm| !matches!(cm, Backend::Hardware(_)));
+            let cm = Some(cm).filter(|cm| !matches!(**cm, Backend::Hardware(_)));
             _ = dispatch!(&*qp, qp => qp.modify(&QpAttributes::to(QpState::Error)));
             drop(cm);
             _ = self.0.closed.write(1);

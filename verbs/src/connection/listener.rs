@@ -67,7 +67,7 @@ impl Listener {
             };
             let Some((cm, mut offer)) = taken else { return Ok(None) };
             offer.private_data.resize(offer.private_data.len().max(REQUEST_BYTES), 0);
-            let request = ConnectionRequest { cm, offer, transport: self.transport };
+            let request = ConnectionRequest { cm: Box::new(cm), offer, transport: self.transport };
             let (ours, theirs) = (request.local_addr().ip(), request.peer_addr().ip());
             if !self.this_host_only || theirs == ours || theirs.is_loopback() {
                 return Ok(Some(request));
@@ -102,7 +102,7 @@ impl fmt::Debug for Listener {
 /// A peer's request to connect. Dropping a request rejects it.
 #[must_use = "accept or reject it"]
 pub struct ConnectionRequest {
-    cm: backend::Connection,
+    cm: Box<backend::Connection>,
     offer: Offer,
     transport: Transport,
 }
@@ -110,12 +110,12 @@ pub struct ConnectionRequest {
 impl ConnectionRequest {
     /// The address to which the peer is connecting.
     pub fn local_addr(&self) -> SocketAddr {
-        dispatch!(&self.cm, cm => cm.addresses().0)
+        dispatch!(&*self.cm, cm => cm.addresses().0)
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        dispatch!(&self.cm, cm => cm.addresses().1)
+        dispatch!(&*self.cm, cm => cm.addresses().1)
     }
 
     /// The peer's private data, padded with zeros to 56 bytes.
@@ -140,7 +140,7 @@ impl ConnectionRequest {
 
     pub(crate) fn start(self, qp: &mut raw::QueuePair, private_data: &[u8]) -> Result<Handshake> {
         self.check(Transport::Rc, "call `answer`")
-            .and_then(|()| Handshake::accept(qp, self.cm, self.offer, private_data))
+            .and_then(|()| Handshake::accept(qp, *self.cm, self.offer, private_data))
             .map_err(|error| error.during(ACCEPT))
     }
 
@@ -173,7 +173,7 @@ impl ConnectionRequest {
             private_data: private_data.to_vec(),
             ..Offer::default()
         };
-        dispatch!(&mut self.cm, cm => cm.accept(&offer))
+        dispatch!(&mut *self.cm, cm => cm.accept(&offer))
     }
 
     /// Rejects the request. `private_data` is up to 148 bytes, or 136 for datagrams, which the peer
@@ -181,7 +181,7 @@ impl ConnectionRequest {
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         let room = REJECT_BYTES.min(accept_bytes(self.transport));
         check_limit(CONNECT, "the length of private_data", private_data.len(), room)?;
-        dispatch!(&mut self.cm, cm => cm.reject(private_data))
+        dispatch!(&mut *self.cm, cm => cm.reject(private_data))
     }
 }
 

@@ -179,7 +179,7 @@ impl Engine {
         self.inbox().send(Input::Connected(Box::new((session, rail))));
         let greeted = shared.state.wait(left(), |state| match state.regions {
             Some(_) => Some(Ok(())),
-            None => state.end.clone(),
+            None => Some(state.end.clone()?.and(Err(Session::closed()))),
         });
         greeted
             .unwrap_or_else(|| {

@@ -16,13 +16,17 @@ use std::time::Duration;
 /// until the listener's peers have been closed, because a failed rail is connected again through it.
 pub struct PeerListener {
     engine: Engine,
-    id: u64,
     addr: SocketAddr,
     waiting: Arc<Waiting>,
 }
 
-/// The peers that have connected, and that the program has not accepted.
-type Waiting = Watched<VecDeque<Arc<Shared>>>;
+/// The peers that have connected, and that the program has not accepted. `None` once the program has
+/// dropped the listener.
+type Waiting = Watched<Option<VecDeque<Arc<Shared>>>>;
+
+fn take_oldest(waiting: &mut Option<VecDeque<Arc<Shared>>>) -> Option<Arc<Shared>> {
+    waiting.as_mut()?.pop_front()
+}
 
 /// What the engine's thread has of a listener.
 pub(super) struct Listening {
@@ -30,8 +34,13 @@ pub(super) struct Listening {
     pub(super) listeners: Vec<(Listener, bool)>,
     pub(super) regions: Regions,
     pub(super) waiting: Arc<Waiting>,
-    /// Whether the program still has the listener.
-    pub(super) is_open: bool,
+}
+
+impl Listening {
+    /// How many peers wait, if the program still has the listener.
+    pub(super) fn backlog(&self) -> Option<usize> {
+        self.waiting.look(|waiting| waiting.as_ref().map(VecDeque::len))
+    }
 }
 
 /// Listens at `all` on the device that has that address. Any other device listens at its own address.
@@ -63,16 +72,11 @@ impl PeerListener {
     ) -> Result<Self> {
         let devices = Vec::from_iter(engine.devices());
         let (listeners, addr) = bind_each(&devices, &resolved("listen", addr.to_socket_addrs())?)?;
-        let (id, waiting) = (engine.next_id(), Arc::<Waiting>::default());
+        let (id, waiting) = (engine.next_id(), Arc::new(Waiting::new(Some(VecDeque::new()))));
         listeners.iter().try_for_each(|(listener, _)| engine.inbox().watch(listener, id))?;
-        let listening = Listening {
-            listeners,
-            regions: regions.clone(),
-            waiting: waiting.clone(),
-            is_open: true,
-        };
+        let listening = Listening { listeners, regions: regions.clone(), waiting: waiting.clone() };
         engine.inbox().send(Input::Listen(id, listening));
-        Ok(Self { engine: engine.clone(), id, addr, waiting })
+        Ok(Self { engine: engine.clone(), addr, waiting })
     }
 
     /// The address to connect to.
@@ -86,7 +90,7 @@ impl PeerListener {
     /// # Errors
     /// [`TimedOut`](ErrorKind::TimedOut) if no peer connects.
     pub fn accept(&self, timeout: Duration) -> Result<Peer> {
-        let shared = self.waiting.wait(timeout, VecDeque::pop_front).ok_or_else(|| {
+        let shared = self.waiting.wait(timeout, take_oldest).ok_or_else(|| {
             let cause = format_args!("none connected to {} within {timeout:?}", self.addr);
             Error::new(ErrorKind::TimedOut, "accept a peer", cause)
         })?;
@@ -95,13 +99,14 @@ impl PeerListener {
 
     /// As [`accept`](Self::accept). The future is cancel safe.
     pub async fn accept_async(&self) -> Peer {
-        Peer::new(&self.engine, self.waiting.wait_async(VecDeque::pop_front).await)
+        Peer::new(&self.engine, self.waiting.wait_async(take_oldest).await)
     }
 }
 
 impl Drop for PeerListener {
     fn drop(&mut self) {
-        self.engine.inbox().send(Input::StopListening(self.id));
+        let unaccepted = self.waiting.look(Option::take).unwrap_or_default();
+        self.engine.inbox().send(Input::StopListening(unaccepted));
     }
 }
 

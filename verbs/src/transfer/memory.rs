@@ -63,7 +63,11 @@ mod sealed {
         }
 
         pub(crate) fn remote(&self) -> Option<RemoteSlice> {
-            any_kind!(self, memory => memory.remote().into())
+            match self {
+                Self::Frozen(memory) => memory.remote(),
+                Self::Exposed(memory) => Some(memory.remote()),
+                Self::Dma(memory) => Some(memory.remote()),
+            }
         }
 
         pub(crate) fn in_domain(&self, pd: &ProtectionDomain) -> Result<Self> {

@@ -11,7 +11,7 @@ use super::wire::{self, Join, Message, RailId};
 use super::{EngineBuilder, Regions};
 use crate::poller::{Poller, Ready};
 use crate::{ConnectionRequest, Result};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,7 +39,8 @@ pub(super) enum Input {
     Connected(Box<(Session, Rail)>),
     HandshakeEnded(u64, RailId, Result<Box<Rail>>),
     Listen(u64, Listening),
-    StopListening(u64),
+    /// A listener has been dropped, with these peers waiting.
+    StopListening(VecDeque<Arc<Shared>>),
     Stop,
 }
 
@@ -171,7 +172,7 @@ impl Worker {
             self.listeners.retain(|id, listening| {
                 let is_its =
                     |one: &Scheduled| matches!(one.session.role, Role::Acceptor(by) if by == *id);
-                listening.is_open || self.sessions.values().any(is_its)
+                listening.backlog().is_some() || self.sessions.values().any(is_its)
             });
         }
     }
@@ -218,14 +219,8 @@ impl Worker {
                 self.listeners.insert(id, listening);
                 self.take_requests(id);
             }
-            Input::StopListening(id) => {
-                let Some(listening) = self.listeners.get_mut(&id) else { return };
-                listening.is_open = false;
-                listening
-                    .waiting
-                    .look(std::mem::take)
-                    .iter()
-                    .for_each(|peer| self.command(peer, Command::Close));
+            Input::StopListening(peers) => {
+                peers.iter().for_each(|peer| self.command(peer, Command::Close))
             }
             Input::Stop => {
                 self.is_stopping = true;
@@ -240,11 +235,11 @@ impl Worker {
             && session.end_handshake(rail, result)
             && let (Role::Acceptor(listener), RailId::FIRST) = (&session.role, rail)
         {
-            match self.listeners.get(listener).filter(|listening| listening.is_open) {
-                Some(listening) => {
-                    listening.waiting.update(|all| all.push_back(session.shared.clone()))
-                }
-                None => session.obey(Command::Close),
+            let offer = |waiting: &mut Option<VecDeque<_>>| {
+                waiting.as_mut().map(|all| all.push_back(session.shared.clone()))
+            };
+            if self.listeners[listener].waiting.update(offer).is_none() {
+                session.obey(Command::Close);
             }
         }
     }
@@ -282,11 +277,11 @@ impl Worker {
             let is_wanted = join.rail != RailId::FIRST && session.begin_handshake(join.rail);
             return is_wanted.then_some((session.shared.id, join)).ok_or(wire::BUSY);
         }
-        let Listening { listeners, regions, waiting, is_open } = &self.listeners[&id];
+        let listening @ Listening { listeners, regions, .. } = &self.listeners[&id];
         if join.rail != RailId::FIRST {
             return Err(wire::UNKNOWN);
         }
-        if !is_open || !listeners[device].1 || waiting.look(|all| all.len()) >= WAITING_PEERS {
+        if !listeners[device].1 || listening.backlog().is_none_or(|count| count >= WAITING_PEERS) {
             return Err(wire::BUSY);
         }
         let mut session = Session::new(

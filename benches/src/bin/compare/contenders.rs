@@ -56,6 +56,10 @@ pub(crate) enum Contender {
     Routed(Route, Flow),
     /// The arguments of `time_scale`.
     Scale(&'static str),
+    /// The arguments of `time_transfer`.
+    Transfer(&'static str),
+    /// Mooncake's engine on the same blocks: the direction, and the number of devices.
+    Mooncake(&'static str, u32),
     /// `memcpy` of this many bytes.
     Memcpy(usize),
     /// The arguments of `ucx_perftest`.
@@ -108,6 +112,8 @@ impl Contender {
                 arguments,
                 Unit::Latency,
             ),
+            Self::Transfer(arguments) => crate::transfers::ferroce(arguments),
+            Self::Mooncake(direction, devices) => crate::transfers::mooncake(direction, devices),
             Self::Memcpy(bytes) => Ok(floors::memcpy(bytes)),
             Self::Ucx(arguments) => ucx("sm,self", arguments, unit),
             Self::UcxTcp(arguments) => ucx("tcp", arguments, unit),
@@ -155,7 +161,7 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-fn sibling_program(program: &str) -> Result<PathBuf> {
+pub(crate) fn sibling_program(program: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name(program))
 }
 

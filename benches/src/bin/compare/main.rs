@@ -16,6 +16,7 @@ mod rows;
 #[expect(dead_code, unreachable_pub)]
 mod sandbox;
 mod sizes;
+mod transfers;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -92,6 +93,7 @@ fn main() -> Result<ExitCode> {
     let filter = options.filter.to_lowercase();
     let mut rows: Vec<_> = rows::sections()
         .into_iter()
+        .chain([transfers::section()])
         .flat_map(|(section, rows)| rows.into_iter().map(move |row| (section, row, Vec::new())))
         .filter(|(section, row, _)| {
             format!("{section}: {}", row.name).to_lowercase().contains(&filter)
