@@ -23,7 +23,10 @@ struct End {
 
 impl End {
     fn new(link: Link) -> Self {
-        let device = Device::builder().link(link).open().unwrap();
+        Self::on(&Device::builder().link(link).open().unwrap())
+    }
+
+    fn on(device: &Device) -> Self {
         let (pd, cq) = (device.protection_domain().unwrap(), device.completion_queue(256).unwrap());
         Self { qp: pd.queue_pair(&cq).timeout(13).retry_count(6).build().unwrap(), cq, pd }
     }
@@ -251,4 +254,36 @@ async fn an_event_of_the_device_can_be_awaited() {
     device.injector().unwrap().inject_after(MOMENT, InjectedEvent::PortDown).unwrap();
     let event = tokio::time::timeout(TIMEOUT, device.next_event_async()).await;
     assert_eq!(event.unwrap().unwrap(), Event::PortDown(1));
+}
+
+/// The guests run this test on rxe and siw.
+#[test]
+fn on_any_device_clients_come_and_go_and_no_buffer_is_lost() {
+    let device = Device::open().unwrap();
+    let pd = device.protection_domain().unwrap();
+    let mut server = Server::builder(&pd).buffers(4).max_clients(8).bind("localhost:0").unwrap();
+    let addr = server.local_addr();
+    let call_three_times = || {
+        let mut cq = device.completion_queue(256).unwrap();
+        let mut qp = pd.queue_pair(&cq).build().unwrap();
+        Connection::connect(&mut qp, addr, &[], TIMEOUT).unwrap();
+        for call in ["one", "two", "three"] {
+            qp.receive(1, pd.buffer(16).unwrap().range(3..)).unwrap();
+            qp.post(Request::send(call)).unwrap();
+            let both = [success(&mut cq), success(&mut cq)];
+            assert!(both.iter().any(|done| done.tag() == 1 && done.data() == call.as_bytes()));
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| (0..6).for_each(|_| call_three_times()));
+        let mut closed = 0;
+        while closed < 6 {
+            match server.next(TIMEOUT).unwrap() {
+                ServerEvent::Request(request) => drop(server.accept(request, &[]).unwrap()),
+                ServerEvent::Message(client, echo) => client.send(echo).unwrap(),
+                _ => closed += 1,
+            }
+        }
+    });
+    assert_eq!((server.clients().len(), server.buffers_in_use()), (0, 0));
 }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod any_device;
 mod basics;
 mod failures;
 mod random;
