@@ -171,10 +171,29 @@ fn a_client_that_fails_is_closed_with_the_cause_and_makes_room_for_the_next() {
     });
 }
 
+#[test]
+fn a_client_that_takes_no_answer_is_closed_and_frees_its_buffers() {
+    on_both_links(|link| {
+        let (mut server, mut end) =
+            (server(link, |server| server.client_timeout(10 * MOMENT)), End::new(link));
+        accept(&mut server, &mut end);
+        for _ in 0..4 {
+            end.qp.post(Request::send("no receive")).unwrap();
+            let (client, echo) = message(&mut server);
+            client.send(echo).unwrap();
+        }
+        let (_, why) = closed(&mut server);
+        assert!(
+            why.to_string().contains("taken none of 4 requests") && server.buffers_in_use() == 0,
+            "{why}"
+        );
+    });
+}
+
 #[tokio::test]
 async fn a_client_that_never_confirms_is_closed_at_the_timeout() {
     let (mut server, mut end) =
-        (server(Link::Local, |server| server.accept_timeout(MOMENT)), End::new(Link::Local));
+        (server(Link::Local, |server| server.client_timeout(MOMENT)), End::new(Link::Local));
     let mut connecting = Box::pin(Connection::connect_async(&mut end.qp, server.local_addr(), &[]));
     let request = tokio::select! {
         _ = &mut connecting => panic!(),

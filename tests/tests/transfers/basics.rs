@@ -226,3 +226,12 @@ fn transfers_keep_to_the_limits_of_each_adapter() {
         );
     }
 }
+
+#[test]
+fn an_engine_connects_to_itself_on_every_device() {
+    let engine = engine(&Engine::builder(), &local(), 4);
+    let Pair { client, regions, store, .. } = &Pair::of([engine.clone(), engine], 8 * MIB);
+    let source = client.peer.write(client.random(8 * MIB), regions, whole(8 * MIB)).wait().unwrap();
+    assert!(source[..] == store.to_vec());
+    assert!(client.peer.rails().iter().all(|rail| rail.failures == 0 && rail.bytes > 0));
+}

@@ -140,13 +140,14 @@ impl Buffer {
     }
 
     /// A second handle on the bytes, which can be cloned and sliced, so that many requests can use one
-    /// buffer at once. Peers cannot reach the memory through the handle.
+    /// buffer at once. Peers cannot reach the memory through the handle, and a read fills the memory
+    /// as it fills a buffer: by the time that its completion is polled.
     ///
     /// # Safety
     /// The buffer must not be used, except to drop it, until the handle and all of its parts have been
     /// dropped.
     pub unsafe fn share(&self) -> ExposedMemory {
-        ExposedMemory { segment: self.segment.clone() }
+        ExposedMemory { segment: self.segment.privately() }
     }
 
     /// Cuts the buffer into buffers of `size` bytes. The last buffer may be shorter.

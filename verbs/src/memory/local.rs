@@ -39,7 +39,7 @@ impl Memory {
     }
 
     /// The segment that a request uses, unless the memory is a list or is empty.
-    fn segment(&self) -> Option<&Segment> {
+    pub(super) fn segment(&self) -> Option<&Segment> {
         match self {
             Self::Buffer(Buffer { segment, .. })
             | Self::Range(BufferRange { segment, .. })

@@ -69,12 +69,18 @@ impl ReadSinks {
     }
 }
 
+/// The segment of memory that is read through the bounce buffer.
+fn bounced(memory: &Memory) -> Option<&Segment> {
+    memory.segment().filter(|segment| match memory {
+        Memory::Buffer(_) | Memory::Range(_) => true,
+        _ => segment.registration.is_private,
+    })
+}
+
 fn buffer_bytes(memory: &Memory) -> usize {
     match memory {
-        Memory::Buffer(buffer) => buffer.len(),
-        Memory::Range(range) => range.len(),
         Memory::List(list) => list.iter().map(buffer_bytes).sum(),
-        _ => 0,
+        _ => bounced(memory).map_or(0, |segment| segment.length),
     }
 }
 
@@ -93,10 +99,10 @@ impl ReadSink {
     ) -> Result<()> {
         let mut next = || sges.next().expect("each segment has an SGE");
         match memory {
-            Memory::Buffer(_) | Memory::Range(_) if buffer_bytes(memory) > 0 => {
+            _ if let Some(segment) = bounced(memory) => {
                 let bounce = self.bounce.as_ref().expect("it has room for the buffers");
-                *next() = bounce.sge(*used, buffer_bytes(memory) as u32);
-                *used += buffer_bytes(memory);
+                *next() = bounce.sge(*used, segment.length as u32);
+                *used += segment.length;
             }
             Memory::Exposed(exposed) if !exposed.is_empty() => {
                 let sge = next();
@@ -138,20 +144,17 @@ impl ReadSink {
     }
 
     fn fill(&self, memory: &mut Memory, used: &mut usize) {
-        let buffer: &mut [u8] = match memory {
-            Memory::Buffer(buffer) => buffer,
-            Memory::Range(range) => range,
-            Memory::List(list) => {
-                return list.iter_mut().for_each(|memory| self.fill(memory, used));
+        if let Memory::List(list) = memory {
+            list.iter_mut().for_each(|memory| self.fill(memory, used));
+        } else if let Some((segment, bounce)) = bounced(memory).zip(self.bounce.as_ref()) {
+            assert!(*used + segment.length <= self.room());
+            // SAFETY: the assertion keeps the copy within the bounce buffer, to which the peer may still
+            // write. Nothing has a reference to the bytes of a read that has not been handed back.
+            unsafe {
+                let from = bounce.memory().cast().add(*used).as_ptr();
+                copy::between(from, segment.start.as_ptr(), segment.length);
             }
-            _ => return,
-        };
-        if let Some(bounce) = &self.bounce {
-            assert!(*used + buffer.len() <= self.room());
-            // SAFETY: the assertion keeps the copy within the bounce buffer. The peer may still
-            // write to the bounce buffer.
-            unsafe { copy::read(bounce.memory().cast().add(*used).as_ptr(), buffer) };
-            *used += buffer.len();
+            *used += segment.length;
         }
     }
 }

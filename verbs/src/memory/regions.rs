@@ -154,10 +154,13 @@ impl Drop for Regions {
             // SAFETY: the memory is deregistered.
             return drop(unsafe { self.unbox_owner() });
         }
+        // The domain whose region is left is the one that will try again.
+        let left = self.elsewhere.get_mut().unwrap().last();
+        let domain = left.map_or(&self.pd, |there| &there.registration.pd).clone();
         let mut later = Self::new(&self.pd, main, self.owner);
         (later.sink, later.raw_sink, later.elsewhere) =
             (take(&mut self.sink), take(&mut self.raw_sink), take(&mut self.elsewhere));
-        self.pd.deferred_free().0.lock().unwrap().push(later);
+        domain.deferred_free().0.lock().unwrap().push(later);
     }
 }
 

@@ -21,6 +21,8 @@ pub(super) struct Registration {
     pub(super) access: Access,
     /// Whether the main region can be the sink of any raw request.
     is_raw_sink: bool,
+    /// Whether the bytes are those of a [shared](super::Buffer::share) buffer, which no peer may reach.
+    pub(super) is_private: bool,
     backing: Backing,
 }
 
@@ -28,9 +30,10 @@ enum Backing {
     Own(Box<Regions>),
     /// A buffer of a pool, which uses the regions of the pool's memory.
     Lent(Loan),
-    /// The memory of `original` in another protection domain. `there` must be dropped first.
-    Elsewhere {
-        there: Segment,
+    /// The memory of `original`, through `regions`, which may be in another protection domain. `regions`
+    /// must be dropped first.
+    View {
+        regions: Segment,
         original: Segment,
     },
 }
@@ -40,7 +43,7 @@ impl Registration {
         match &self.backing {
             Backing::Own(regions) => regions,
             Backing::Lent(loan) => loan.memory().registration.regions(),
-            Backing::Elsewhere { there, .. } => there.registration.regions(),
+            Backing::View { regions, .. } => regions.registration.regions(),
         }
     }
 
@@ -49,7 +52,7 @@ impl Registration {
         match &self.backing {
             Backing::Own(_) => {}
             Backing::Lent(loan) => loan.retire(),
-            Backing::Elsewhere { original, .. } => original.registration.retire(),
+            Backing::View { original, .. } => original.registration.retire(),
         }
     }
 }
@@ -148,24 +151,39 @@ impl Segment {
             pd: pd.clone(),
             access,
             is_raw_sink: access.contains(needed),
+            is_private: false,
             backing: Backing::Own(Box::new(regions)),
         });
         Self { start: memory.cast(), length: memory.len(), registration }
     }
 
     /// The bytes `range` of this segment, in a registration of their own that holds `backing`.
-    fn part_backed_by(&self, range: Range<usize>, backing: Backing) -> Self {
+    fn part_backed_by(&self, range: Range<usize>, backing: Backing, is_private: bool) -> Self {
         let Registration { lkey, local_shift, iova_shift, ref pd, access, is_raw_sink, .. } =
             *self.registration;
         let pd = pd.clone();
-        let registration =
-            Registration { lkey, local_shift, iova_shift, pd, access, is_raw_sink, backing };
+        let registration = Registration {
+            lkey,
+            local_shift,
+            iova_shift,
+            pd,
+            access,
+            is_raw_sink,
+            is_private,
+            backing,
+        };
         Self { registration: ByValueArc::new(registration), ..self.part(range) }
     }
 
     /// The bytes `range` of a pool's memory. Dropping the last part of the result ends `loan`.
     pub(super) fn lend(&self, range: Range<usize>, loan: Loan) -> Self {
-        self.part_backed_by(range, Backing::Lent(loan))
+        self.part_backed_by(range, Backing::Lent(loan), false)
+    }
+
+    /// The same bytes, marked as private.
+    pub(super) fn privately(&self) -> Self {
+        let backing = Backing::View { regions: self.clone(), original: self.clone() };
+        self.part_backed_by(0..self.length, backing, true)
     }
 
     /// The same bytes, with the same rights, in `pd`.
@@ -176,8 +194,12 @@ impl Segment {
         let regions = self.registration.regions();
         let there = regions.in_domain(pd, self.registration.access)?;
         let offset = self.start.addr().get() - regions.main.memory().addr().get();
-        let backing = Backing::Elsewhere { there: there.clone(), original: self.clone() };
-        Ok(there.part_backed_by(offset..offset + self.length, backing))
+        let backing = Backing::View { regions: there.clone(), original: self.clone() };
+        Ok(there.part_backed_by(
+            offset..offset + self.length,
+            backing,
+            self.registration.is_private,
+        ))
     }
 
     /// The regions, if they are this segment's alone.

@@ -15,7 +15,7 @@ pub struct ServerBuilder {
     pub(super) message_bytes: usize,
     pub(super) max_clients: u32,
     pub(super) send_depth: u32,
-    pub(super) accept_timeout: Duration,
+    pub(super) client_timeout: Duration,
     pub(super) queue_pair: fn(QueuePairBuilder<'_>) -> QueuePairBuilder<'_>,
 }
 
@@ -27,7 +27,7 @@ impl ServerBuilder {
             message_bytes: 4096,
             max_clients: 1024,
             send_depth: 16,
-            accept_timeout: Duration::from_secs(10),
+            client_timeout: Duration::from_secs(5),
             queue_pair: |builder| builder,
         }
     }
@@ -58,9 +58,10 @@ impl ServerBuilder {
         self
     }
 
-    /// How long an accepted client has to confirm. The default is 10 s.
-    pub fn accept_timeout(mut self, timeout: Duration) -> Self {
-        self.accept_timeout = timeout;
+    /// How long a client has to confirm its connection, or to take a message that waits for it. Then the
+    /// client is closed, which frees the buffers that it holds up. The default is 5 s.
+    pub fn client_timeout(mut self, timeout: Duration) -> Self {
+        self.client_timeout = timeout;
         self
     }
 

@@ -7,6 +7,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 /// The tag of the requests whose completions the server keeps to itself.
 pub(super) const SEND_TAG: u64 = u64::MAX;
@@ -31,6 +32,8 @@ pub(super) struct State {
     is_unwanted: bool,
     /// The requests that wait for the end of the handshake, or for room in the send queue.
     waiting: VecDeque<Request<Memory>>,
+    /// Since when the server has seen requests pending, and none completing.
+    stuck_since: Option<Instant>,
 }
 
 impl State {
@@ -42,8 +45,13 @@ impl State {
         self.post_waiting();
     }
 
+    pub(super) fn on_completion(&mut self) {
+        self.stuck_since = None;
+        self.post_waiting();
+    }
+
     /// No caller can be given the error of a request that has waited, so a refusal ends the connection.
-    pub(super) fn post_waiting(&mut self) {
+    fn post_waiting(&mut self) {
         let Self { qp: Some(qp), connection: Some(connection), waiting, .. } = self else { return };
         let count = waiting.len().min(qp.send_room() as usize);
         let mut batch = qp.batch();
@@ -57,8 +65,13 @@ impl State {
 impl Client {
     pub(super) fn new(qp: QueuePair, addr: SocketAddr) -> Self {
         let number = qp.number();
-        let state =
-            State { qp: Some(qp), connection: None, is_unwanted: false, waiting: VecDeque::new() };
+        let state = State {
+            qp: Some(qp),
+            connection: None,
+            is_unwanted: false,
+            waiting: VecDeque::new(),
+            stuck_since: None,
+        };
         Self(Arc::new(Shared { number, addr, state: Mutex::new(state) }))
     }
 
@@ -72,6 +85,22 @@ impl Client {
         let taken = (state.qp.take(), std::mem::take(&mut state.waiting));
         drop(state);
         drop(taken);
+    }
+
+    /// Ends the connection if the calls of this method have seen requests pending for `timeout`, and none
+    /// completing.
+    pub(super) fn end_if_stuck(&self, timeout: Duration) {
+        let (pending, mut state) = (self.pending(), self.state());
+        state.stuck_since = (pending > 0).then(|| state.stuck_since.unwrap_or_else(Instant::now));
+        if let Some((since, connection)) = state.stuck_since.zip(state.connection.as_ref())
+            && since.elapsed() >= timeout
+        {
+            let cause =
+                format_args!("the client has taken none of {pending} requests for {timeout:?}");
+            let error = Error::new(ErrorKind::TimedOut, "", cause)
+                .with_remedy("check that it posts receives");
+            connection.end_with(ConnectionEnd::Failed(error));
+        }
     }
 
     /// The client's address.

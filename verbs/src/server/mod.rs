@@ -57,8 +57,9 @@ const BATCHES_PER_LOOK: u32 = 16;
 /// # });
 /// loop {
 ///     match server.next(timeout)? {
-///         ServerEvent::Request(request) => drop(server.accept(request, &[])?),
-///         ServerEvent::Message(client, echo) => client.send(echo)?,
+///         // These calls fail only for one client, which may have left.
+///         ServerEvent::Request(request) => _ = server.accept(request, &[]),
+///         ServerEvent::Message(client, echo) => _ = client.send(echo),
 ///         ServerEvent::Closed(client, why) => break println!("{}: {why}", client.addr()),
 ///         _ => {}
 ///     }
@@ -79,6 +80,8 @@ pub struct Server {
     channel: CompletionChannel,
     is_armed: bool,
     batches: u32,
+    /// When the server last looked for stuck clients.
+    last_check: Instant,
     poller: Arc<Poller>,
     waker: Waker,
     settings: ServerBuilder,
@@ -132,6 +135,7 @@ impl Server {
             channel,
             is_armed: false,
             batches: 0,
+            last_check: Instant::now(),
             waker: poller.waker(),
             poller: Arc::new(poller),
             settings,
@@ -234,7 +238,7 @@ impl Server {
             has_any = true;
             let Some(client) = self.clients.get(&done.queue_pair()) else { continue };
             if !done.operation().is_receive() {
-                client.state().post_waiting();
+                client.state().on_completion();
                 if done.tag() != client::SEND_TAG {
                     self.events.push_back(ServerEvent::Completion(client.clone(), done));
                 }
@@ -263,7 +267,7 @@ impl Server {
                     self.channel.next(Duration::ZERO).map(drop)
                 }
                 Ready::Descriptor(number) => self.follow(QpNumber(number as u32)),
-                Ready::Timer => self.follow_handshakes(),
+                Ready::Timer => self.on_timer(),
                 Ready::Waker => Ok(()),
             });
         }
@@ -283,16 +287,22 @@ impl Server {
         Ok(())
     }
 
-    /// Advances all handshakes, and sets the timer for the first that needs it.
-    fn follow_handshakes(&mut self) -> Result<()> {
-        let numbers = Vec::from_iter(self.handshakes.keys().copied());
+    /// Advances all handshakes, looks for stuck clients, and sets the timer while there is a client.
+    fn on_timer(&mut self) -> Result<()> {
+        let (numbers, timeout) =
+            (Vec::from_iter(self.handshakes.keys().copied()), self.settings.client_timeout);
         let result = numbers.into_iter().try_for_each(|number| self.follow(number));
-        let waits = self.handshakes.values().map(|(handshake, since)| {
-            handshake
-                .pause()
-                .unwrap_or(self.settings.accept_timeout.saturating_sub(since.elapsed()))
-        });
-        waits.min().inspect(|wait| self.poller.set_timer(*wait));
+        let interval = (timeout / 4).max(Duration::from_millis(1));
+        if self.last_check.elapsed() >= interval {
+            self.last_check = Instant::now();
+            self.clients.values().for_each(|client| client.end_if_stuck(timeout));
+        }
+        let pauses = self.handshakes.values().filter_map(|(handshake, _)| handshake.pause());
+        if !self.clients.is_empty() {
+            self.poller.set_timer(
+                pauses.fold(interval.saturating_sub(self.last_check.elapsed()), Duration::min),
+            );
+        }
         result
     }
 
@@ -317,7 +327,7 @@ impl Server {
 
     fn advance_handshake(&mut self, client: &Client) -> Result<()> {
         let (number, timeout, mut state) =
-            (client.queue_pair(), self.settings.accept_timeout, client.state());
+            (client.queue_pair(), self.settings.client_timeout, client.state());
         let Some(((handshake, since), qp)) =
             self.handshakes.get_mut(&number).zip(state.qp.as_mut())
         else {

@@ -43,6 +43,10 @@ impl Outcome {
     }
 }
 
+pub(super) fn panicked() -> Error {
+    Error::new(ErrorKind::System, "", "the engine's thread has panicked")
+}
+
 /// Reports a transfer's outcome on drop.
 struct Reporter {
     outcome: Option<Outcome>,
@@ -51,10 +55,10 @@ struct Reporter {
 
 impl Drop for Reporter {
     fn drop(&mut self) {
-        let outcome = self.outcome.take().unwrap_or_else(|| {
-            let error = Error::new(ErrorKind::System, "", "the engine's thread has panicked");
-            Outcome { result: Err(error), is_memory_free: false }
-        });
+        let outcome = self
+            .outcome
+            .take()
+            .unwrap_or_else(|| Outcome { result: Err(panicked()), is_memory_free: false });
         self.to.update(|to| *to = Some(outcome));
     }
 }

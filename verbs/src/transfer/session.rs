@@ -43,7 +43,7 @@ pub(super) struct Session {
     pub(super) shared: Arc<Shared>,
     /// The connection's id in a [`Join`].
     pub(super) connection: u128,
-    pub(super) role: Role,
+    role: Role,
     slots: Vec<Slot>,
     jobs: Jobs,
     sender: Sender,
@@ -56,6 +56,7 @@ pub(super) struct Session {
     down_since: Option<Instant>,
     /// Until when this side waits for the peer, having closed the connection.
     leaving_until: Option<Instant>,
+    pub(super) has_been_up: bool,
     pub(super) has_ended: bool,
 }
 
@@ -90,10 +91,16 @@ impl Session {
             last_slot: 0,
             down_since: None,
             leaving_until: None,
+            has_been_up: false,
             has_ended: false,
         };
         this.begin_handshake(RailId::FIRST);
         this
+    }
+
+    /// The id of the listener through which this side accepts the rails, if it does.
+    pub(super) fn listener(&self) -> Option<u64> {
+        if let Role::Acceptor(id) = self.role { Some(id) } else { None }
     }
 
     fn rails(&self) -> impl Iterator<Item = &Rail> {
@@ -193,9 +200,12 @@ impl Session {
                 let device = self.context.locals[rail.device].pd.device().info().name.clone();
                 self.change_status(slot, |status| (status.device, status.is_up) = (device, true));
                 (self.slots[slot].rail, self.down_since) = (Some((rail, generation)), None);
+                self.has_been_up = true;
                 return true;
             }
-            Err(error) if (RailId { slot, generation }) == RailId::FIRST => self.end(Err(error)),
+            Err(error) if !self.has_been_up && !self.slots.iter().any(Slot::has_handshake) => {
+                self.end(Err(error))
+            }
             Err(error)
                 if rail::is_forgotten(&error) || self.slots.iter().all(|slot| slot.was_refused) =>
             {

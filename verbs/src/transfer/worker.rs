@@ -2,7 +2,7 @@
 
 use super::engine::START;
 use super::handshakes::Handshakes;
-use super::jobs::Job;
+use super::jobs::{Job, panicked};
 use super::listener::Listening;
 use super::peer::Shared;
 use super::rail::{Local, Rail};
@@ -24,6 +24,7 @@ use std::time::{Duration, Instant};
 const SPIN: Duration = Duration::from_micros(50);
 /// How many peers may wait for `accept`.
 const WAITING_PEERS: usize = 1024;
+const LISTENER_ERRORS: u32 = 16;
 
 /// What the program asks of one connection.
 pub(super) enum Command {
@@ -170,8 +171,7 @@ impl Worker {
             self.sessions.values_mut().for_each(|one| one.run(now));
             self.sessions.retain(|_, one| !one.session.has_ended);
             self.listeners.retain(|id, listening| {
-                let is_its =
-                    |one: &Scheduled| matches!(one.session.role, Role::Acceptor(by) if by == *id);
+                let is_its = |one: &Scheduled| one.session.listener() == Some(*id);
                 listening.backlog().is_some() || self.sessions.values().any(is_its)
             });
         }
@@ -231,14 +231,15 @@ impl Worker {
 
     fn end_handshake(&mut self, id: u64, rail: RailId, result: Result<Rail>) {
         let Some(session) = self.sessions.get_mut(&id).map(Scheduled::wake) else { return };
+        let is_new = !session.has_been_up;
         if !session.has_ended
             && session.end_handshake(rail, result)
-            && let (Role::Acceptor(listener), RailId::FIRST) = (&session.role, rail)
+            && let Some(listener) = session.listener().filter(|_| is_new)
         {
             let offer = |waiting: &mut Option<VecDeque<_>>| {
                 waiting.as_mut().map(|all| all.push_back(session.shared.clone()))
             };
-            if self.listeners[listener].waiting.update(offer).is_none() {
+            if self.listeners[&listener].waiting.update(offer).is_none() {
                 session.obey(Command::Close);
             }
         }
@@ -246,10 +247,13 @@ impl Worker {
 
     fn take_requests(&mut self, id: u64) {
         for device in 0..self.context.locals.len() {
-            // The listener of a device that has failed gives only errors.
-            while let Some(Ok(Some(request))) =
-                self.listeners.get(&id).map(|all| all.listeners[device].0.poll())
+            // An error may belong to one request. The listener of a device that has failed gives only errors.
+            let mut errors = 0;
+            while errors < LISTENER_ERRORS
+                && let Some(listening) = self.listeners.get(&id)
+                && let Some(taken) = listening.listeners[device].0.poll().transpose()
             {
+                let Ok(request) = taken.inspect_err(|_| errors += 1) else { continue };
                 match self.admit(id, device, &request) {
                     Ok((session, Join { end, rail, .. })) => {
                         self.context.shake_hands(session, rail, move |context, timeout| {
@@ -270,8 +274,11 @@ impl Worker {
         request: &ConnectionRequest,
     ) -> Result<(u64, Join), &'static [u8]> {
         let join = Join::from_bytes(request.private_data()).ok_or(wire::NOT_AN_ENGINE)?;
-        let is_its = |one: &&mut Scheduled| {
-            one.session.connection == join.connection && !one.session.has_ended
+        // An engine that has connected to itself has both ends of the connection.
+        let is_its = |Scheduled { session, .. }: &&mut Scheduled| {
+            session.connection == join.connection
+                && session.listener() == Some(id)
+                && !session.has_ended
         };
         if let Some(session) = self.sessions.values_mut().find(is_its).map(Scheduled::wake) {
             let is_wanted = join.rail != RailId::FIRST && session.begin_handshake(join.rail);
@@ -300,6 +307,10 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        // A connection is left only after a panic.
+        for Scheduled { session, .. } in self.sessions.values() {
+            session.shared.state.update(|state| _ = state.end.get_or_insert(Err(panicked())));
+        }
         // The inputs may hold the context.
         let inputs = self.context.inbox.inputs.lock().unwrap().take();
         drop(inputs);
