@@ -1,4 +1,4 @@
-//! The ways in which providers depart from the verbs, or from Ferroce's `docs/semantics.md`.
+//! The ways in which providers depart from the verbs, or from Ferroce's `docs/reference/semantics.md`.
 //!
 //! The hardware driver works around a departure where it can. Under a profile, the soft NIC
 //! imitates the departure. `providers.rs` says which provider has which.

@@ -111,7 +111,7 @@ pub static PROVIDERS: [Provider; 15] = providers! {
     }
     // The soft NIC itself, as its C library presents it.
     "ferroce", 0x02_fe0c, 0xfe0c, ["ferroce"], {
-        "docs/semantics.md": ERROR_CQE_HAS_NO_OPCODE;
+        "docs/reference/semantics.md": ERROR_CQE_HAS_NO_OPCODE;
     }
 };
 

@@ -192,7 +192,7 @@ fn a_misspelt_variable_gets_a_warning_with_the_likely_name() {
 
 #[test]
 fn every_variable_in_the_manual_is_known() {
-    let manual = std::fs::read_to_string("../docs/settings.md").unwrap();
+    let manual = std::fs::read_to_string("../docs/reference/settings.md").unwrap();
     let rows =
         manual.lines().filter_map(|line| line.strip_prefix("| `FERROCE_")?.split('`').next());
     let names: Vec<_> = rows.map(|name| (format!("FERROCE_{name}"), "")).collect();

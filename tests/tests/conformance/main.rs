@@ -1,4 +1,4 @@
-//! What every device and link must do. `docs/semantics.md` has the rules, by the numbers that the
+//! What every device and link must do. `docs/reference/semantics.md` has the rules, by the numbers that the
 //! names of the cases start with.
 
 mod abuse;

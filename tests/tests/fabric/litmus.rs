@@ -1,4 +1,4 @@
-//! One test for each guarantee of `docs/memory-model.md`, by its number.
+//! One test for each guarantee of `docs/reference/memory-model.md`, by its number.
 
 use crate::harness::cases;
 use ferroce_fabric::{Endpoint, Job, Lock, Op, Result, Window};

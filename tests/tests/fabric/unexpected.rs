@@ -25,7 +25,7 @@ cases! {
     other_operations_pass_deferred_messages: 2;
 }
 
-/// As `docs/fabric.md` states them: the limit, the charge beyond a message's payload, and the step
+/// As `docs/reference/fabric.md` states them: the limit, the charge beyond a message's payload, and the step
 /// in which credit returns.
 const LIMIT: usize = 512 << 10;
 const OVERHEAD: usize = 256;

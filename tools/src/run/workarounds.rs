@@ -1,5 +1,5 @@
 //! Variables that steer other libraries around faults of their own, which no truthful change to the
-//! device avoids. `docs/run.md` explains each variable.
+//! device avoids. `docs/reference/run.md` explains each variable.
 
 use std::env;
 use std::ffi::OsString;

@@ -44,7 +44,7 @@ const DEPTH: usize = 64;
 
 const MIB: usize = 1 << 20;
 
-/// The headings are those of `docs/performance.md`.
+/// The headings are those of `docs/reference/performance.md`.
 pub(crate) fn sections() -> [(&'static str, Vec<Row>); 7] {
     [
         ("The program's own memory", own_memory()),
