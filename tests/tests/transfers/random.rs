@@ -158,7 +158,9 @@ async fn fail_devices(pair: Arc<Pair>, mut random: Rng) {
 }
 
 async fn run(device: DeviceBuilder) {
-    let mut random = Rng::with_seed(ferroce_tests::seed());
+    let seed = ferroce_tests::seed();
+    println!("FERROCE_TEST_SEED={seed}");
+    let mut random = Rng::with_seed(seed);
     let settings =
         Engine::builder().rail_timeout(Duration::from_millis(250)).reconnect_timeout(TIMEOUT);
     let device = device.check(Check::Warn).seed(random.u64(..));
