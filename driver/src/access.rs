@@ -74,11 +74,13 @@ pub fn page_size() -> u64 {
 pub fn check_iova(address: u64, length: u64, iova: u64, page_size: u64) -> Result<()> {
     let refuse = |cause| Err(Error::new(ErrorKind::InvalidInput, "register memory", cause));
     if iova.checked_add(length).is_none() {
-        return refuse(format!("{length} bytes from iova {iova:#x} pass the last address"));
+        return refuse(format!(
+            "{length} bytes from iova {iova:#x} pass the end of the address space"
+        ));
     }
     if iova % page_size != address % page_size {
         return refuse(format!(
-            "iova {iova:#x} must be as far into its page as the memory is ({:#x})",
+            "iova {iova:#x} must have the same page offset as the memory ({:#x})",
             address % page_size
         ));
     }

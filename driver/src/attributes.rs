@@ -138,12 +138,13 @@ impl Capacity {
         // SAFETY: passed on from the caller.
         let length = unsafe { request.sges() }.iter().map(|sge| u64::from(sge.length)).sum();
         if request.opcode == Opcode::ATOMIC_WRITE && (length, request.remote().0 % 8) != (8, 0) {
-            let cause = "an atomic write must be of 8 bytes, to a multiple of 8";
+            let cause =
+                "an atomic write must be 8 bytes long, to an address that is a multiple of 8";
             return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
         }
         if request.flags.contains(SendFlags::INLINE) {
             if request.opcode.fetches() {
-                let cause = "a read or an atomic is inline";
+                let cause = "a read or an atomic cannot be inline";
                 return Err(Error::new(ErrorKind::InvalidInput, operation, cause));
             }
             check_limit(

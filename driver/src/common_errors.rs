@@ -38,16 +38,16 @@ impl Error {
     pub fn cannot_pin(operation: &'static str, address: u64, length: usize) -> Self {
         let cause = format_args!("the {length} bytes at {address:#x} cannot all be pinned");
         Self::new(ErrorKind::InvalidInput, operation, cause).with_remedy(
-            "they must be mapped. With more access than REMOTE_READ they must also be writable, and \
+            "the bytes must be mapped. With more access than REMOTE_READ they must also be writable, and \
              not a shared mapping of an ordinary file: use a private mapping, a memfd, tmpfs or hugetlbfs",
         )
     }
 
     #[cold]
     pub fn foreign_part(operation: &'static str, what: &str) -> Self {
-        let cause = format_args!("the {what} belongs to another opening of a device");
+        let cause = format_args!("the {what} was created from a different open device");
         Self::new(ErrorKind::InvalidInput, operation, cause)
-            .with_remedy("make all parts from one open device")
+            .with_remedy("create objects that are used together from the same open device")
     }
 
     #[cold]
@@ -69,19 +69,21 @@ impl Error {
     #[cold]
     pub fn takes_no_receives(operation: &'static str, shares: bool) -> Self {
         match shares {
-            true => {
-                Self::new(ErrorKind::InvalidInput, operation, "the queue pair shares its receives")
-                    .with_remedy("post it to the shared receive queue")
-            }
+            true => Self::new(
+                ErrorKind::InvalidInput,
+                operation,
+                "the queue pair uses a shared receive queue",
+            )
+            .with_remedy("post the receive to the shared receive queue"),
             false => Self::new(ErrorKind::InvalidState, operation, "the queue pair is in RESET")
-                .with_remedy("move it to INIT first"),
+                .with_remedy("move the queue pair to INIT first"),
         }
     }
 
     #[cold]
     pub fn no_channel() -> Self {
         Self::new(ErrorKind::InvalidInput, "arm the completion queue", "it has no channel")
-            .with_remedy("create it from a completion channel")
+            .with_remedy("create the completion queue from a completion channel")
     }
 
     #[cold]

@@ -29,7 +29,7 @@ statuses! {
     LOCAL_LENGTH = 1, "LOC_LEN_ERR", "the message does not fit the local buffer or the path";
     LOCAL_OPERATION = 2, "LOC_QP_OP_ERR", "this queue pair cannot do that operation";
     LOCAL_PROTECTION = 4, "LOC_PROT_ERR", "a local buffer has a bad key, range or rights";
-    FLUSHED = 5, "WR_FLUSH_ERR", "the queue pair was in the error state, after an earlier failure, a disconnect or a request for it";
+    FLUSHED = 5, "WR_FLUSH_ERR", "the queue pair was in the error state, after an earlier failure, a disconnect or a change to ERR";
     WINDOW_BIND = 6, "MW_BIND_ERR", "the memory window could not be bound or invalidated";
     BAD_RESPONSE = 7, "BAD_RESP_ERR", "the peer answered with something unexpected";
     LOCAL_ACCESS = 8, "LOC_ACCESS_ERR", "the peer's request had a bad key, range or rights";

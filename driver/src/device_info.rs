@@ -333,7 +333,7 @@ impl DeviceInfo {
         };
         let cause = format_args!("{} lacks {name}", self.name);
         Err(Error::new(ErrorKind::Unsupported, operation, cause)
-            .with_remedy("check the device's capabilities, and do without"))
+            .with_remedy("check the device's capabilities before you use this feature"))
     }
 
     pub fn port(&self, operation: &'static str, number: u8) -> Result<&PortInfo> {
@@ -353,9 +353,9 @@ impl DeviceInfo {
             if !port.needs_global_route {
                 return Ok(None);
             }
-            let cause = format_args!("the path lacks global, which {} needs", self.name);
+            let cause = format_args!("the path lacks global (a GRH), which {} needs", self.name);
             return Err(Error::new(ErrorKind::MissingAttribute, operation, cause)
-                .with_remedy("give it a route to the peer's GID"));
+                .with_remedy("give the path a global route to the peer's GID"));
         };
         check_limit(operation, "flow_label", route.flow_label, 0xf_ffff)?;
         let Some(source) = port.gids.iter().find(|entry| entry.index == route.sgid_index) else {

@@ -50,7 +50,7 @@ impl PinnedPages {
         // Linux tells a process that may lock nothing so.
         let errno = if limit == 0 { libc::EPERM } else { libc::ENOMEM };
         Some(Error::new(ErrorKind::LockedMemoryLimit, operation, cause).with_errno(errno).with_remedy(
-            "raise it: `ulimit -l unlimited`, LimitMEMLOCK= in systemd, or --ulimit memlock=-1 in Docker",
+            "raise the limit: `ulimit -l unlimited`, LimitMEMLOCK= in systemd, or --ulimit memlock=-1 in Docker",
         ))
     }
 }

@@ -74,7 +74,7 @@ pub fn check_transition(
 ) -> Result<QpState> {
     let to = changes.state.unwrap_or(from);
     let Some((required, optional)) = step(transport, from, to) else {
-        let cause = format_args!("{transport} has no step from {from} to {to}");
+        let cause = format_args!("{transport} has no transition from {from} to {to}");
         return Err(Error::new(ErrorKind::InvalidState, OPERATION, cause)
             .with_remedy("go through RESET, INIT, RTR and RTS in that order"));
     };
@@ -88,9 +88,8 @@ pub fn check_transition(
     let allowed = |name| name == "state" || required.contains(&name) || optional.contains(&name);
     if let Some(name) = given.into_iter().find(|name| !allowed(name)) {
         let cause = format_args!("{transport} {from} to {to} does not take {name}");
-        return Err(
-            Error::new(ErrorKind::InvalidInput, OPERATION, cause).with_remedy("leave it out")
-        );
+        return Err(Error::new(ErrorKind::InvalidInput, OPERATION, cause)
+            .with_remedy("leave that attribute out"));
     }
     check_ranges(changes)?;
     Ok(to)

@@ -17,16 +17,16 @@ const FAULTS: &str = "Faults and capture, on the soft NIC (each implies --link u
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Device")]
 pub(crate) struct DeviceFlags {
-    /// The device, and perhaps its port, as in mlx5_0:1 [default: FERROCE_DEVICE, or the best one]
+    /// The device, with an optional port, as in mlx5_0:1 [default: FERROCE_DEVICE, or the best device]
     #[arg(short, long)]
     device: Option<String>,
     /// Prefer the adapter nearest to a NUMA node such as 1, or a PCI address such as 3b:00.0
     #[arg(long, value_name = "PLACE")]
     near: Option<Near>,
-    /// The type of GID: roce-v2 or roce-v1 [default: v2 where there is one]
+    /// The type of GID: roce-v2 or roce-v1 [default: roce-v2 if the port has such a GID]
     #[arg(long, value_name = "TYPE")]
     gid_type: Option<GidType>,
-    /// The partition's key, such as 0x8001
+    /// The partition key (P_Key), such as 0x8001
     #[arg(long, value_parser = parse_number::<u16>)]
     pkey: Option<u16>,
     /// The service level, 0 to 15
@@ -41,10 +41,10 @@ pub(crate) struct DeviceFlags {
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct NetworkFlags {
-    /// The soft NIC's link: local; udp, for packets even within this host; or xdp, past the kernel
+    /// The soft NIC's link: local (shared memory within this host), udp (packets even within this host) or xdp (packets through AF_XDP) [default: local]
     #[arg(long)]
     link: Option<Link>,
-    /// The local IP address; or an interface or a subnet, for this host's address there. Several give each device of the soft NIC one
+    /// The local IP address. An interface or a subnet means this host's address there. A list gives one address to each device of the soft NIC
     #[arg(long, value_name = "IP", value_parser = LocalAddress::parse, value_delimiter = ',')]
     addr: Vec<LocalAddress>,
     /// How many devices the soft NIC has: soft0, soft1 and so on, up to 16 [default: 1]
@@ -57,22 +57,22 @@ pub(crate) struct NetworkFlags {
     /// Lose this share of packets, such as 1%
     #[arg(long, value_name = "CHANCE", value_parser = parse_chance, help_heading = FAULTS)]
     loss: Option<f64>,
-    /// Deliver this share twice
+    /// Deliver this share of packets twice
     #[arg(long, value_name = "CHANCE", value_parser = parse_chance, help_heading = FAULTS)]
     duplicate: Option<f64>,
-    /// Let later packets overtake this share
+    /// Let later packets overtake this share of packets
     #[arg(long, value_name = "CHANCE", value_parser = parse_chance, help_heading = FAULTS)]
     reorder: Option<f64>,
-    /// Flip a bit in this share
+    /// Flip a bit in this share of packets
     #[arg(long, value_name = "CHANCE", value_parser = parse_chance, help_heading = FAULTS)]
     corrupt: Option<f64>,
     /// Hold each packet back for this long, such as 5ms
     #[arg(long, value_name = "TIME", value_parser = parse_time, help_heading = FAULTS)]
     delay: Option<Duration>,
-    /// Let nothing through for a time after the start, such as 2s..5s
+    /// Lose all packets during this interval after the device is opened, such as 2s..5s
     #[arg(long, value_name = "FROM..TO", value_parser = parse_period, help_heading = FAULTS)]
     partition: Option<Range<Duration>>,
-    /// The seed of the faults and of --check [default: random]
+    /// The random seed of the faults and of --check [default: random]
     #[arg(long, value_name = "N", value_parser = parse_number::<u64>, help_heading = FAULTS)]
     pub(crate) seed: Option<u64>,
     /// Capture the packets to a file that Wireshark reads

@@ -15,8 +15,8 @@ use std::process::ExitCode;
 
 const EXAMPLES: &str = "\
 Examples:
-  ferroce devices                every device, and the one that programs get
-  ferroce devices --counters     with the counters that are zero too
+  ferroce devices                list every device, and say which one programs get
+  ferroce devices --counters     also list the counters that are zero
   ferroce devices --json | jq '.ports[].counters'
 
 The exit status is 1 if an adapter cannot be used, or programs would get no device.";
@@ -24,7 +24,7 @@ The exit status is 1 if an adapter cannot be used, or programs would get no devi
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// List the counters that are zero too
+    /// Also list the counters that are zero
     #[arg(long)]
     counters: bool,
     /// Print one JSON object for each device

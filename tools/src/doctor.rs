@@ -12,11 +12,11 @@ use std::process::ExitCode;
 const EXAMPLES: &str = "\
 Examples:
   ferroce doctor              check this host, and make a transfer on each device
-  ferroce doctor -d mlx5_0    only on that one
-  ferroce doctor --server     on node7, and then here:
+  ferroce doctor -d mlx5_0    check only mlx5_0
+  ferroce doctor --server     on node7, and then on this host:
   ferroce doctor node7        check the path: addresses, a blocked port, loss and the MTU
 
-The exit status is 1 if it finds a fault. Advice does not count as one.";
+The exit status is 1 if a fault is found. Advice does not count as a fault.";
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]

@@ -19,15 +19,15 @@ A process that starts later has healthy devices. The exit status is 1 if no proc
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// port-down, port-up, gid-change, device-fatal, qp-fatal, cq-error, stall or resume
+    /// The event: port-down, port-up, gid-change, device-fatal, qp-fatal, cq-error, stall or resume
     event: InjectedEvent,
-    /// The device, such as soft1 [default: the only one]
+    /// The device, such as soft1 [default: the only device, if there is just one]
     #[arg(short, long)]
     device: Option<String>,
-    /// Only this process and its descendants [default: all of this user's, in this network namespace]
+    /// Affect only this process and its descendants [default: all of this user's processes in this network namespace]
     #[arg(long, value_parser = value_parser!(u32).range(1..=i32::MAX.into()))]
     pid: Option<u32>,
-    /// The queue pair of qp-fatal. With cq-error, only the completion queue of its sends fails
+    /// The number of the queue pair that qp-fatal fails. With cq-error, only this queue pair's send CQ fails
     #[arg(long, value_name = "N", value_parser = parse_number::<u32>)]
     qp: Option<u32>,
 }

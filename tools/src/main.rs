@@ -35,24 +35,53 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// List the devices, with their ports, addresses, limits and counters
+    ///
+    /// Shows this host's adapters and the soft NIC, and says which device programs get.
     Devices(devices::Options),
     /// Measure latency, message rate and bandwidth between two processes
+    ///
+    /// With no HOST, bench starts its own second process on this host. Every test verifies the
+    /// bytes that it has moved. The one-letter flags mean what they do in perftest.
     Bench(Box<bench::Options>),
     /// Run an unmodified RDMA program on the soft NIC
+    ///
+    /// The program and its children get the soft NIC in place of libibverbs and librdmacm, and need
+    /// no adapter, no root and no kernel module. The exit status is the program's own.
     Run(Box<run::Options>),
-    /// Make a device of the soft NIC fail in running programs, or recover
+    /// Make a device of the soft NIC fail or recover, in running programs
+    ///
+    /// Use this command to test how a program handles a port that goes down, or a device or a queue
+    /// pair that fails.
     Inject(inject::Options),
-    /// List the adapters that the soft NIC can imitate, or record this host's adapter as one more
+    /// List the adapters that the soft NIC can imitate, or record this host's adapter
+    ///
+    /// A profile holds an adapter's limits and quirks. Under `ferroce run --profile`, a program
+    /// meets those limits and quirks without the adapter.
     Profiles(profiles::Options),
-    /// Check this host, or the path to another, and say what to do about each fault
+    /// Check that RDMA works on this host, or to another host, and give a remedy for each fault
+    ///
+    /// With no HOST, doctor checks drivers, libraries, permissions and ports, and then makes a
+    /// transfer on each active port. With a HOST, doctor checks the network path to that host.
     Doctor(Box<doctor::Options>),
     /// Say why a live program gets no completion
+    ///
+    /// Takes two snapshots of a process's queues on the soft NIC, and gives a cause and a remedy
+    /// for whatever made no progress between the snapshots.
     Explain(explain::Options),
     /// Show rates, retransmissions and errors, by process, queue pair and port
+    ///
+    /// Shows a live table of each adapter's ports, and of this user's processes on the soft NIC.
+    /// Root sees every user's processes.
     Top(top::Options),
     /// Time RDMA round trips to a host, or between all the ranks of a job
+    ///
+    /// Under mpirun, mpiexec or srun, ping probes every pair of ranks, prints a heat map, and names
+    /// any node or link that is slow or loses probes.
     Ping(Box<ping::Options>),
     /// Walk an InfiniBand subnet, and flag its bad links
+    ///
+    /// Lists the subnet's nodes and links, and gives a remedy for each fault. The walk changes
+    /// nothing in the subnet, but needs root on most hosts.
     Topology(topology::Options),
     /// Print a script that completes these commands in a shell
     Completions(manual::Completions),

@@ -12,10 +12,10 @@ use std::process::{Command, ExitCode};
 pub(crate) struct PartnerFlags {
     /// A host where `ferroce doctor --server` or `ferroce ping --server` waits
     host: Option<String>,
-    /// Answer the `doctor` and the `ping` of other hosts, until it is interrupted
+    /// Answer `ferroce doctor` and `ferroce ping` from other hosts, until interrupted
     #[arg(long, conflicts_with = "host")]
     server: bool,
-    /// With --server: end after one client
+    /// With --server: exit after one client
     #[arg(long, requires = "server")]
     once: bool,
     /// The server's TCP port

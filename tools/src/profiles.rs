@@ -15,7 +15,7 @@ Examples:
   ferroce profiles                              the profiles that come with Ferroce
   ferroce profiles irdma                        one profile's limits and departures, with their sources
   ferroce profiles --save cluster.json          on a cluster: record its adapter
-  ferroce run --profile cluster.json -- ./app   on a laptop: play that adapter back";
+  ferroce run --profile cluster.json -- ./app   on a laptop: imitate that adapter";
 
 const CAVEAT: &str = "The profiles were read from drivers' sources and public reports. None was compared with an adapter.";
 
@@ -28,7 +28,7 @@ pub(crate) struct Options {
     /// Write the profile to a file; with no profile named, record this host's adapter
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// The adapter to record, and perhaps its port, as in mlx5_0:1 [default: FERROCE_DEVICE, or the best one]
+    /// The adapter to record, with an optional port, as in mlx5_0:1 [default: FERROCE_DEVICE, or the best device]
     #[arg(short, long, requires = "save", conflicts_with = "profile")]
     device: Option<String>,
     /// Print the profile's file; with no profile named, print one JSON object for each profile
@@ -64,7 +64,10 @@ fn save(out: &mut impl Write, file: &Path, name: &str, text: &str) -> Result<()>
         out,
         "",
         0,
-        &format!("Saved {name}. Play it back with `ferroce run --profile {}`.", file.display()),
+        &format!(
+            "Saved {name}. Imitate the adapter with `ferroce run --profile {}`.",
+            file.display()
+        ),
     )?)
 }
 

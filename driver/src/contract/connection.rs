@@ -135,7 +135,7 @@ pub fn out_of_resources(peer: SocketAddr) -> Error {
         "the listener at {peer} is out of descriptors, or has too many requests waiting"
     );
     Error::new(ErrorKind::ConnectionRefused, CONNECT, cause).with_remedy(
-        "raise its limit on open files (ulimit -n), or have its program take the requests",
+        "raise its limit on open files (ulimit -n), or have its program accept or reject the waiting requests",
     )
 }
 

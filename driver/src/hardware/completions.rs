@@ -123,10 +123,11 @@ impl CompletionQueue {
     fn poll_slow(&self, code: i32, into: &mut [WorkCompletion]) -> Result<usize> {
         let polled = if code == NOT_DIRECT { self.shared.poll(into) } else { Err(code) };
         polled.map_err(|code| {
-            let cause =
-                format_args!("it has overflowed, or the device has failed (ibv_poll_cq: {code})");
+            let cause = format_args!(
+                "the queue has overflowed, or the device has failed (ibv_poll_cq: {code})"
+            );
             Error::new(ErrorKind::Overrun, "poll the completion queue", cause)
-                .with_remedy("the device's events tell which")
+                .with_remedy("read the device's asynchronous events for the cause")
         })
     }
 
@@ -161,8 +162,11 @@ impl contract::CompletionQueue for CompletionQueue {
         let code = unsafe { (self.context().verbs.ibv_resize_cq)(self.pointer, size) };
         io_result(code).map_err(|error| match error.raw_os_error() {
             Some(libc::EINVAL) => {
-                let cause = format_args!("entries is {entries}, and it holds more completions");
-                Error::new(ErrorKind::InvalidInput, RESIZE, cause).with_remedy("poll them first")
+                let cause = format_args!(
+                    "entries is {entries}, and the queue holds more completions than that"
+                );
+                Error::new(ErrorKind::InvalidInput, RESIZE, cause)
+                    .with_remedy("poll the completions first")
             }
             _ => failed_to_pin(RESIZE, "ibv_resize_cq", None, error),
         })

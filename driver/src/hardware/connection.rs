@@ -253,7 +253,7 @@ impl contract::Connection for Connection {
                 RDMA_CM_EVENT_UNREACHABLE => {
                     let cause = format_args!("{} does not answer RDMA requests", self.peer.ip());
                     return Err(Error::new(ErrorKind::Unreachable, CONNECT, cause).with_remedy(
-                        "check that it has a device of the same kind at that address",
+                        "check that the peer has a device of the same kind at that address",
                     ));
                 }
                 RDMA_CM_EVENT_CONNECT_ERROR => return Err(self.failed("the handshake", error)),

@@ -165,7 +165,7 @@ pub(super) fn cannot_open(
     let (kind, remedy) = match error.kind() {
         io::ErrorKind::PermissionDenied => (
             ErrorKind::PermissionDenied,
-            "let this user read and write it; in a container, pass it with --device",
+            "let this user read and write the device file; in a container, pass the file with --device",
         ),
         io::ErrorKind::NotFound if node == "rdma_cm" => (
             ErrorKind::NotFound,

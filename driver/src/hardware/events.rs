@@ -87,7 +87,7 @@ impl Context {
         let (Some(held), start) = (&self.held_events, Instant::now()) else { return };
         while let Ok(false) = self.with_events(held, |state| state.flushed.contains(&qp)) {
             if start.elapsed() > LAST_WQE_TIMEOUT {
-                return tracing::warn!(%qp, "the device has not flushed it, so a shared receive may be lost");
+                return tracing::warn!(%qp, "the device has not flushed the queue pair, so a shared receive may be lost");
             }
             sleep_on(self.async_fd(), LAST_WQE_INTERVAL);
         }

@@ -33,7 +33,7 @@ pub(super) fn failed_to_pin(
     error: io::Error,
 ) -> Error {
     let needed = length.map_or(QUEUE_BYTES, |length| length as u64 + crate::page_size());
-    let what = length.map_or("it must be pinned".to_owned(), |n| format!("length is {n}"));
+    let what = length.map_or("the queue must be pinned".to_owned(), |n| format!("length is {n}"));
     let is_suspect =
         matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN));
     match is_suspect.then(|| PinnedPages::count(0, needed).refusal(operation, what)).flatten() {
@@ -74,5 +74,5 @@ pub(super) fn why_unreachable(error: &io::Error) -> Option<&'static str> {
 
 pub(super) fn unreachable(operation: &'static str, peer: std::net::IpAddr, why: &str) -> Error {
     Error::new(ErrorKind::Unreachable, operation, format_args!("{peer} {why}"))
-        .with_remedy("check that `ping` reaches it through the device's own interface")
+        .with_remedy("check that `ping` reaches the peer through the device's own interface")
 }

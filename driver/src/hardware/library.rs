@@ -200,7 +200,7 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         if let Err(error) = self.destroy() {
-            tracing::warn!(%error, object = std::any::type_name::<T>(), "cannot destroy it, so it leaks");
+            tracing::warn!(%error, object = std::any::type_name::<T>(), "cannot destroy the object, so it leaks");
             std::mem::forget(self.parents.take());
         }
     }

@@ -43,7 +43,7 @@ fn listen(id: CmId, address: SocketAddr) -> Result<CmId> {
         Some(libc::EACCES) => {
             let cause = format_args!("port {} is for privileged programs", address.port());
             Error::new(ErrorKind::PermissionDenied, LISTEN, cause)
-                .with_remedy("use one from 1024 up")
+                .with_remedy("use a port from 1024 up")
         }
         _ => failed(LISTEN, &format!("rdma_listen on {address}"), error),
     })?;

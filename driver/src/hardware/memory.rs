@@ -175,7 +175,7 @@ impl Region {
             let raw = Owned::new(raw, context.verbs.ibv_dereg_mr, pd.clone()).map_err(|error| {
                 match error.raw_os_error() {
                     Some(libc::EINVAL) => Error::new(ErrorKind::InvalidInput, OPERATION, "the kernel has refused the descriptor")
-                        .with_remedy("an adapter takes only a real dma-buf, from a driver that lets it reach the memory"),
+                        .with_remedy("an adapter takes only a real dma-buf, from a driver that lets the adapter reach the memory"),
                     _ => failed(OPERATION, "ibv_reg_dmabuf_mr", error),
                 }
             })?;

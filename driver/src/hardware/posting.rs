@@ -149,7 +149,7 @@ pub(super) unsafe fn check_request(
         Opcode::BIND_WINDOW | Opcode::LOCAL_INVALIDATE | Opcode::SEND_WITH_INVALIDATE => {
             Capabilities::WINDOW_TYPE_2
         }
-        Opcode(code) => return invalid(format!("opcode is {code}, which is none")),
+        Opcode(code) => return invalid(format!("opcode is {code}, which is not a known opcode")),
     };
     info.require(SEND, needs)?;
     if transport != Transport::Rc

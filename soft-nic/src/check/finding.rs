@@ -74,12 +74,12 @@ kinds! {
         "if the program waits for the channel now, poll until the queue is empty after each arming";
     /// Advice: a completion queue has fewer entries than its queue pairs could fill.
     CqTooSmall, "cq-too-small", ADVICE,
-        "give it an entry for every slot of those queues. A queue pair that fails completes its unsignaled \
+        "give the completion queue an entry for every slot of those queues. A queue pair that fails completes its unsignaled \
          requests too";
     /// Advice: a request was discarded before the device had started it.
     NeverSent, "never-sent", ADVICE, "if the peer needs the request, poll its completion first";
     /// Advice: objects were left when the process ended.
-    LeftAtExit, "left-at-exit", ADVICE, "destroy them, if the leak is not intended";
+    LeftAtExit, "left-at-exit", ADVICE, "destroy the objects, if the leak is not intended";
 }
 
 impl FindingKind {

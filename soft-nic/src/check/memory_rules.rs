@@ -185,7 +185,7 @@ impl State {
             let posted = &request.posted;
             if changed == Ok(true) && request.lost_by.is_none() {
                 let message = format_args!(
-                    "the buffer of {posted} has changed while it was the device's to fill"
+                    "the buffer of {posted} has changed while the device could still write to it"
                 );
                 self.reporter.report(SinkChanged, &[posted], message);
             }
@@ -210,7 +210,7 @@ impl State {
         let request = &mut self.requests[id];
         if error == WcError::UNMAPPED && request.lost_by.is_none() {
             let message = format_args!(
-                "the buffer of {} has been unmapped while it was the device's to fill",
+                "the buffer of {} has been unmapped while the device could still write to it",
                 request.posted
             );
             self.reporter.report(FreedInFlight, &[&request.posted], message);

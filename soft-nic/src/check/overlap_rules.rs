@@ -143,12 +143,13 @@ impl State {
                 Status::SUCCESS if *changes_it && second != Ok(*first) => {
                     Some("has changed the bytes that the read returns")
                 }
-                Status::REMOTE_ACCESS => Some("has led to the end of the read's remote key"),
+                Status::REMOTE_ACCESS => Some("has caused the read's remote key to be revoked"),
                 _ => None,
             };
             if let Some(effect) = effect {
-                let message =
-                    format_args!("{passer} has no fence, so it has passed {posted}, and {effect}");
+                let message = format_args!(
+                    "{passer} has no fence, so it has overtaken {posted}, and {effect}"
+                );
                 self.reporter.report(MissingFence, &[passer, posted], message);
             }
         }

@@ -28,7 +28,7 @@ impl<P: DataPath> Device<P> {
         if to.is_unspecified() {
             let error =
                 Error::new(ErrorKind::InvalidInput, operation, format_args!("dgid is {to}"));
-            return Err(error.with_remedy("give it the peer's GID"));
+            return Err(error.with_remedy("set dgid to the peer's GID"));
         }
         check_reach(operation, from, to).map(|()| (from, route))
     }

@@ -139,7 +139,7 @@ impl Keys {
         {
             let cause = format_args!("memory windows are bound to it ({count})");
             return Err(Error::new(ErrorKind::Busy, "deregister memory", cause)
-                .with_remedy("invalidate or destroy them first"));
+                .with_remedy("invalidate or destroy the windows first"));
         }
         self.withdraw(key);
         Ok(())

@@ -124,7 +124,7 @@ impl Config {
         };
         if !(1..=DEVICES).contains(&count) {
             return refuse(
-                format!("there are to be {count} devices"),
+                format!("the number of devices is {count}"),
                 format!("use from 1 to {DEVICES}"),
             );
         }
@@ -185,7 +185,7 @@ impl Config {
         if partition.start > partition.end {
             return invalid(
                 format!("partition is {partition:?}"),
-                "give its start and then its end",
+                "give the partition's start and then its end, as in 2s..5s",
             );
         }
         let random =
@@ -258,7 +258,7 @@ pub fn parse_period(text: &str) -> Result<Range<Duration>, &'static str> {
         .split_once("..")
         .or_else(|| text.split_once('-').filter(|(start, _)| !start.trim().is_empty()));
     let (start, end) =
-        ends.ok_or("write when it starts and ends, such as 2s..5s, or 2s.. for good")?;
+        ends.ok_or("write when the partition starts and ends, such as 2s..5s, or 2s.. for no end")?;
     Ok(time(start, Duration::ZERO)?..time(end, Duration::MAX)?)
 }
 

@@ -15,8 +15,10 @@ impl Device {
         self.nic.check_owner(INJECT)?;
         match (schedule::inject(&self.inner, event, only), only) {
             (false, Some(qp)) => {
-                let cause =
-                    format_args!("this opening of {} has no queue pair {qp}", self.shown.info.name);
+                let cause = format_args!(
+                    "this open device ({}) has no queue pair {qp}",
+                    self.shown.info.name
+                );
                 Err(Error::new(ErrorKind::NotFound, INJECT, cause))
             }
             _ => Ok(()),

@@ -76,7 +76,7 @@ fn describe_with(settings: &Settings) -> Result<DeviceInfo> {
             format_args!("{addr} is not an address of this host"),
         )
         .with_remedy(match all.is_empty() {
-            true => "it has none; bring an interface up".to_owned(),
+            true => "this host has no address; bring an interface up".to_owned(),
             false => format!("the addresses are: {}", all.join(", ")),
         }));
     };

@@ -57,7 +57,7 @@ pub(crate) fn cannot_bind(operation: &'static str, address: IpAddr, error: io::E
             operation,
             format_args!("{address} cannot be used yet"),
         )
-        .with_remedy("bring its interface up, and wait until `ip addr` does not call it tentative"),
+        .with_remedy("bring its interface up, and wait until `ip addr` does not show the address as tentative"),
         _ => out_of_resources(operation, "opening a UDP socket", error),
     }
 }

@@ -120,11 +120,11 @@ impl Presentation {
             by_gid.or_else(|| self.address_of(path.dlid)).filter(|_| !needs_lid || path.dlid != 0);
         let to = to.ok_or_else(|| {
             let cause = format_args!(
-                "dlid is {}, which no port that {} reaches has",
+                "dlid is {}, and {} reaches no port with that LID",
                 path.dlid, self.info.name
             );
             Error::new(ErrorKind::InvalidInput, operation, cause)
-                .with_remedy("give it the peer's LID; between hosts, set FERROCE_ADDR on both")
+                .with_remedy("set dlid to the peer's LID; between hosts, set FERROCE_ADDR on both")
         })?;
         let exact = source.filter(|entry| !has_guid(entry)).map_or(to.into(), |entry| entry.gid);
         let from =

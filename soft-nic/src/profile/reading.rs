@@ -148,7 +148,10 @@ pub(super) fn parse(label: &str, text: &str) -> Result<Profile> {
     let source = &Source { label, text };
     let parsed = jsonc_parser::parse_to_ast(text, &Default::default(), &Default::default());
     let parsed = parsed.map_err(|error| {
-        source.error(format_args!("it is not JSON: {error}"), "correct it there")
+        source.error(
+            format_args!("it is not JSON: {error}"),
+            "correct the file at that line and column",
+        )
     })?;
     let value = parsed.value.as_ref().filter(|value| value.as_object().is_some());
     let value = value.ok_or_else(|| source.error("it holds no JSON object", START_OVER))?;
@@ -300,7 +303,8 @@ fn check(fields: &Fields<'_>, record: &Record, source: &Source<'_>) -> Result<()
             );
             return Err(match fields.get(name) {
                 Some(item) => item.refuse(remedy),
-                None => source.error(format_args!("{name} is missing, and so is {value}"), remedy),
+                None => source
+                    .error(format_args!("{name} is missing, so it defaults to {value}"), remedy),
             });
         }
     }
@@ -310,9 +314,11 @@ fn check(fields: &Fields<'_>, record: &Record, source: &Source<'_>) -> Result<()
         && record.departures.intersects(stays)
         && record.departures.contains(Departures::ERROR_CQE_HAS_NO_OPCODE)
     {
-        let cause =
-            "would give an adapter that leaves late requests and has ERROR_CQE_HAS_NO_OPCODE";
-        return Err(list.error(cause, "use a family that leaves them, such as hfi1"));
+        let cause = "would give an adapter that never completes requests posted in ERR and has ERROR_CQE_HAS_NO_OPCODE";
+        return Err(list.error(
+            cause,
+            "use a family whose provider never completes such requests, such as hfi1",
+        ));
     }
     let twice = gids.windows(2).find(|pair| pair[0].index == pair[1].index);
     match (fields.get("gids"), fields.get("pkeys"), twice) {

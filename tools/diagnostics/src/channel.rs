@@ -102,7 +102,7 @@ pub fn dial(host: &str, port: u16, server: &str) -> Result<TcpStream> {
     let host = host.trim();
     let addresses = (host.to_socket_addrs())
         .or_else(|_| (host.trim_matches(['[', ']']), port).to_socket_addrs())
-        .with_context(|| format!("{host:?} is no host that can be found"))?;
+        .with_context(|| format!("{host:?} is not a host name that can be resolved"))?;
     let mut failure = anyhow!("{host:?} has no address");
     for address in addresses {
         match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
@@ -136,7 +136,7 @@ pub fn device_towards(
 pub fn check_second_process(device: &Device) -> Result<()> {
     if device.link() == Some(Link::Xdp) {
         bail!(
-            "the xdp link is for the way to another host: name one, and run this with --server there"
+            "the xdp link is for the way to another host: name that host, and run this command with --server there"
         );
     }
     Ok(())

@@ -54,7 +54,7 @@ pub fn inject(
                 result.with_context(|| format!("cannot inject into process {pid} ({name})"))?
             }
         }
-        let when = if nic.is_stopped { ", once the process goes on" } else { "" };
+        let when = if nic.is_stopped { ", once the stopped process continues" } else { "" };
         lines.push(format!(
             "{event} on {} in process {pid} ({name}){when}",
             nic.devices[index].name

@@ -20,7 +20,17 @@ const OVERVIEW: [(Verb, bool, u32); 9] = [
     (Verb::Read, false, 1 << 20),
 ];
 
+const EXAMPLES: &str = "\
+Examples:
+  ferroce bench                              a short table, between two processes on this host
+  ferroce bench write-bw -a --memory heap    every size, on memory that the program registers
+  ferroce bench --server                     on node7, and then on this host:
+  ferroce bench send-lat node7
+
+The exit status is 1 if a test fails or moves the wrong bytes.";
+
 #[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
     /// send-lat, write-lat, read-lat, atomic-lat, or the same with -bw [default: a short table]
     test: Option<String>,
@@ -36,13 +46,13 @@ pub(crate) struct Options {
     #[arg(long, hide = true)]
     second: bool,
 
-    /// Connect through a listener, as iWARP always does
+    /// Connect through the connection manager (a listener), as iWARP always does
     #[arg(short = 'R', long, alias = "rdma_cm")]
     rdma_cm: bool,
     /// Pin the client to CPU A and the server to CPU B
     #[arg(long, value_name = "A,B", value_parser = parse_cpus)]
     pub(super) cpus: Option<[usize; 2]>,
-    /// Where the messages live
+    /// The kind of memory that holds the messages
     #[arg(long, default_value = "shared", ignore_case = true)]
     memory: MemoryKind,
     /// Print one JSON object for each result
@@ -55,10 +65,10 @@ pub(crate) struct Options {
     /// Run every power of two from 2 B to 8 MiB
     #[arg(short, long, conflicts_with = "size")]
     all: bool,
-    /// Messages on each queue pair [default: as many as fit in a moment]
+    /// Messages on each queue pair [default: as many as fit in 1 s, or in 0.2 s for each row of a table]
     #[arg(short = 'n', long, alias = "iters", value_parser = value_parser!(u64).range(1..=1 << 40))]
     iterations: Option<u64>,
-    /// Run each test for this long instead
+    /// Run each test for this long, instead of for a number of messages
     #[arg(short = 'D', long, value_name = "SECONDS", conflicts_with = "iterations", value_parser = parse_seconds)]
     duration: Option<Duration>,
     /// Queue pairs, for bandwidth tests
@@ -238,12 +248,16 @@ impl Options {
             Verb::Atomic if self.size.is_some_and(|bytes| bytes != 8) => "always moves 8 bytes",
             _ if test.latency && self.qps > 1 => "uses one queue pair; -q is for bandwidth tests",
             _ if test.latency && self.bidirectional => "has one direction; -b is for bandwidth",
-            _ if test.latency && self.post_list > Some(1) => "posts singly; -l is for bandwidth",
+            _ if test.latency && self.post_list > Some(1) => {
+                "posts one request at a time; -l is for bandwidth"
+            }
             _ if test.latency && self.cq_mod > 1 => "waits for each message; -Q is for bandwidth",
-            _ if watches_memory && self.events => "watches memory, so -e has nothing to sleep on",
+            _ if watches_memory && self.events => {
+                "watches memory for the peer's write, so -e has nothing to sleep on"
+            }
             _ if watches_memory && self.size == Some(0) => "needs a byte to watch; use -s 1",
             Verb::Write if self.connection == Connection::Uc && self.size == Some(0) => {
-                "of no bytes leaves nothing to check on UC; use -s 1"
+                "of 0 bytes leaves nothing to check on UC; use -s 1"
             }
             _ => return Ok(()),
         };

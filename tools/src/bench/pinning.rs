@@ -15,7 +15,7 @@ impl Pinning {
     pub(super) fn new(cpu: usize) -> Result<Self> {
         let (mut chosen, before) = (CpuSet::new(), sched_getaffinity(gettid())?);
         chosen.set(cpu).and_then(|()| sched_setaffinity(gettid(), &chosen)).map_err(|_| {
-            anyhow!("cannot run on CPU {cpu}; `taskset -cp $$` lists those that --cpus can name")
+            anyhow!("cannot run on CPU {cpu}; `taskset -cp $$` lists the CPUs that --cpus can name")
         })?;
         Ok(Self { chosen, before })
     }

@@ -50,9 +50,9 @@ impl fmt::Display for Test {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum MemoryKind {
-    /// Allocated by the library
+    /// Memory that the library allocates
     Shared,
-    /// A Vec that is registered
+    /// The program's own memory: a registered Vec
     Heap,
 }
 

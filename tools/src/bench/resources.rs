@@ -256,12 +256,17 @@ impl Resources {
             |memory: &ExposedMemory| memory.atomic(0).load(std::sync::atomic::Ordering::SeqCst);
         match plan.test.verb {
             Verb::Atomic if plan.posts(peer) && word(&self.target) != total => {
-                Some(format!("{total} additions of 1 came to {}", word(&self.target)))
+                Some(format!("{total} atomic additions of 1 came to {}", word(&self.target)))
             }
             // A queue pair's last result is at least the sum of its own earlier additions.
             Verb::Atomic => (plan.posts(self.side)
                 && !(self.rounds_total - 1..total).contains(&word(&self.receive_area)))
-            .then(|| format!("the last of {total} additions found {}", word(&self.receive_area))),
+            .then(|| {
+                format!(
+                    "the last of {total} atomic additions returned {}",
+                    word(&self.receive_area)
+                )
+            }),
             // Empty messages leave no bytes to compare.
             Verb::Send if plan.posts(peer) && self.received == 0 => {
                 Some("no message has arrived".to_owned())

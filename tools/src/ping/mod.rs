@@ -17,19 +17,19 @@ use std::time::Duration;
 
 const EXAMPLES: &str = "\
 Examples:
-  ferroce ping --server                   on node7, and then here:
+  ferroce ping --server                   on node7, and then on this host:
   ferroce ping node7                      1000 round trips, with loss and percentiles
   ferroce ping node7 -s 4K -i 10ms -c 500
   ferroce ping                            to a second process on this host
   mpirun -np 8 --map-by node ferroce ping --svg map.svg
                                           every pair of ranks, and the node or link that stands out
 
-The exit status is 1 if probes are lost, or if something stands out.";
+The exit status is 1 if probes are lost, or if a node or a link is slow or unusable.";
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// How many probes [default: 1000, or 100 for each pair of ranks]
+    /// How many probes to send [default: 1000, or 100 for each pair of ranks]
     #[arg(short, short_alias = 'n', long, value_parser = value_parser!(u32).range(1..=10_000_000))]
     count: Option<u32>,
     /// The size of a probe, from 8 bytes to the MTU
@@ -41,7 +41,7 @@ pub(crate) struct Options {
     /// A probe counts as lost after this long with no answer
     #[arg(short = 'W', long, value_name = "TIME", default_value = "2s", value_parser = units::parse_wait)]
     timeout: Duration,
-    /// Under a launcher: draw the heat map into this file too
+    /// Under mpirun, mpiexec or srun: also draw the heat map into this SVG file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["host", "server"])]
     svg: Option<PathBuf>,
     /// Print one JSON object

@@ -11,13 +11,13 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Checking")]
 pub(super) struct CheckFlags {
-    /// Use a hostile schedule, and report bugs. The first error ends its process with status 86, unless you say --check=warn
+    /// Turn on the checker, which delays and reorders requests as an adapter may, and reports the program's bugs. The first error ends the process with status 86, unless you give --check=warn
     #[arg(long, env = "FERROCE_CHECK", value_name = "warn", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = parse_check)]
     check: Option<Check>,
     /// Append each report of every process to this file, as a line of JSON
     #[arg(long, env = "FERROCE_CHECK_REPORT", value_name = "FILE")]
     check_report: Option<OsString>,
-    /// Keep quiet about these kinds of report, such as overlap,left-at-exit
+    /// Suppress these kinds of report, such as overlap,left-at-exit
     #[arg(long, env = "FERROCE_CHECK_SUPPRESS", value_name = "NAMES", value_parser = parse_kinds)]
     check_suppress: Vec<::std::vec::Vec<FindingKind>>,
 }

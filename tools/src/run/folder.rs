@@ -30,7 +30,7 @@ pub(super) fn find() -> Result<PathBuf> {
         }
     }
     bail!(
-        "there is no folder to unpack the library to ({}); set XDG_CACHE_HOME to one of your own",
+        "there is no folder to unpack the library to ({}); set XDG_CACHE_HOME to a folder of your own",
         failures.join("; ")
     )
 }

@@ -28,18 +28,18 @@ Examples:
   ferroce run -- ib_write_bw                    a server, and in another terminal:
   ferroce run -- ib_write_bw localhost
   ferroce run --check -- ./my_program           find the bugs that would show on a cluster
-  ferroce run --profile irdma -- ./my_program   meet the limits and the ways of that adapter
-  ferroce run --loss 1% -- make test            every program that it starts
+  ferroce run --profile irdma -- ./my_program   imitate that adapter's limits and quirks
+  ferroce run --loss 1% -- make test            lose packets in every program that make starts
   ferroce run --devices 2 --inject 'port-down soft1 at 2s' -- ./my_program
-  eval \"$(ferroce run --print-env)\"             every program that this shell starts";
+  eval \"$(ferroce run --print-env)\"             give the soft NIC to every program of this shell";
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// The device's name, for programs that insist on one such as mlx5_0 [default: soft0, or the profile's]
+    /// The device's name, for programs that insist on a name such as mlx5_0 [default: soft0, or the profile's]
     #[arg(long, env = "FERROCE_NAME", value_parser = parse_name)]
     name: Option<String>,
-    /// Print the variables instead of running a program
+    /// Print the environment variables instead of running a program
     #[arg(long, value_name = "FORM", num_args = 0..=1, default_missing_value = "shell", ignore_case = true, conflicts_with = "program")]
     print_env: Option<Form>,
     /// Do not say on standard error why calls and work requests fail
@@ -48,10 +48,10 @@ pub(crate) struct Options {
     /// Have each process print its total traffic when it exits
     #[arg(long)]
     totals: bool,
-    /// Have an event happen in each process, as in 'port-down soft1 at 2s' or 'qp-fatal soft0 after 100 requests'
+    /// Inject an event into each process, as in 'port-down soft1 at 2s' or 'qp-fatal soft0 after 100 requests'
     #[arg(long, value_name = "EVENT DEVICE WHEN", help_heading = FAILURES)]
     inject: Vec<String>,
-    /// Have the Nth call of a kind fail in each process, or a share of the calls, as in reg_mr:3 or post_send:1%
+    /// Make a call fail in each process: reg_mr:3 fails the third registration, and post_send:1% fails that share of the posts
     #[arg(long, value_name = "CALL:N", help_heading = FAILURES)]
     fail: Vec<String>,
     /// The program, and its arguments
@@ -144,7 +144,7 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
         if !quiet {
             eprintln!(
                 "ferroce: {} --seed {seed}",
-                if check.is_on() { "checking with" } else { "the faults are those of" }
+                if check.is_on() { "checking with" } else { "the faults can be repeated with" }
             );
         }
     }

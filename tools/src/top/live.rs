@@ -94,7 +94,7 @@ impl LiveView {
     fn draw(&mut self, frame: &mut Frame<'_>) {
         let [top, body] =
             Layout::vertical([Constraint::Length(2), Constraint::Fill(1)]).areas(frame.area());
-        let help = format!("  every {:?}; q ends it, and the arrow keys scroll", self.interval);
+        let help = format!("  every {:?}; q quits, and the arrow keys scroll", self.interval);
         frame.render_widget(Line::from_iter(["ferroce top".bold(), help.into()]), top);
         match self.sample.as_ref().map(view::shown_rows) {
             None => {}

@@ -15,13 +15,13 @@ use std::time::Duration;
 
 const EXAMPLES: &str = "\
 Examples:
-  ferroce top                    a live view; q ends it, and the arrow keys scroll
+  ferroce top                    a live view; q quits, and the arrow keys scroll
   ferroce top --once -i 5s       the rates over five seconds
-  ferroce top --json             one object for each interval, until it is interrupted
+  ferroce top --json             one object for each interval, until interrupted
   ferroce top --prometheus       the counters, for a textfile collector
 
-It shows this user's processes on the soft NIC (root sees everybody's), and each adapter's ports.
-Off a terminal it prints one sample. For one sample, the exit status is 1 if errors have come in it.";
+If the output is not a terminal, top prints one sample, as with --once. The exit status is then 1
+if an error occurred during the sample.";
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
@@ -29,13 +29,13 @@ pub(crate) struct Options {
     /// The time from one sample to the next
     #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = units::parse_wait)]
     interval: Duration,
-    /// Print one sample, and end
+    /// Print one sample, and exit
     #[arg(long)]
     once: bool,
     /// Print one JSON object for each sample
     #[arg(long)]
     json: bool,
-    /// Print the counters in Prometheus's text format, and end
+    /// Print the counters in Prometheus's text format, and exit
     #[arg(long, conflicts_with = "json")]
     prometheus: bool,
 }

@@ -8,10 +8,14 @@ type Metric = (&'static str, &'static str, fn(&Qp) -> u64);
 
 const OF_QUEUE_PAIRS: [Metric; 8] = [
     ("requests", "Requests of the send queue that have succeeded", |qp| qp.totals.requests),
-    ("request_bytes", "The bytes that they have moved", |qp| qp.totals.request_bytes),
+    ("request_bytes", "Bytes moved by requests of the send queue that have succeeded", |qp| {
+        qp.totals.request_bytes
+    }),
     ("receives", "Receives that have succeeded", |qp| qp.totals.receives),
-    ("receive_bytes", "The bytes that they have taken", |qp| qp.totals.receive_bytes),
-    ("errors", "Requests and receives that have failed, but for flushes", |qp| qp.totals.errors),
+    ("receive_bytes", "Bytes taken by receives that have succeeded", |qp| qp.totals.receive_bytes),
+    ("errors", "Requests and receives that have failed, not counting flushes", |qp| {
+        qp.totals.errors
+    }),
     ("dropped", "Unreliable messages that were not delivered", |qp| {
         qp.sends.dropped.wrapping_add(qp.receives.dropped)
     }),
@@ -57,7 +61,7 @@ pub(super) fn write(out: &mut impl Write, reading: &Reading) -> io::Result<()> {
         }))
     };
     let packets = reading.nics.chunk_by(|a, b| a.pid == b.pid).flat_map(of_process);
-    family(out, "process_packets", "What a process's soft NIC has counted of packets", packets)?;
+    family(out, "process_packets", "The packet counters of a process's soft NIC", packets)?;
     let ports = reading.ports.iter().flat_map(|((device, port), counters)| {
         counters.iter().map(move |(name, value)| {
             (format!("device={},port=\"{port}\",counter={}", quoted(device), quoted(name)), *value)

@@ -13,14 +13,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 const EXAMPLES: &str = "\
-It only reads, and most hosts allow that only to root. The exit status is 1 if there is a fault.
-
 Examples:
   ferroce topology                              nodes, links, and what is wrong with them
   ferroce topology -d mlx5_1:1                  the subnet of another port
-  ferroce topology --json > good.json           save it, and later:
+  ferroce topology --json > good.json           save the subnet, and later:
   ferroce topology --diff good.json             cut links, lost nodes and new errors
-  ferroce topology --dot - | dot -Tsvg > a.svg  a picture, with bad links in red";
+  ferroce topology --dot - | dot -Tsvg > a.svg  a picture, with bad links in red
+
+The exit status is 1 if a fault is found.";
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
@@ -31,7 +31,7 @@ pub(crate) struct Options {
     /// Print one JSON object, which --diff reads
     #[arg(long)]
     json: bool,
-    /// Also write a Graphviz file; with -, print only that
+    /// Also write a Graphviz file; with -, print only the graph
     #[arg(long, value_name = "FILE")]
     dot: Option<PathBuf>,
     /// Show what has changed since --json wrote this file

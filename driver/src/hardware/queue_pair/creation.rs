@@ -73,7 +73,7 @@ impl CreateArgs {
             }
             let cause = format_args!("the device has no room for {:?}", self.asked);
             Error::new(ErrorKind::LimitExceeded, QueuePair::CREATE, cause)
-                .with_remedy("ask for less depth or fewer SGEs; their limits do not hold together")
+                .with_remedy("ask for less depth or fewer SGEs; the device cannot give the maximum of both at once")
         })?;
         if asked > granted.max_inline_data.max(PORTABLE_INLINE_BYTES) {
             let fits = |n| self.create(n).is_ok_and(|(_, granted)| granted.max_inline_data >= n);

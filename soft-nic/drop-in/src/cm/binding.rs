@@ -49,7 +49,7 @@ impl Manager {
 
     pub(super) fn bind(&mut self, pointer: IdPtr, mut address: SocketAddr) -> Result {
         let (device, id) = (self.choose_device(pointer, [address.ip()])?, self.id(pointer)?);
-        id.expect(&[State::Idle], "an id is bound once")?;
+        id.expect(&[State::Idle], "an id can be bound only once")?;
         addresses::check_scope(address)?;
         let (ip, space) = (address.ip().to_canonical(), port_space(id.c_struct().ps)?);
         if !ip.is_unspecified() {
@@ -78,7 +78,7 @@ impl Manager {
 
     fn resolve(&mut self, id: IdPtr, from: Option<SocketAddr>, to: SocketAddr) -> Result {
         if self.id(id)?.state != State::Bound {
-            self.id(id)?.expect(&[State::Idle], "an id resolves one address")?;
+            self.id(id)?.expect(&[State::Idle], "an id can resolve an address only once")?;
             self.bind(id, from.unwrap_or(addresses::wildcard(to)))?;
         }
         let (mut from, to) =
@@ -119,7 +119,10 @@ impl Manager {
         if self.id(pointer)?.state == State::Idle {
             self.bind(pointer, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        self.id(pointer)?.expect(&[State::Bound], "listen once, on an id that is only bound")?;
+        self.id(pointer)?.expect(
+            &[State::Bound],
+            "call rdma_listen once, on an id that is bound and has not resolved an address",
+        )?;
         self.device_of(pointer)?.soft.admit(VerbsCall::Listen)?;
         let own = self.id(pointer)?.device;
         let indices = device::living().filter(|index| own.is_none_or(|own| own == *index));

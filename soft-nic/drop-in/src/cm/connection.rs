@@ -133,7 +133,7 @@ impl Manager {
             id.connect_queue_pair(Some((ours.offer.max_rd_atomic, ours.offer.max_dest_rd_atomic)))?;
         }
         let accepted = id.send_or_reject(
-            "accept on the id of a RDMA_CM_EVENT_CONNECT_REQUEST, once",
+            "call rdma_accept once, on the id of an RDMA_CM_EVENT_CONNECT_REQUEST",
             |connection| {
                 check_limit(
                     CONNECT,
@@ -157,7 +157,7 @@ impl Manager {
         id.fail_queue_pair()?;
         id.expect(
             &[State::Listening, State::Connect, State::Disconnect],
-            "the id has sent no request",
+            "the id has sent no connection request",
         )?;
         id.connection.as_ref().map_or(Ok(()), CmId::disconnect)?;
         // A synchronous call on Linux would wait for ever here, if no event is to come.
@@ -241,7 +241,9 @@ extern "C" fn rdma_notify(id: IdPtr, event: u32) -> c_int {
         match manager.id(id)?.connection.as_ref().filter(|_| event == IBV_EVENT_COMM_EST) {
             Some(connection) if connection.assume_established()? => Ok(()),
             Some(connection) if connection.is_established() => Err(Failure::quiet(libc::EISCONN)),
-            _ => Err(invalid("it takes IBV_EVENT_COMM_EST, on an id that has accepted")),
+            _ => Err(invalid(
+                "the event must be IBV_EVENT_COMM_EST, and the id must have accepted a connection",
+            )),
         }
     })
 }

@@ -171,8 +171,11 @@ impl Id {
     }
 
     pub(super) fn check_attached(&mut self) -> Result {
-        let refusal =
-            || invalid("the id has no device; bind it to a particular address, or resolve one");
+        let refusal = || {
+            invalid(
+                "the id has no device; bind it to a particular address, or call rdma_resolve_addr",
+            )
+        };
         (!self.c_struct().verbs.is_null()).then_some(()).ok_or_else(refusal)
     }
 

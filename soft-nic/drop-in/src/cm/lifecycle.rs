@@ -85,7 +85,10 @@ unsafe extern "C" fn rdma_set_option(
                 id.options.timeout = Some(code)
             }
             (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, flag @ [_, _, _, _]) => {
-                id.expect(&[State::Idle, State::Bound], "set RDMA_OPTION_ID_AFONLY earlier")?;
+                id.expect(
+                    &[State::Idle, State::Bound],
+                    "set RDMA_OPTION_ID_AFONLY before the id listens or resolves an address",
+                )?;
                 id.options.afonly = Some(flag != [0; 4]);
                 id.update_binding(|bind| bind.afonly = flag != [0; 4])?;
             }
@@ -122,7 +125,11 @@ unsafe extern "C" fn rdma_set_option(
 /// Finds an id for the ECE calls, which are for programs that manage their own QP.
 fn id_without_qp(manager: &mut Manager, id: IdPtr) -> Result<&mut Id> {
     let id = manager.id(id)?;
-    if id.c_struct().qp.is_null() { Ok(id) } else { Err(invalid("the id has a queue pair")) }
+    if id.c_struct().qp.is_null() {
+        Ok(id)
+    } else {
+        Err(invalid("the id has a queue pair; ECE is for programs that manage their own"))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -131,7 +138,7 @@ extern "C" fn rdma_set_local_ece(id: IdPtr, ece: Option<&ibv_ece>) -> c_int {
         ibv_ece { vendor_id: vendor_id @ 1.., options, comp_mask: 0 } => {
             id_without_qp(&mut manager(), id).map(|id| id.local_ece = Ece { vendor_id, options })
         }
-        _ => Err(invalid("vendor_id must not be 0, and comp_mask must be")),
+        _ => Err(invalid("vendor_id must not be 0, and comp_mask must be 0")),
     })
 }
 

@@ -55,7 +55,7 @@ pub(super) fn lock_when_acknowledged(
 
 pub(super) fn port_space(ps: u32) -> Result<PortSpace> {
     let found = PortSpace::ALL.into_iter().find(|space| *space as u32 == ps);
-    found.ok_or_else(|| invalid(format_args!("the port space {ps:#x} is no RDMA_PS_*")))
+    found.ok_or_else(|| invalid(format_args!("the port space {ps:#x} is not an RDMA_PS_* value")))
 }
 
 fn unknown_id() -> Failure {

@@ -29,13 +29,13 @@ impl Manager {
         )?;
         if id.transport() != Transport::Ud || !address.is_multicast() {
             return Err(invalid(format_args!(
-                "it takes an id of RDMA_PS_UDP and a multicast address, and has {address}"
+                "the id must be of RDMA_PS_UDP, and {address} must be a multicast address"
             )));
         }
         if id.groups.iter().any(|group| group.address == address) {
             return Err(Failure::new(
                 libc::EADDRINUSE,
-                format_args!("the id is in {address} already"),
+                format_args!("the id has joined {address} already"),
             ));
         }
         let source = addresses::check_route(
@@ -84,7 +84,7 @@ extern "C-unwind" fn rdma_join_multicast_ex(
             || join_flags > RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER
         {
             return Err(invalid(
-                "comp_mask must name the address and the flags, and those be one RDMA_MC_JOIN_FLAG_*",
+                "comp_mask must name the address and the flags, and join_flags must be one RDMA_MC_JOIN_FLAG_*",
             ));
         }
         // SAFETY: the program passes a valid address, or null.
@@ -99,7 +99,7 @@ extern "C" fn rdma_leave_multicast(id: IdPtr, address: Address) -> c_int {
         let id = manager.id(id)?;
         let group = id.groups.extract_if(.., |group| group.address == address).next();
         id.detach(group.ok_or_else(|| {
-            Failure::new(libc::EADDRNOTAVAIL, format_args!("the id is not in {address}"))
+            Failure::new(libc::EADDRNOTAVAIL, format_args!("the id has not joined {address}"))
         })?);
         let is_join_event =
             |event: &CmEvent| event.owner == id.pointer && event.group == Some(address);

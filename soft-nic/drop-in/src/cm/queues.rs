@@ -19,7 +19,7 @@ impl Id {
         match unsafe { pd.as_ref() } {
             None => Ok(self.c_struct().pd),
             Some(pd) if pd.context != self.c_struct().verbs => Err(invalid(
-                "the protection domain is of another context; allocate it from id->verbs",
+                "the protection domain belongs to another context; allocate it from id->verbs",
             )),
             Some(_) => Ok(pd),
         }

@@ -115,8 +115,9 @@ fn reply_address(
         ip if to.is_multicast() => ip.is_ipv4() == to.is_ipv4(),
         ip => ip == to,
     });
-    let own = own
-        .ok_or_else(|| invalid(format_args!("the datagram was for {to}, which the port lacks")))?;
+    let own = own.ok_or_else(|| {
+        invalid(format_args!("the datagram was for {to}, which is not an address of this port"))
+    })?;
     (route.dgid, route.sgid_index) = (source, own.index);
     path.global = Some(route);
     Ok((&shown.shown_path(path)).into())

@@ -81,7 +81,7 @@ extern "C" fn ibv_get_device_index(_: *mut ibv_device) -> c_int {
 pub(super) fn index_of(device: *mut ibv_device) -> Result<usize> {
     (0..devices().len())
         .find(|index| at(*index) == device)
-        .ok_or_else(|| invalid("the device is not from the list"))
+        .ok_or_else(|| invalid("the device is not from ibv_get_device_list"))
 }
 
 #[unsafe(no_mangle)]

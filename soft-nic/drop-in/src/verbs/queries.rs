@@ -204,7 +204,7 @@ unsafe extern "C" fn _ibv_query_gid_table(
         let gids = &context.get()?.shown.port().gids;
         if room < gids.len() {
             return Err(invalid(format_args!(
-                "max_entries is {room}, and there are {}",
+                "max_entries is {room}, and the GID table has {} entries",
                 gids.len()
             )));
         }

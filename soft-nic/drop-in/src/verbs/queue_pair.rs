@@ -224,7 +224,7 @@ impl Object<Qp> {
             && attr.path_mtu.try_into().ok().and_then(Mtu::from_code).is_none()
         {
             return Err(invalid(format_args!(
-                "path_mtu is {}, which is no IBV_MTU_*",
+                "path_mtu is {}, which is not an IBV_MTU_* value",
                 attr.path_mtu
             )));
         }
@@ -311,8 +311,10 @@ pub(crate) extern "C" fn ibv_destroy_qp(qp: Ptr<Qp>) -> c_int {
     code("ibv_destroy_qp", || {
         let this = qp.get()?;
         if let Some(group) = lock(&this.groups).iter().next() {
-            let why =
-                format_args!("it is in the multicast group {}; detach it first", group.to_ip());
+            let why = format_args!(
+                "the queue pair is in the multicast group {}; detach it first",
+                group.to_ip()
+            );
             return Err(Failure::new(libc::EBUSY, why));
         }
         this.soft.stop_peer()?;

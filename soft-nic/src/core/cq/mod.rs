@@ -149,7 +149,7 @@ impl<P: DataPath> Cq<P> {
         if entries as usize >= least {
             return Ok(());
         }
-        let cause = format_args!("entries is {entries}, and it needs room for {least}");
+        let cause = format_args!("entries is {entries}, and the queue needs room for {least}");
         Err(Error::new(ErrorKind::InvalidInput, operation, cause))
     }
 
@@ -329,7 +329,7 @@ impl<P: DataPath> Cq<P> {
             self.record.debug.capacity.load(Relaxed)
         );
         Error::new(ErrorKind::Overrun, operation, cause).with_remedy(
-            "give it an entry for every request of its queue pairs, unsignaled ones too",
+            "give the queue an entry for every request of its queue pairs, unsignaled ones too",
         )
     }
 }

@@ -263,8 +263,9 @@ impl CmId {
         let unreachable = |cause: String| {
             let route =
                 self.device.inner.route(CONNECT, ours.ip(), &GlobalRoute::new(peer.ip().into(), 0));
-            let remedy =
-                format!("check that `ping` reaches it, and that no firewall drops UDP port {PORT}");
+            let remedy = format!(
+                "check that `ping` reaches the peer, and that no firewall drops UDP port {PORT}"
+            );
             let gone = route.and_then(|route| route.check_address(CONNECT)).err();
             gone.unwrap_or_else(|| {
                 Error::new(ErrorKind::Unreachable, CONNECT, cause).with_remedy(remedy)

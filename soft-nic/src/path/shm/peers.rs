@@ -135,7 +135,7 @@ impl Peers {
                 Reach::Absent(Cause::NoProcess)
             }
             Err((_, error)) => {
-                tracing::warn!(slot, %error, "cannot dial a peer");
+                tracing::warn!(slot, %error, "cannot connect to a peer process");
                 Reach::Absent(Cause::of_limit(&error).unwrap_or(Cause::Incompatible))
             }
         }
@@ -233,7 +233,9 @@ impl State {
         let word = |index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
         let [version, id, slot, salt, guard, sees_us] = std::array::from_fn(word);
         if version != VERSION {
-            let cause = format!("it shares memory in version {version}, and we in {VERSION}");
+            let cause = format!(
+                "the peer's shared-memory layout is version {version}, and this process's is {VERSION}; run one version of Ferroce in both"
+            );
             return Err(io::Error::other(cause));
         }
         let connection = &mut self.connections[token];
@@ -253,7 +255,7 @@ impl State {
             Stage::Attached(_) => false,
         };
         let (true, Ok([memory, eventfd])) = (expected, <[OwnedFd; 2]>::try_from(files)) else {
-            return Err(io::Error::other("its hello is malformed"));
+            return Err(io::Error::other("the peer's first message is malformed"));
         };
         let identity = Identity { id, slot: slot as u16, salt: salt as u32, guard };
         let peer = match self.attached.get(&identity.slot) {

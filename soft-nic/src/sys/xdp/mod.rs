@@ -59,7 +59,7 @@ fn setup_error(whole: &Interface, part: &str, error: io::Error) -> Error {
             ErrorKind::PermissionDenied,
             "the xdp link needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF, outside any user namespace"
                 .to_owned(),
-            "run as root or grant those; the udp link needs no privilege",
+            "run as root or grant those capabilities; the udp link needs no privilege",
         ),
         libc::EBUSY | libc::EEXIST => (
             ErrorKind::AddressInUse,

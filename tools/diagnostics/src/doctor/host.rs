@@ -48,7 +48,7 @@ pub fn check_host(
     report.ports(&devices);
     let injected = crate::injection::findings();
     if !injected.is_empty() {
-        report.record("injected failures", "running processes have some", injected);
+        report.record("injected failures", "found in running processes", injected);
     }
     let chosen = settings.clone().open();
     let failure = chosen.as_ref().err().map(|error| {
@@ -90,7 +90,7 @@ pub fn check_host(
                 {
                     _ = report.record(
                         format_args!("transfer on {name}"),
-                        "not tried: the settings do not fit it",
+                        "not tried: the settings do not fit this device",
                         None,
                     );
                 }
@@ -133,18 +133,18 @@ pub fn diagnose_device(device: &DeviceInfo, among: &[DeviceInfo]) -> Vec<Finding
             port.gids.iter().find_map(|entry| entry.interface.as_deref()).unwrap_or("INTERFACE");
         if port.link_layer == LinkLayer::Ethernet && port.addresses.is_empty() {
             let remedy = format_args!(
-                "give its interface one: `ip addr add ADDRESS/PREFIX dev {interface}`"
+                "give the port's interface an IP address: `ip addr add ADDRESS/PREFIX dev {interface}`"
             );
             return Some(Finding::fault(
                 "no-address",
                 subject,
-                "it has no GID with an IP address that other hosts can reach",
+                "the port has no GID with an IP address that other hosts can reach",
                 remedy,
             ));
         }
         (!port.gids.is_empty() && port.gids.iter().all(|entry| entry.gid_type == GidType::RoceV1)).then(|| {
             let cause = "its GIDs are all for RoCE v1, which no router forwards and no RoCE v2 peer answers";
-            Finding::fault("no-roce-v2", subject, cause, "turn RoCE v2 on in its driver, if it has that").into_advice()
+            Finding::fault("no-roce-v2", subject, cause, "turn RoCE v2 on in the adapter's driver, if the adapter supports RoCE v2").into_advice()
         })
     };
     device.ports.iter().filter_map(judge).collect()
@@ -161,12 +161,13 @@ impl CheckReport {
             unusable.iter().map(|(name, error)| Finding::of_unusable(name, error)).collect();
         findings.extend(sysfs::driverless().into_iter().filter(|_| scans_bus).map(
             |(address, module)| {
-                let remedy =
-                    format_args!("run `modprobe {module}`; if that is loaded, look at `dmesg`");
+                let remedy = format_args!(
+                    "run `modprobe {module}`; if the module is loaded already, look at `dmesg`"
+                );
                 Finding::fault(
                     "module-missing",
                     format_args!("the adapter at PCI {address}"),
-                    "the kernel has made no RDMA device of it",
+                    "the kernel has created no RDMA device for this adapter",
                     remedy,
                 )
             },
@@ -188,13 +189,13 @@ impl CheckReport {
             match (&subjects[..], &names[..]) {
                 ([], []) => {}
                 ([], _) => {
-                    _ = self.record(check, format_args!("there for {}", names.join(", ")), None)
+                    _ = self.record(check, format_args!("present for {}", names.join(", ")), None)
                 }
-                _ => _ = self.record(check, format!("lacking for {}", subjects.join(", ")), found),
+                _ => _ = self.record(check, format!("missing for {}", subjects.join(", ")), found),
             }
         }
         if !findings.is_empty() {
-            self.record("adapters", "not all can be used", findings);
+            self.record("adapters", "some adapters cannot be used", findings);
         }
     }
 
@@ -244,9 +245,9 @@ impl CheckReport {
                 .err()
                 .map(|error| Finding::of_unusable(name, &error));
             let detail = if failure.is_none() {
-                format!("it can listen at {addr}")
+                format!("can listen at {addr}")
             } else {
-                "it cannot listen".to_owned()
+                "cannot listen".to_owned()
             };
             self.record(format_args!("connections, {name}"), detail, failure);
         }

@@ -69,6 +69,6 @@ impl CheckReport {
             Some(error) => Finding::of_error(subject, error, "transfer-failed", remedy),
             None => Finding::fault("transfer-failed", subject, format_args!("{error:#}"), remedy),
         };
-        self.record(name, "it has failed", [finding])
+        self.record(name, "failed", [finding])
     }
 }

@@ -80,7 +80,7 @@ impl Probing<'_> {
         let is_udp = self.partner.device.gid().gid_type == GidType::RoceV2;
         let blocked = (back == 0).then(|| {
             let (what, remedy) = match is_udp {
-                true => ("UDP port 4791 is blocked", "let UDP port 4791 through both hosts' firewalls and those between, and check the routes between the two addresses"),
+                true => ("UDP port 4791 is blocked", "let UDP port 4791 through both hosts' firewalls and any firewall between them, and check the routes between the two addresses"),
                 false => ("RDMA is blocked", "check that both ports are on one subnet and in one partition; `ferroce topology` shows the subnet"),
             };
             let way = if there == 0 { format!("there: none of {sent} datagrams has arrived") } else { format!("back: {there} datagrams have arrived there, and no answer here") };
@@ -94,7 +94,7 @@ impl Probing<'_> {
             return Ok(false);
         }
         let lossy = (back < sent).then(|| {
-            let cause = format!("it has loss: of {sent} small datagrams, {} were lost on the way there and {} on the way back", sent - there, there - back);
+            let cause = format!("the path has loss: of {sent} small datagrams, {} were lost on the way there and {} on the way back", sent - there, there - back);
             Finding::fault("loss", subject, cause, "look for error and discard counters that rise, in `ferroce devices` and on the switches; on RoCE, check PFC or ECN for this traffic class")
         });
         report.record("loss", format_args!("{} of {sent} round trips", sent - back), lossy);
@@ -114,21 +114,21 @@ impl Probing<'_> {
         };
         let finding = if carried < wanted {
             let cause = format!(
-                "it is an MTU black hole: the ports use {wanted} bytes, and {} do not get through. Small messages work, and large ones end in retry-exceeded",
+                "the path is an MTU black hole: the ports use {wanted} bytes, and {} do not get through. Small messages work, and large ones end in retry-exceeded",
                 2 * carried
             );
             let remedy = format!(
-                "raise the MTU of every switch and router between to {}, or lower both interfaces' to {}",
+                "raise the MTU of every switch and router on the path to {}, or lower both interfaces' to {}",
                 wanted + 104,
                 carried.max(256) + 104
             );
             Some(Finding::fault("mtu-black-hole", subject, cause, remedy))
         } else {
             let cause = format_args!(
-                "the MTU is {ours} here and {theirs} there, and Linux's connection manager does not negotiate"
+                "the MTU is {ours} here and {theirs} there, and Linux's connection manager does not negotiate the MTU"
             );
             (ours != theirs).then(|| {
-                Finding::fault("mtu-mismatch", subject, cause, "give both interfaces one MTU")
+                Finding::fault("mtu-mismatch", subject, cause, "give both interfaces the same MTU")
                     .into_advice()
             })
         };

@@ -36,7 +36,7 @@ pub fn serve(
         stream.set_nodelay(true)?;
         let mut channel = Channel::new(stream.try_clone()?, PROTOCOL)?;
         let mut work = || {
-            anyhow::ensure!(has_room, "it has {MAX_CLIENTS} clients, which is the limit");
+            anyhow::ensure!(has_room, "the server has {MAX_CLIENTS} clients, which is the limit");
             serve_commands(
                 &channel::device_towards(settings, settings.clone().open()?, &stream)?,
                 &mut channel,
@@ -121,8 +121,10 @@ fn connect(
             offer(ConnectTarget::Address(qp.address().to_string())).map(|()| None)?
         }
         None => {
-            let listener =
-                Listener::bind(device, (device.addr().context("its port has no IP address")?, 0))?;
+            let listener = Listener::bind(
+                device,
+                (device.addr().context("the server's port has no IP address")?, 0),
+            )?;
             offer(ConnectTarget::Listener(listener.local_addr()))?;
             Some(listener.next(PEER_TIMEOUT)?.accept(&mut qp, &[], PEER_TIMEOUT)?)
         }

@@ -85,7 +85,7 @@ pub fn ping(partner: &mut Partner, series: Series, on_probe: impl FnMut()) -> Re
     let finding = (lost > 0).then(|| {
         let code = if trips.received == 0 { "no-answer" } else { "loss" };
         let cause = format_args!("{lost} of {} probes have not come back", trips.sent);
-        Finding::fault(code, format_args!("the path to {host} at {address}"), cause, "run `ferroce doctor` with the same host, which tells in which direction and at which sizes")
+        Finding::fault(code, format_args!("the path to {host} at {address}"), cause, "run `ferroce doctor` with the same host, to see in which direction and at which sizes packets are lost")
     });
     let (device, loss) =
         (partner.device.info().name.clone(), f64::from(lost) / f64::from(trips.sent));

@@ -148,7 +148,7 @@ pub(super) fn find(
         let remedy = match is_on_loopback && bad.iter().all(|pair| pair.flaw == Some(Flaw::Dead)) {
             true => "the soft NIC is on loopback: set FERROCE_ADDR to each host's own address",
             false => {
-                "look for what they share, such as a switch or a firewall rule; `ferroce doctor HOST` tests one path"
+                "look for what those paths share, such as a switch or a firewall rule; `ferroce doctor HOST` tests one path"
             }
         };
         findings.push(finding(LINK, "most pairs of ranks".to_owned(), &bad, remedy));

@@ -23,8 +23,8 @@ pub(super) fn check(walk: &Walk, saved: Option<&Subnet>, findings: &mut Findings
     for (end, port) in subnet.ports() {
         counters(subnet, end, port, saved.and_then(|saved| saved.port(end)), findings);
         if matches!(port.physical_state, Some(Physical::Training | Physical::Recovering)) {
-            let cause = "it has a signal, and is trying to bring its link up";
-            let remedy = "look again in a minute; if it is still so, reseat or replace the cable";
+            let cause = "the port has a signal, and is trying to bring its link up";
+            let remedy = "look again in a minute; if the port is still training, reseat or replace the cable";
             let finding = Finding::fault("port-training", subnet.name(end), cause, remedy);
             findings.add(&[end], finding.into_advice());
         }
@@ -52,14 +52,17 @@ fn manager(Walk { subnet, silent, duplicate_guids }: &Walk, findings: &mut Findi
     if !seen && (!gaps || !idle.is_empty() && idle.len() == subnet.links.len()) {
         let cause = match idle.len() {
             0 => "no subnet manager runs, so a link that comes up will not become active".into(),
-            n => format!("no subnet manager runs, and {n} of {} links wait", subnet.links.len()),
+            n => format!(
+                "no subnet manager runs, and {n} of {} links wait to become active",
+                subnet.links.len()
+            ),
         };
         let remedy = "start opensm on one host, or turn on the manager of a managed switch";
         let ends: Vec<_> = idle.iter().flat_map(|(link, _)| link.ends).collect();
         return findings.add(&ends, Finding::fault("no-manager", "the subnet", cause, remedy));
     }
     for (link, state) in idle {
-        let cause = format!("it is up, but in state {state} it carries no data");
+        let cause = format!("the link is up, but in state {state} it carries no data");
         let remedy = "give the subnet manager a few seconds, and then read its log";
         let subject = subnet.link_name(link.ends);
         findings.add(&link.ends, Finding::fault("link-inactive", subject, cause, remedy));
@@ -68,27 +71,28 @@ fn manager(Walk { subnet, silent, duplicate_guids }: &Walk, findings: &mut Findi
 
 fn unanswered(Walk { subnet, silent, .. }: &Walk, findings: &mut Findings) {
     let remedy = "check that the node has not hung and that its driver is loaded, then the cable, \
-                  and then whether an M_Key bars reading";
+                  and then whether an M_Key forbids reading";
     for &end in silent {
-        let cause = "its link is up, but the neighbour does not answer, so nothing beyond is shown";
+        let cause = "its link is up, but the neighbour does not answer, so nothing beyond this port is shown";
         findings.add(&[end], Finding::fault("no-answer", subnet.name(end), cause, remedy));
     }
     for node in &subnet.nodes {
         let unread = node.ports.iter().filter(|port| port.state.is_none());
         let ends: Vec<_> = unread.map(|port| End { node: node.guid, port: port.number }).collect();
         if !ends.is_empty() {
-            let cause = format!("it does not tell the state of {} of its ports", ends.len());
+            let cause =
+                format!("the node does not report the state of {} of its ports", ends.len());
             findings.add(&ends, Finding::fault("no-answer", node, cause, remedy));
         }
     }
 }
 
 fn duplicates(Walk { subnet, duplicate_guids, .. }: &Walk, findings: &mut Findings) {
-    let new_guid = "give one of them a GUID of its own with the vendor's firmware tool";
+    let new_guid = "give one of the two a GUID of its own with the vendor's firmware tool";
     for (&end, &guid) in duplicate_guids {
         let known = subnet.node(guid).map_or(guid.to_string(), ToString::to_string);
         let cause = format!(
-            "its neighbour has the GUID of {known}, which is cabled otherwise, and is left out"
+            "its neighbour has the GUID of {known}, which is cabled differently, so the neighbour is left out of the report"
         );
         let remedy = format!("walk again if cables were being moved; if not, {new_guid}");
         findings.add(&[end], Finding::fault("duplicate-guid", subnet.name(end), cause, remedy));
@@ -143,7 +147,7 @@ fn rate<T: Copy + Ord + Display>(
              on {}",
             subnet.name(link.ends[side])
         );
-        let remedy = "unless that is meant, enable it with ibportstate and reset the port";
+        let remedy = "unless that is intended, enable it with ibportstate and reset the port";
         findings.add(&link.ends, Finding::fault(code, subject(), cause, remedy).into_advice());
     }
 }
@@ -159,7 +163,7 @@ fn counters(subnet: &Subnet, end: End, port: &Port, saved: Option<&Port>, findin
             let Some(&count) = now.get(counter.name) else { continue };
             let stuck = count == counter.limit;
             fresh |= stuck || before.and_then(|before| before.get(counter.name)) != Some(&count);
-            let note = if stuck { " or more (it stops there)" } else { "" };
+            let note = if stuck { " or more (the counter's maximum)" } else { "" };
             counts.push(format!("{} {count}{note}", counter.name));
         }
         (!counts.is_empty()).then(|| (counts.join(", "), fresh))
@@ -172,18 +176,23 @@ fn counters(subnet: &Subnet, end: End, port: &Port, saved: Option<&Port>, findin
     };
     match summarize(Category::Signal) {
         Some((counts, true)) => {
-            let remedy = "if they keep rising, clean, reseat or replace the cable";
+            let remedy = "if the counters keep rising, clean, reseat or replace the cable";
             add("link-errors", true, counts, remedy);
         }
         Some((counts, false)) => {
-            add("link-errors", false, format!("{counts}, none of them new"), "keep an eye on it");
+            add(
+                "link-errors",
+                false,
+                format!("{counts}, none of them new"),
+                "check later that the counters have not risen",
+            );
         }
         None => {}
     }
     if let Some((counts, true)) = summarize(Category::Downed) {
         // Without a saved subnet, only this counter distinguishes a cut cable from an unused port.
         if port.state == Some(State::Down) {
-            let cause = format!("it is down, and has had a link: {counts}");
+            let cause = format!("the port is down, but has had a link: {counts}");
             add("port-down", false, cause, "unless its peer was turned off, check the cable");
         } else {
             let cause = format!("its link has been down: {counts}");
@@ -201,7 +210,7 @@ fn unread_counters(subnet: &Subnet, findings: &mut Findings) {
     let unread = subnet.ports().filter(|(end, port)| end.port != 0 && port.counters.is_none());
     let ends: Vec<_> = unread.filter(|(_, port)| active(port)).map(|(end, _)| end).collect();
     if !ends.is_empty() {
-        let cause = "their error counters could not be read";
+        let cause = "the error counters of these ports could not be read";
         let remedy = "walk from an active port that is a full member of the default partition, \
                       and check that `perfquery LID PORT` reaches them";
         let finding = Finding::fault("counters-unread", some_of(subnet, &ends), cause, remedy);

@@ -87,7 +87,7 @@ fn nodes(old: &Subnet, new: &Subnet, changes: &mut Vec<Change>, findings: &mut F
             let mut ends = neighbours.remove(&node.guid).unwrap_or_default();
             ends.retain(|end| new.node(end.node).is_some());
             let (place, remedy) = match ends.is_empty() {
-                true => ("behind other lost nodes".into(), "bring those back first"),
+                true => ("behind other lost nodes".into(), "bring those nodes back first"),
                 false => (format!("on {}", some_of(old, &ends)), "check its power and its cables"),
             };
             let cause = format!("this {} can no longer be reached; it was {place}", node.kind);
@@ -153,7 +153,8 @@ fn links(old: &Subnet, new: &Subnet, changes: &mut Vec<Change>, findings: &mut F
         let subject = old.link_name(ends);
         // The finding for a lost node covers its links.
         if ends.iter().all(|end| new.node(end.node).is_some()) {
-            let remedy = "check the cable and both ports; if that is meant, save the subnet anew";
+            let remedy =
+                "check the cable and both ports; if the change is intended, save the subnet anew";
             findings.add(&[], Finding::fault("link-lost", &subject, "the link is gone", remedy));
         }
         changes.push(Change::at(ChangeKind::LinkLost, &ends, subject));
@@ -174,7 +175,7 @@ fn links(old: &Subnet, new: &Subnet, changes: &mut Vec<Change>, findings: &mut F
         changes.push(change(ChangeKind::LinkChanged, is.ends).values(text(was), text(is)));
         if is.width.is_some() && is.width < was.width || is.speed.is_some() && is.speed < was.speed
         {
-            let cause = format!("it ran at {}, and now at {}", was.rate(), is.rate());
+            let cause = format!("the link ran at {}, and now runs at {}", was.rate(), is.rate());
             let remedy = "check the cable and the ports' settings";
             let finding = Finding::fault("link-degraded", new.link_name(is.ends), cause, remedy);
             findings.add(&is.ends, finding);

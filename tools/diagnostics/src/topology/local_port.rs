@@ -138,14 +138,16 @@ fn explain_open_failure(port: &LocalPort, error: &io::Error) -> anyhow::Error {
         return anyhow!("{name} refuses management packets: {error}; {}", refusal_remedy(port));
     };
     let remedy = match error.kind() {
-        io::ErrorKind::PermissionDenied => "run this as root, or let this user read and write it",
+        io::ErrorKind::PermissionDenied => {
+            "run this as root, or let this user read and write the device file"
+        }
         _ => "in a container, add --device /dev/infiniband",
     };
     anyhow!("{name} needs {}: {error}; {remedy}", file.display())
 }
 
 fn refusal_remedy(port: &LocalPort) -> String {
-    let physical = "if it is a virtual function, walk from the physical one";
+    let physical = "if the device is a virtual function, walk from the physical function";
     if allows_manager(port) {
         return physical.to_owned();
     }
