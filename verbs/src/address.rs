@@ -17,6 +17,20 @@ const PREFIX: &str = "ferroce:";
 ///
 /// Exchange an address any way you like: as [bytes](Self::to_bytes), or as one word of text through
 /// `Display` and `FromStr`. Both forms have a version and a checksum, and later releases read both.
+///
+/// ```
+#[doc = include_str!("doc_setup/device.rs.in")]
+/// # let cq = device.completion_queue(512)?;
+/// # let (mut qp, peer) = (pd.queue_pair(&cq).build()?, pd.queue_pair(&cq).build()?);
+/// let (text, bytes) = (peer.address().to_string(), peer.address().to_bytes());
+/// assert!(text.starts_with("ferroce:"));
+///
+/// let address: QpAddress = text.parse()?;
+/// assert_eq!(address, QpAddress::from_bytes(&bytes)?);
+/// qp.connect(&address)?;
+/// assert_eq!(qp.query()?.dest_qpn, Some(peer.number()));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QpAddress {
     pub(crate) transport: Transport,

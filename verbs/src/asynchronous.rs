@@ -53,10 +53,30 @@ impl Readiness {
     }
 }
 
-/// A completion queue to await, with the `tokio` feature. Queue pairs are built on it as on a plain
-/// [`CompletionQueue`].
+/// A completion queue to await, with the `tokio` feature. The type dereferences to a
+/// [`CompletionQueue`], so queue pairs are built in the usual way.
 ///
-/// Its futures are cancel safe: a future that is dropped has taken no completion.
+/// The queue's futures are cancel safe: a future that is dropped has taken no completion.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> ferroce::Result<()> {
+#[doc = include_str!("doc_setup/device.rs.in")]
+/// let mut cq = AsyncCompletionQueue::new(&device, 256)?;
+/// let mut qp = pd.queue_pair(&cq).build()?;
+/// # let peer_cq = device.completion_queue(256)?;
+/// # let mut peer = pd.queue_pair(&peer_cq).build()?;
+/// # qp.connect(&peer.address())?;
+/// # peer.connect(&qp.address())?;
+/// qp.receive(0, pd.buffer(64)?)?;
+/// peer.post(Request::send("hello"))?;
+///
+/// let done = cq.next().await?;
+/// done.check()?;
+/// assert_eq!(done.data(), b"hello");
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct AsyncCompletionQueue {
     queue: CompletionQueue,
@@ -65,7 +85,8 @@ pub struct AsyncCompletionQueue {
 }
 
 impl AsyncCompletionQueue {
-    /// Creates a queue. Its queue pairs' depths may add up to `entries`.
+    /// Creates a completion queue. The send and receive depths of the queue pairs that use the
+    /// completion queue may add up to `entries`.
     ///
     /// # Panics
     /// Outside a runtime that has I/O enabled.
@@ -161,6 +182,31 @@ impl Device {
 /// With the `tokio` feature.
 impl Server {
     /// Waits for an event. The future is cancel safe. Every call must be in the same runtime.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> ferroce::Result<()> {
+    #[doc = include_str!("doc_setup/device.rs.in")]
+    /// let mut server = Server::builder(&pd).bind("localhost:0")?;
+    /// # let (addr, mut cq) = (server.local_addr(), AsyncCompletionQueue::new(&device, 256)?);
+    /// # let mut qp = pd.queue_pair(&cq).build()?;
+    /// # let client = tokio::spawn(async move {
+    /// #     Connection::connect_async(&mut qp, addr, &[]).await?;
+    /// #     qp.post(Request::send("hello"))?;
+    /// #     Ok::<_, Error>((qp, cq))
+    /// # });
+    /// let message = loop {
+    ///     match server.next_async().await? {
+    ///         ServerEvent::Request(request) => _ = server.accept(request, &[]),
+    ///         ServerEvent::Message(_client, message) => break message,
+    ///         _ => {}
+    ///     }
+    /// };
+    /// assert_eq!(&message[..], b"hello");
+    /// # client.await.unwrap()?;
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn next_async(&mut self) -> Result<ServerEvent> {
         // A server that is never idle must not starve the thread's other tasks.
         tokio::task::coop::consume_budget().await;
@@ -176,6 +222,21 @@ impl Server {
 impl ConnectionRequest {
     /// As [`accept`](Self::accept). Dropping the future gives up, as a timeout does. The runtime
     /// must have I/O and time enabled.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> ferroce::Result<()> {
+    #[doc = include_str!("doc_setup/listening.rs.in")]
+    /// let request = listener.next_async().await?;
+    /// let connection = request.accept_async(&mut qp, b"welcome").await?;
+    /// # let client_qp = client.join().unwrap()?;
+    ///
+    /// drop(client_qp);
+    /// connection.closed().await?;
+    /// assert!(connection.is_closed());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn accept_async(
         self,
         qp: &mut impl Connectable,
@@ -189,6 +250,22 @@ impl ConnectionRequest {
 /// With the `tokio` feature.
 impl Connection {
     /// As [`connect`](Self::connect). Dropping the future gives up, as a timeout does.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> ferroce::Result<()> {
+    #[doc = include_str!("doc_setup/device.rs.in")]
+    /// # let cq = device.completion_queue(512)?;
+    /// # let (mut qp, mut server_qp) = (pd.queue_pair(&cq).build()?, pd.queue_pair(&cq).build()?);
+    /// let listener = Listener::bind(&device, "localhost:0")?;
+    /// let (connection, _at_server) = tokio::try_join!(
+    ///     Connection::connect_async(&mut qp, listener.local_addr(), b"hello"),
+    ///     async { listener.next_async().await?.accept_async(&mut server_qp, b"welcome").await },
+    /// )?;
+    /// assert!(connection.private_data().starts_with(b"welcome"));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn connect_async(
         qp: &mut impl Connectable,
         addr: impl ToSocketAddrs,

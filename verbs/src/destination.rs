@@ -9,6 +9,23 @@ use ferroce_driver::{
 
 /// A UD queue pair to send to: an address handle, a QP number and a Q_Key. Clones share the address
 /// handle.
+///
+/// ```
+#[doc = include_str!("doc_setup/device.rs.in")]
+/// # let (cq, mut peer_cq) = (device.completion_queue(256)?, device.completion_queue(256)?);
+/// let mut qp = pd.queue_pair(&cq).transport(Transport::Ud).build()?;
+/// let mut peer = pd.queue_pair(&peer_cq).transport(Transport::Ud).build()?;
+/// // A receive needs room for the network header too.
+/// peer.receive(0, pd.buffer(GRH_BYTES + 64)?)?;
+///
+/// let destination = pd.destination(&peer.address())?;
+/// qp.post(Request::send("hello").to(&destination))?;
+///
+/// let datagram = peer_cq.next(timeout)?;
+/// assert_eq!(datagram.data(), b"hello");
+/// assert_eq!(datagram.sender(), Some(qp.number()));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Destination(ByValueArc<Target>);
 

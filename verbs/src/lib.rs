@@ -20,6 +20,18 @@
 //! Two layers are built on these types: [`transfer`] moves lists of blocks over several devices, and a
 //! [`Server`] serves many clients through one shared receive queue.
 //!
+//! # The examples
+//!
+//! The examples in these pages run on the soft NIC. They hide their set-up, which provides these names:
+//!
+//! | name | what it is |
+//! | --- | --- |
+//! | `device`, `pd` | The [`Device`] `soft0`, and a [`ProtectionDomain`] |
+//! | `qp`, `peer` | Two RC queue pairs, connected as the example of [`QueuePair`] shows |
+//! | `cq`, `peer_cq` | The completion queues of `qp` and of `peer` |
+//! | `listener`, `client_qp` | A [`Listener`], and the queue pair of a client that connects to the listener |
+//! | `timeout` | A [`Duration`](std::time::Duration) |
+//!
 //! # Features
 //!
 //! - `tokio` adds `AsyncCompletionQueue`, and async ways to connect, accept and wait for events.

@@ -13,6 +13,19 @@ use std::sync::Arc;
 
 /// A protection domain (PD). Memory and queue pairs work together only within one PD. Clones share
 /// the PD.
+///
+/// ```
+#[doc = include_str!("doc_setup/device.rs.in")]
+/// let pd = device.protection_domain()?;
+/// let cq = device.completion_queue(256)?;
+/// let mut qp = pd.queue_pair(&cq).build()?;
+/// qp.receive(1, pd.buffer(4096)?)?;
+///
+/// // The queue pair refuses the memory of another PD.
+/// let foreign = device.protection_domain()?.buffer(4096)?;
+/// assert_eq!(qp.receive(2, foreign).unwrap_err().error().kind(), ErrorKind::InvalidInput);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ProtectionDomain(Arc<Domain>);
 
@@ -121,7 +134,7 @@ impl ProtectionDomain {
         self.expose(Access::empty()).register_read_only(owner)
     }
 
-    /// Starts making memory that peers may use as `access` says.
+    /// Starts making memory that peers can reach, with the rights in `access`.
     pub fn expose(&self, access: Access) -> Exposure<'_> {
         Exposure::new(self, access)
     }
@@ -136,7 +149,7 @@ impl ProtectionDomain {
         QueuePairBuilder::new(self, cq)
     }
 
-    /// Creates a queue of up to `depth` receives, of up to `sges` pieces each, for many queue pairs.
+    /// Creates a shared receive queue (SRQ) for up to `depth` receives, each with up to `sges` SGEs.
     pub fn shared_receive_queue(&self, depth: u32, sges: u32) -> Result<SharedReceiveQueue> {
         SharedReceiveQueue::new(self, depth, sges)
     }

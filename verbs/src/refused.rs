@@ -5,6 +5,18 @@ use ferroce_driver::Error;
 use std::fmt;
 
 /// Requests that were not posted, with their memory. `?` converts this error into an [`Error`].
+///
+/// ```
+#[doc = include_str!("doc_setup/device.rs.in")]
+/// # let cq = device.completion_queue(256)?;
+/// let mut qp = pd.queue_pair(&cq).receive_depth(1).build()?;
+/// qp.receive(1, pd.buffer(64)?)?;
+///
+/// let refused = qp.receive(2, pd.buffer(64)?).unwrap_err();
+/// assert_eq!(refused.error().kind(), ErrorKind::QueueFull);
+/// assert!(matches!(refused.into_requests()[..], [(2, Memory::Buffer(_))]));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub struct Refused(Box<(Error, Vec<(u64, Memory)>)>);
 
 impl Refused {

@@ -15,6 +15,27 @@ const BATCH: usize = 32;
 
 /// A shared receive queue (SRQ), whose receives any of its queue pairs can use. Each receive
 /// completes on the completion queue of the queue pair that used the receive.
+///
+/// ```
+#[doc = include_str!("doc_setup/device.rs.in")]
+/// # let (mut cq, peer_cq) = (device.completion_queue(512)?, device.completion_queue(512)?);
+/// let mut srq = pd.shared_receive_queue(16, 1)?;
+/// srq.receive_all((0..).zip(pd.buffer(16 * 1024)?.into_chunks(1024)))?;
+///
+/// // Two queue pairs take their receives from the SRQ.
+/// for message in ["from one peer", "from another peer"] {
+///     let mut qp = pd.queue_pair(&cq).shared_receive_queue(&srq).build()?;
+/// #   let mut peer = pd.queue_pair(&peer_cq).build()?;
+/// #   qp.connect(&peer.address())?;
+/// #   peer.connect(&qp.address())?;
+///     peer.post(Request::send(message))?;
+///
+///     let done = cq.next(timeout)?;
+///     assert_eq!((done.queue_pair(), done.data()), (qp.number(), message.as_bytes()));
+///     srq.receive(done.tag(), done.into_memory())?;
+/// }
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub struct SharedReceiveQueue {
     pub(crate) raw: raw::SharedReceiveQueue,
     /// The SRQ and each of its queue pairs drop this field after their hold on the device's SRQ, so

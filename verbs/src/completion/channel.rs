@@ -11,9 +11,29 @@ use std::time::Duration;
 /// channel's descriptor is readable while a notification waits, so the channel fits into `poll`,
 /// `epoll` or an event loop.
 ///
-/// Arm, poll until the queue is empty, and only then sleep: a completion that was there before
-/// the arming gives no notification. To wait on one queue, [`CompletionQueue::wait`] is simpler,
-/// and wakes sooner.
+/// Arm the queue, poll until the queue is empty, and only then sleep: a completion that was added
+/// before the queue was armed gives no notification. To wait on one queue,
+/// [`CompletionQueue::wait`] is simpler, and wakes sooner.
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// let channel = device.completion_channel()?;
+/// let mut cq = channel.completion_queue(256)?;
+/// # let peer_cq = device.completion_queue(256)?;
+/// let mut qp = pd.queue_pair(&cq).build()?;
+/// # let mut peer = pd.queue_pair(&peer_cq).build()?;
+/// # qp.connect(&peer.address())?;
+/// # peer.connect(&qp.address())?;
+/// qp.receive(0, pd.buffer(64)?)?;
+///
+/// cq.arm(Notify::Any)?;
+/// assert_eq!(cq.poll()?.count(), 0);
+///
+/// peer.post(Request::send("wake up"))?;
+/// assert_eq!(channel.next(timeout)?, Some(cq.id()));
+/// assert_eq!(cq.poll()?.next().unwrap().data(), b"wake up");
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct CompletionChannel {
     pub(crate) backend: backend::Channel,

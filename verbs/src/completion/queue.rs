@@ -11,6 +11,21 @@ use std::time::{Duration, Instant};
 ///
 /// The CQ's queue pairs may be on other threads. If the CQ is dropped first, the queue pairs go on
 /// working until their queues are full, and free their memory when they are dropped.
+///
+/// [`next`](Self::next) waits for one completion, [`wait`](Self::wait) waits for a batch, and
+/// [`poll`](Self::poll) never waits.
+///
+/// ```
+#[doc = include_str!("../doc_setup/connected.rs.in")]
+/// qp.receive(7, pd.buffer(64)?)?;
+/// assert_eq!(cq.next(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
+///
+/// peer.post(Request::send("hello"))?;
+/// let done = cq.next(timeout)?;
+/// done.check()?;
+/// assert_eq!(done.tag(), 7);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub struct CompletionQueue(pub(crate) Matcher);
 
 impl CompletionQueue {
@@ -37,6 +52,25 @@ impl CompletionQueue {
     /// Returns a batch of the completions that are ready, without waiting. The batch is empty only
     /// if no completion is ready. Completions that the caller does not take from the batch come
     /// again in the next batch.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// # let target = pd.expose(Access::REMOTE_WRITE).allocate(64)?;
+    /// for tag in 0..3 {
+    ///     qp.post(Request::write("data", target.remote()).tag(tag))?;
+    /// }
+    ///
+    /// // Busy polling has the lowest latency, and occupies a core.
+    /// let mut tags = Vec::new();
+    /// while tags.len() < 3 {
+    ///     for done in cq.poll()? {
+    ///         done.check()?;
+    ///         tags.push(done.tag());
+    ///     }
+    /// }
+    /// assert_eq!(tags, [0, 1, 2]);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Completions<'_>> {
         self.0.fetch()?;
@@ -51,6 +85,18 @@ impl CompletionQueue {
 
     /// As [`poll`](Self::poll), but sleeps while no completion is ready, for up to `timeout`. No
     /// wake-up can be lost, and the queue needs no channel. `Duration::MAX` waits for ever.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// qp.receive(7, pd.buffer(64)?)?;
+    /// // After a timeout the batch is empty.
+    /// assert_eq!(cq.wait(Duration::ZERO)?.count(), 0);
+    ///
+    /// peer.post(Request::send("hello"))?;
+    /// let tags: Vec<_> = cq.wait(timeout)?.map(|done| done.tag()).collect();
+    /// assert_eq!(tags, [7]);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn wait(&mut self, timeout: Duration) -> Result<Completions<'_>> {
         if !self.poll()?.matcher.find_next() {
             let start = Instant::now();

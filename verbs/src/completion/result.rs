@@ -11,6 +11,19 @@ use std::fmt;
 
 /// The result of a request or a receive. A completion owns the memory that was posted, even after a
 /// failure.
+///
+/// ```
+#[doc = include_str!("../doc_setup/connected.rs.in")]
+/// qp.receive(7, pd.buffer(4096)?)?;
+/// peer.post(Request::send("hello"))?;
+///
+/// let done = cq.next(timeout)?;
+/// done.check()?;
+/// assert_eq!((done.tag(), done.operation()), (7, Operation::RECEIVE));
+/// assert_eq!(done.data(), b"hello");
+/// assert_eq!(done.into_buffer().unwrap().len(), 4096);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[must_use = "the request may have failed: call `check`"]
 pub struct Completion {
     memory: PackedMemory,
@@ -54,6 +67,22 @@ impl Completion {
 
     /// `Ok` if the request succeeded, or else an error that says what failed and why. At the end of
     /// a connection, the error's kind is [`Flushed`](ErrorKind::Flushed).
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// let read_only = pd.expose(Access::REMOTE_READ).allocate(64)?;
+    /// qp.receive(0, pd.buffer(64)?)?;
+    /// qp.post(Request::write(pd.buffer(64)?, read_only.remote()))?;
+    ///
+    /// let failed = cq.next(timeout)?;
+    /// assert_eq!(failed.check().unwrap_err().kind(), ErrorKind::RequestFailed);
+    /// assert_eq!(failed.status(), Status::REMOTE_ACCESS);
+    /// assert!(failed.into_buffer().is_some());
+    ///
+    /// // The queue pair is now in the error state, and flushes the receive.
+    /// assert_eq!(cq.next(timeout)?.check().unwrap_err().kind(), ErrorKind::Flushed);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
         match self.work.status {

@@ -22,6 +22,27 @@ use std::time::{Duration, Instant};
 /// flushed, and [`end`](Self::end) says why.
 ///
 /// The connection's descriptor is readable once the connection has ended.
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// # let cq = device.completion_queue(512)?;
+/// # let (mut qp, mut server_qp) = (pd.queue_pair(&cq).build()?, pd.queue_pair(&cq).build()?);
+/// let listener = Listener::bind(&device, "localhost:0")?;
+/// let addr = listener.local_addr();
+/// let server = thread::spawn(move || -> Result<_> {
+///     Ok((listener.next(timeout)?.accept(&mut server_qp, b"welcome", timeout)?, server_qp))
+/// });
+///
+/// let connection = Connection::connect(&mut qp, addr, b"hello", timeout)?;
+/// assert!(connection.private_data().starts_with(b"welcome"));
+/// assert!(connection.end().is_none());
+///
+/// let (at_server, _server_qp) = server.join().unwrap()?;
+/// connection.disconnect();
+/// assert!(matches!(connection.end(), Some(ConnectionEnd::Disconnected)));
+/// assert!(at_server.wait_closed(timeout));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Connection(pub(super) Arc<Shared>);
 
@@ -168,6 +189,17 @@ impl Connection {
     }
 
     /// Why the connection has ended, if it has.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/listening.rs.in")]
+    /// let connection = listener.next(timeout)?.accept(&mut qp, &[], timeout)?;
+    /// # let client_qp = client.join().unwrap()?;
+    /// drop(client_qp);
+    ///
+    /// assert!(connection.wait_closed(timeout));
+    /// assert!(matches!(connection.end(), Some(ConnectionEnd::PeerLeft)));
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn end(&self) -> Option<ConnectionEnd> {
         let State::Ended(end) = &*self.0.state.lock().unwrap() else { return None };
         Some(end.clone())

@@ -16,7 +16,30 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-/// Waits for requests to connect. Its descriptor is readable when a request may have arrived.
+/// Waits for requests to connect. The listener's descriptor is readable when a request may have
+/// arrived.
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// # let (mut cq, client_cq) = (device.completion_queue(256)?, device.completion_queue(256)?);
+/// # let mut client_qp = pd.queue_pair(&client_cq).build()?;
+/// let listener = Listener::bind(&device, "localhost:0")?;
+/// let addr = listener.local_addr();
+/// let client = thread::spawn(move || -> Result<QueuePair> {
+///     Connection::connect(&mut client_qp, addr, &[], timeout)?;
+///     client_qp.post(Request::send("hello"))?;
+///     // Dropping the queue pair would end the connection.
+///     Ok(client_qp)
+/// });
+///
+/// // The client sends at once, so post a receive before accepting.
+/// let mut qp = pd.queue_pair(&cq).build()?;
+/// qp.receive(0, pd.buffer(64)?)?;
+/// listener.next(timeout)?.accept(&mut qp, &[], timeout)?;
+/// assert_eq!(cq.next(timeout)?.data(), b"hello");
+/// # client.join().unwrap()?;
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub struct Listener {
     backend: backend::Listener,
     /// Whether the program asked for a loopback address. The listener may be bound to the device's
@@ -57,7 +80,7 @@ impl Listener {
         dispatch!(&self.backend, listener => listener.local_addr())
     }
 
-    /// The oldest request, if there is one.
+    /// Takes the oldest request, if there is one, without waiting.
     pub fn poll(&self) -> Result<Option<ConnectionRequest>> {
         loop {
             let taken = match &self.backend {
@@ -100,6 +123,17 @@ impl fmt::Debug for Listener {
 }
 
 /// A peer's request to connect. Dropping a request rejects it.
+///
+/// ```
+#[doc = include_str!("../doc_setup/listening.rs.in")]
+/// let request = listener.next(timeout)?;
+/// assert!(request.private_data().starts_with(b"version 1"));
+///
+/// let connection = request.accept(&mut qp, b"welcome", timeout)?;
+/// assert!(!connection.is_closed());
+/// # client.join().unwrap()?;
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[must_use = "accept or reject it"]
 pub struct ConnectionRequest {
     cm: Box<backend::Connection>,
@@ -178,6 +212,21 @@ impl ConnectionRequest {
 
     /// Rejects the request. `private_data` is up to 148 bytes, or 136 for datagrams, which the peer
     /// finds in [its error](Error::rejection).
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/device.rs.in")]
+    /// # let cq = device.completion_queue(256)?;
+    /// # let mut qp = pd.queue_pair(&cq).build()?;
+    /// let listener = Listener::bind(&device, "localhost:0")?;
+    /// let addr = listener.local_addr();
+    /// let client = thread::spawn(move || Connection::connect(&mut qp, addr, &[], timeout));
+    ///
+    /// listener.next(timeout)?.reject(b"try later")?;
+    ///
+    /// let error = client.join().unwrap().unwrap_err();
+    /// assert!(error.rejection().unwrap().starts_with(b"try later"));
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         let room = REJECT_BYTES.min(accept_bytes(self.transport));
         check_limit(CONNECT, "the length of private_data", private_data.len(), room)?;

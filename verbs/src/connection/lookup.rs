@@ -15,6 +15,21 @@ impl Destination {
     /// Asks the [datagram listener](crate::Listener::bind_datagrams) at `addr` where to send.
     /// `private_data` is up to 56 bytes for the listener. The listener's private data is returned,
     /// padded with zeros to 136.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/device.rs.in")]
+    /// # let cq = device.completion_queue(256)?;
+    /// let qp = pd.queue_pair(&cq).transport(Transport::Ud).build()?;
+    /// let listener = Listener::bind_datagrams(&device, "localhost:0")?;
+    /// let (addr, qp_address) = (listener.local_addr(), qp.address());
+    ///
+    /// let client = thread::spawn(move || Destination::resolve(&pd, addr, &[], timeout));
+    /// listener.next(timeout)?.answer(&qp_address, &[])?;
+    ///
+    /// let (destination, _private_data) = client.join().unwrap()?;
+    /// assert_eq!(destination.number(), qp.number());
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn resolve(
         pd: &ProtectionDomain,
         addr: impl ToSocketAddrs,

@@ -37,7 +37,22 @@ use std::time::Duration;
 
 /// An open device. Clones share the device.
 ///
-/// Its descriptor is readable while an asynchronous [`Event`] waits.
+/// The device's descriptor is readable while an asynchronous [`Event`] waits.
+///
+/// ```
+/// use ferroce::{Device, PortState};
+///
+/// // `Device::open()` takes the best device of the host. This example names the soft NIC.
+/// let device = Device::builder().device("soft0").open()?;
+/// assert_eq!(device.info().name, "soft0");
+/// assert_eq!(device.port_state()?, PortState::Active);
+///
+/// let pd = device.protection_domain()?;
+/// let cq = device.completion_queue(256)?;
+/// let qp = pd.queue_pair(&cq).build()?;
+/// assert_eq!(qp.address().gid(), device.gid().gid);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<OpenDevice>);
 
@@ -66,6 +81,13 @@ impl Device {
 
     /// Opens the device that `FERROCE_DEVICE` names, or else the best active port of an adapter, or
     /// else the soft NIC. [`reason`](Self::reason) says why the device was chosen.
+    ///
+    /// ```
+    /// let device = ferroce::Device::open()?;
+    /// println!("using {}, because {}", device.info().name, device.reason());
+    /// assert_eq!(device.port().state, ferroce::PortState::Active);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn open() -> Result<Self> {
         Self::builder().open()
     }
@@ -76,6 +98,16 @@ impl Device {
     }
 
     /// The device's name, capabilities, limits and ports, as they were when the device was opened.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/device.rs.in")]
+    /// let info = device.info();
+    /// assert!(info.capabilities.contains(Capabilities::ATOMICS));
+    ///
+    /// let entries = info.limits.cq_entries.min(4096);
+    /// assert!(device.completion_queue(entries)?.capacity() >= entries);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn info(&self) -> &DeviceInfo {
         dispatch!(self.backend(), device => device.info())
     }
@@ -90,7 +122,7 @@ impl Device {
         &self.0.choice.port
     }
 
-    /// The state of that port now.
+    /// The current state of the device's [port](Self::port).
     pub fn port_state(&self) -> Result<PortState> {
         match self.backend() {
             #[cfg(feature = "soft-nic")]
@@ -138,7 +170,8 @@ impl Device {
         ProtectionDomain::new(self)
     }
 
-    /// Creates a completion queue. Its queue pairs' depths may add up to `entries`.
+    /// Creates a completion queue. The send and receive depths of the queue pairs that use the
+    /// completion queue may add up to `entries`.
     pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
         self.completion_queue_builder(entries).build()
     }
@@ -183,6 +216,18 @@ impl Device {
     }
 
     /// Takes the oldest asynchronous event, waiting up to `timeout` for one.
+    ///
+    /// A queue pair has no completion for a peer's bad write, so an event reports the failure:
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// let read_only = pd.expose(Access::REMOTE_READ).allocate(64)?;
+    /// peer.post(Request::write("forbidden", read_only.remote()))?;
+    ///
+    /// assert_eq!(device.next_event(timeout)?, Some(Event::QpAccessError(qp.number())));
+    /// assert_eq!(qp.state()?, QpState::Error);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
         let event = dispatch!(self.backend(), device => device.next_event(timeout))?;
         let (qp, cause) = match event {

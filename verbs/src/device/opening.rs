@@ -11,9 +11,21 @@ use std::io::{self, Write};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The devices that can be used once a port is active: this host's adapters, and then `soft0`,
-/// with as many more as `FERROCE_DEVICES` asks for. `soft0` has the address that `FERROCE_ADDR` gives, and the state of that address's interface.
-/// Under `FERROCE_PROFILE`, the soft NIC has the name and the description of that adapter.
+/// Lists this host's usable adapters, and then the soft NIC's devices. A device is listed even if
+/// none of its ports is active.
+///
+/// The soft NIC has one device, `soft0`, unless `FERROCE_DEVICES` asks for more. `soft0` has the
+/// address that `FERROCE_ADDR` gives, and its port has the state of that address's interface. Under
+/// `FERROCE_PROFILE`, the soft NIC has the name and the description of the imitated adapter.
+///
+/// ```
+/// let devices = ferroce::devices()?;
+/// for info in &devices {
+///     println!("{} has {} ports", info.name, info.ports.len());
+/// }
+/// assert!(devices.iter().any(|info| info.name == "soft0"));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub fn devices() -> Result<Vec<DeviceInfo>> {
     let adapters = survey(None).adapters.into_iter().map(|adapter| adapter.open().info().clone());
     Ok(adapters.chain(soft_nic::descriptions()).collect())

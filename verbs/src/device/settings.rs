@@ -7,8 +7,18 @@ use ferroce_driver::{
 use std::net::IpAddr;
 use std::str::FromStr;
 
-/// Chooses a device. What is not set here comes from a `FERROCE_*` variable of the same name, or
-/// else has a default.
+/// Chooses a device. A setting that the program leaves out comes from the `FERROCE_*` environment
+/// variable of the same name, or else has a default.
+///
+/// ```
+/// use ferroce::{Device, GidType};
+/// use std::net::{IpAddr, Ipv4Addr};
+///
+/// let addr = IpAddr::from(Ipv4Addr::LOCALHOST);
+/// let device = Device::builder().device("soft0").addr(addr).gid_type(GidType::RoceV2).open()?;
+/// assert_eq!(device.gid().gid.to_ip(), addr);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct DeviceBuilder {

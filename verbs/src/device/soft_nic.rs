@@ -40,7 +40,8 @@ impl DeviceBuilder {
     }
 
     /// Has the soft NIC imitate an adapter, which implies the soft NIC. `profile` is `mlx5-roce`,
-    /// `mlx5-ib`, `hfi1`, `irdma`, `bnxt_re`, `qedr`, or the path of a [saved](Device::to_profile) profile.
+    /// `mlx5-ib`, `hfi1`, `irdma`, `bnxt_re`, `qedr`, or the path of a [saved](crate::Device::to_profile)
+    /// profile.
     ///
     /// ```
     /// # fn main() -> ferroce::Result<()> {

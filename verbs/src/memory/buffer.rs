@@ -21,6 +21,23 @@ fn may_be_shared(_: &[u8]) -> bool {
 ///
 /// A request uses the buffer's [length](slice::len), which can be set to anything up to the
 /// capacity.
+///
+/// ```
+#[doc = include_str!("../doc_setup/connected.rs.in")]
+/// let mut buffer = pd.buffer(4096)?;
+/// buffer[..5].copy_from_slice(b"hello");
+/// buffer.set_len(5);
+///
+/// peer.receive(0, pd.buffer(4096)?)?;
+/// qp.post(Request::send(buffer))?;
+/// assert_eq!(peer_cq.next(timeout)?.data(), b"hello");
+///
+/// // The completion gives the buffer back, for the next message.
+/// let mut buffer = cq.next(timeout)?.into_buffer().unwrap();
+/// buffer.set_len(buffer.capacity());
+/// assert_eq!(buffer.len(), 4096);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub struct Buffer {
     pub(super) segment: Segment,
     pub(super) capacity: usize,
@@ -52,7 +69,7 @@ impl Buffer {
         Segment::register(pd, owner, |owner| cast_mut(owner.as_mut()), access, None).map(Self::of)
     }
 
-    /// The most that the buffer's length can be.
+    /// The largest length that [`set_len`](Self::set_len) accepts.
     #[inline]
     pub fn capacity(&self) -> usize {
         self.capacity
@@ -69,6 +86,18 @@ impl Buffer {
     }
 
     /// Cuts the buffer in two. `self` keeps the first `at` bytes, and the rest is returned.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/device.rs.in")]
+    /// let mut header = pd.register(*b"headbody")?;
+    /// let body = header.split_off(4);
+    /// assert_eq!(&header[..], b"head");
+    /// assert_eq!(&body[..], b"body");
+    ///
+    /// header.unsplit(body).unwrap();
+    /// assert_eq!(&header[..], b"headbody");
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     ///
     /// # Panics
     /// If `at` is above the length.
@@ -98,7 +127,7 @@ impl Buffer {
         Ok(())
     }
 
-    /// Has a request use only the bytes `range`. The completion's [`data`](crate::Completion::data)
+    /// Makes a request use only the bytes `range`. The completion's [`data`](crate::Completion::data)
     /// lies in the range, and its [`into_buffer`](crate::Completion::into_buffer) gives the whole
     /// buffer back. This call makes one small allocation.
     ///
@@ -133,7 +162,7 @@ impl Buffer {
         cast::<u8, N>(self)
     }
 
-    /// As [`numbers`](Self::numbers), to change them.
+    /// As [`numbers`](Self::numbers), but mutable.
     #[track_caller]
     pub fn numbers_mut<N: Number>(&mut self) -> &mut [N] {
         cast_mut::<u8, N>(self)
@@ -152,6 +181,14 @@ impl Buffer {
 
     /// Cuts the buffer into buffers of `size` bytes. The last buffer may be shorter.
     ///
+    /// ```
+    #[doc = include_str!("../doc_setup/device.rs.in")]
+    /// // Three buffers from one registration.
+    /// let chunks: Vec<Buffer> = pd.buffer(2500)?.into_chunks(1024).collect();
+    /// assert_eq!(Vec::from_iter(chunks.iter().map(|chunk| chunk.len())), [1024, 1024, 452]);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
+    ///
     /// # Panics
     /// If `size` is zero.
     #[track_caller]
@@ -163,12 +200,30 @@ impl Buffer {
     }
 
     /// Makes the buffer read-only, so that many requests can send the bytes at once.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/device.rs.in")]
+    /// let frozen = pd.register(*b"shared")?.freeze();
+    /// let clone = frozen.clone();
+    /// assert_eq!(clone.as_ptr(), frozen.as_ptr());
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn freeze(self) -> FrozenBuffer {
         FrozenBuffer { segment: self.segment }
     }
 
     /// Deregisters the memory, and returns the object that [`ProtectionDomain::register`] was
     /// given.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// peer.receive(0, pd.register(vec![0u8; 5])?)?;
+    /// qp.post(Request::send("hello"))?;
+    ///
+    /// let buffer = peer_cq.next(timeout)?.into_buffer().unwrap();
+    /// assert_eq!(buffer.into_owner::<Vec<u8>>().unwrap(), b"hello");
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     ///
     /// # Errors
     /// Returns the buffer if its owner is not a `T`, or other parts of the memory still exist.

@@ -13,6 +13,22 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::{fmt, slice};
 
 /// Makes memory that peers can reach: [`ExposedMemory`], a [`FrozenBuffer`] or a [`DmaBuffer`].
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// // New memory, which peers may read and write.
+/// let inbox = pd.expose(Access::REMOTE_READ | Access::REMOTE_WRITE).allocate(4096)?;
+/// assert!(inbox.remote_access().contains(Access::REMOTE_WRITE));
+///
+/// // The program's own memory, which peers may only read.
+/// let table = pd.expose(Access::REMOTE_READ).register(vec![7u8; 100])?;
+/// assert_eq!(table.remote_access(), Access::REMOTE_READ);
+///
+/// // Memory that peers address from 0.
+/// let slots = pd.expose(Access::REMOTE_WRITE).iova(0).allocate(4096)?;
+/// assert_eq!(slots.remote().addr(), 0);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Exposure<'a> {
@@ -100,9 +116,38 @@ impl<'a> Exposure<'a> {
 /// Memory that peers may read or change at any moment. Clones and slices share the memory, and
 /// peers lose their access when the last clone or slice is dropped.
 ///
-/// This type never lends out plain bytes. Copy in and out, or use [atomics](Self::atomic). A copy
-/// that races with a write, whichever side makes which, sees some mix of old and new bytes. One
-/// [`write`](Self::write) is visible no later than the next.
+/// This type never lends out plain bytes. Copy in and out, or use [atomics](Self::atomic). A read
+/// that races with a write sees some mix of old and new bytes, whether the program or a peer is the
+/// reader. Calls of [`write`](Self::write) become visible in the order in which they were made.
+///
+/// ```
+#[doc = include_str!("../doc_setup/connected.rs.in")]
+/// let memory = pd.expose(Access::REMOTE_WRITE).allocate(4096)?;
+/// memory.write(0, b"hello, ");
+///
+/// peer.post(Request::write("world", memory.remote().slice(7..)))?;
+/// peer_cq.next(timeout)?.check()?;
+///
+/// let mut text = [0; 12];
+/// memory.read(0, &mut text);
+/// assert_eq!(&text, b"hello, world");
+/// # Ok::<(), ferroce::Error>(())
+/// ```
+///
+/// A key is valid in only one protection domain. [`in_domain`](Self::in_domain) registers the same
+/// bytes with another protection domain, such as that of a second device:
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// let memory = pd.expose(Access::REMOTE_READ).allocate(5)?;
+/// let other_pd = device.protection_domain()?;
+/// let in_other_pd = memory.in_domain(&other_pd)?;
+///
+/// memory.write(0, b"hello");
+/// assert_eq!(in_other_pd.to_vec(), b"hello");
+/// assert_ne!(in_other_pd.remote().rkey(), memory.remote().rkey());
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct ExposedMemory {
     pub(super) segment: Segment,
@@ -189,7 +234,21 @@ impl ExposedMemory {
         bytes
     }
 
-    /// The 8 bytes at `offset`. An adapter's atomics need not be atomic against the CPU's.
+    /// The 8 bytes at `offset`, as an atomic. An adapter's atomic operations need not be atomic with
+    /// respect to the CPU's atomic operations.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// use std::sync::atomic::Ordering::Release;
+    ///
+    /// // Publish a version number for peers to read.
+    /// let memory = pd.expose(Access::REMOTE_READ).allocate(4096)?;
+    /// memory.atomic(8).store(42, Release);
+    ///
+    /// peer.post(Request::read(pd.buffer(8)?, memory.remote().slice(8..16)))?;
+    /// assert_eq!(peer_cq.next(timeout)?.data(), 42u64.to_ne_bytes());
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     ///
     /// # Panics
     /// If the bytes are out of bounds, or not aligned to 8.

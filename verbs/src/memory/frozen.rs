@@ -12,6 +12,20 @@ use std::{fmt, slice};
 ///
 /// A frozen buffer comes from [`Buffer::freeze`](crate::Buffer::freeze), or from memory that the
 /// program [can only read](ProtectionDomain::register_read_only).
+///
+/// ```
+#[doc = include_str!("../doc_setup/connected.rs.in")]
+/// let text = pd.register(*b"hello, world")?.freeze();
+/// peer.receive(0, pd.buffer(64)?)?;
+/// peer.receive(1, pd.buffer(64)?)?;
+///
+/// // Two sends use the bytes at once, and the program can still read the bytes.
+/// qp.post(Request::send(text.clone()))?;
+/// qp.post(Request::send(text.slice(7..)))?;
+/// assert_eq!(peer_cq.next(timeout)?.data(), &text[..]);
+/// assert_eq!(peer_cq.next(timeout)?.data(), b"world");
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct FrozenBuffer {
     pub(super) segment: Segment,

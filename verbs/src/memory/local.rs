@@ -6,7 +6,27 @@ use ferroce_driver::{LocalKey, Result, Sge};
 use sealed::{Local, SgeList};
 use std::slice;
 
-/// The memory that a request held, of whatever kind.
+/// Local memory of any kind, as a request takes it and a completion returns it.
+///
+/// A `Vec<Memory>` is a scatter/gather list. This send gathers a header and a body into one message:
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// # let (mut cq, mut peer_cq) = (device.completion_queue(256)?, device.completion_queue(256)?);
+/// let mut qp = pd.queue_pair(&cq).send_sges(2).build()?;
+/// # let mut peer = pd.queue_pair(&peer_cq).build()?;
+/// # qp.connect(&peer.address())?;
+/// # peer.connect(&qp.address())?;
+/// peer.receive(0, pd.buffer(64)?)?;
+///
+/// let (header, body) = (pd.register(*b"head+")?, pd.register(*b"body")?.freeze());
+/// qp.post(Request::send(vec![Memory::from(header), Memory::from(body)]))?;
+/// assert_eq!(peer_cq.next(timeout)?.data(), b"head+body");
+///
+/// let Memory::List(pieces) = cq.next(timeout)?.into_memory() else { unreachable!() };
+/// assert!(matches!(pieces[..], [Memory::Buffer(_), Memory::Frozen(_)]));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub enum Memory {

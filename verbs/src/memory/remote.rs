@@ -6,6 +6,21 @@ use std::ops::RangeBounds;
 
 /// A range of a peer's memory, with its rkey. Only the peer can tell whether the range and the key
 /// are valid.
+///
+/// ```
+#[doc = include_str!("../doc_setup/connected.rs.in")]
+/// // The memory's owner sends the slice to the peer.
+/// let memory = pd.expose(Access::REMOTE_WRITE).allocate(8)?;
+/// peer.receive(0, pd.buffer(RemoteSlice::BYTES)?)?;
+/// qp.post(Request::send(&memory.remote().to_bytes()))?;
+///
+/// // The peer writes to the second half.
+/// let remote = RemoteSlice::from_bytes(peer_cq.next(timeout)?.data().try_into().unwrap());
+/// peer.post(Request::write("half", remote.slice(4..)))?;
+/// peer_cq.next(timeout)?.check()?;
+/// assert_eq!(memory.to_vec(), b"\0\0\0\0half");
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteSlice {
     addr: u64,
@@ -40,7 +55,7 @@ impl RemoteSlice {
         self.length == 0
     }
 
-    /// The key.
+    /// The remote key (rkey).
     #[inline]
     pub const fn rkey(&self) -> RemoteKey {
         self.rkey

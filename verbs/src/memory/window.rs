@@ -8,6 +8,26 @@ use ferroce_driver::{Access, Binding, RemoteKey, Result, WindowType};
 ///
 /// [`QueuePair::bind`](crate::QueuePair::bind) binds the window. Dropping the window revokes its
 /// key.
+///
+/// ```
+#[doc = include_str!("../doc_setup/connected.rs.in")]
+/// let memory = pd.expose(Access::BIND_WINDOWS).allocate(4096)?;
+/// let mut window = pd.memory_window(WindowType::Type2)?;
+///
+/// // Let the peer write to 5 bytes of the memory.
+/// let granted = qp.bind(0, &mut window, &memory.slice(64..69), Access::REMOTE_WRITE)?;
+/// cq.next(timeout)?.check()?;
+/// peer.post(Request::write("hello", granted))?;
+/// peer_cq.next(timeout)?.check()?;
+///
+/// // Revoke the key. The peer's next write fails.
+/// qp.post(Request::invalidate(window.rkey()))?;
+/// cq.next(timeout)?.check()?;
+/// peer.post(Request::write("again", granted))?;
+/// assert_eq!(peer_cq.next(timeout)?.status(), Status::REMOTE_ACCESS);
+/// assert_eq!(memory.slice(64..69).to_vec(), b"hello");
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct MemoryWindow {
     pub(crate) raw: raw::Window,

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 
 const RECEIVE: &str = "post a receive";
 
-/// Requests that go to the device together, which is several times faster than one by one.
+/// Requests that go to the device together, which is several times faster than single posts.
 ///
 /// The requests are posted by [`post`](Self::post), on drop, and whenever 32 have gathered. Inline
 /// data stays borrowed until its request is posted.

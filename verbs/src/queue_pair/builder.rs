@@ -9,6 +9,20 @@ use ferroce_driver::{Access, Capacity, Mtu, Result, Transport};
 ///
 /// The defaults are an RC queue pair with 128 slots in each queue, one piece of memory for each
 /// request, and 64 inline bytes.
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// // Each completion queue needs room for the depth of the work queue that it serves.
+/// let (send_cq, receive_cq) = (device.completion_queue(512)?, device.completion_queue(16)?);
+/// let qp = pd
+///     .queue_pair(&send_cq)
+///     .send_depth(512)
+///     .receive_cq(&receive_cq)
+///     .receive_depth(16)
+///     .build()?;
+/// assert_eq!((qp.send_room(), qp.receive_room()), (512, 16));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct QueuePairBuilder<'a, Cq = CompletionQueue, Srq = SharedReceiveQueue> {

@@ -28,6 +28,27 @@ use work_queue::WorkQueue;
 ///
 /// A queue pair may be on another thread than its completion queue. Dropping a queue pair ends its
 /// requests, and frees their memory.
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// let (mut cq, mut peer_cq) = (device.completion_queue(256)?, device.completion_queue(256)?);
+/// let mut qp = pd.queue_pair(&cq).build()?;
+/// let mut peer = pd.queue_pair(&peer_cq).build()?;
+///
+/// // Each side connects to the other side's address.
+/// qp.connect(&peer.address())?;
+/// peer.connect(&qp.address())?;
+///
+/// peer.receive(1, pd.buffer(64)?)?;
+/// qp.post(Request::send("hello").tag(2))?;
+///
+/// let (received, sent) = (peer_cq.next(timeout)?, cq.next(timeout)?);
+/// received.check()?;
+/// sent.check()?;
+/// assert_eq!((received.tag(), sent.tag()), (1, 2));
+/// assert_eq!(received.data(), b"hello");
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub struct QueuePair {
     pub(crate) raw: raw::QueuePair,
     /// The slots of the shared receive queue. The memory in the slots must outlive `raw`.
@@ -102,9 +123,10 @@ impl QueuePair {
 
     /// Connects this queue pair to the queue pair at `peer`, and makes it ready to send. The peer
     /// does the same with [this queue pair's address](Self::address). Requests that arrive before
-    /// then are retried.
+    /// the peer has connected are retried.
     ///
-    /// iWARP cannot do this. [`Connection::connect`](crate::Connection::connect) works everywhere.
+    /// iWARP cannot connect by address. [`Connection::connect`](crate::Connection::connect) works on
+    /// every device.
     pub fn connect(&mut self, peer: &QpAddress) -> Result<()> {
         self.raw.connect(peer)
     }
@@ -120,6 +142,20 @@ impl QueuePair {
     /// Posts `into` as a receive for the peer's next send. The completion returns `tag` and `into`.
     ///
     /// On UD, `into` needs [40 bytes](crate::GRH_BYTES) more than the datagram.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// qp.receive(0, pd.buffer(64)?)?;
+    /// for message in ["one", "two"] {
+    ///     peer.post(Request::send(message))?;
+    ///     let received = cq.next(timeout)?;
+    ///     assert_eq!(received.data(), message.as_bytes());
+    ///
+    ///     // Post the same buffer again, for the next message.
+    ///     qp.receive(0, received.into_memory())?;
+    /// }
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     #[inline(always)]
     pub fn receive(&mut self, tag: u64, into: impl Sink) -> Result<(), Refused> {
         let mut batch = self.receive_batch();
@@ -128,12 +164,42 @@ impl QueuePair {
     }
 
     /// Starts a batch of requests.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// let target = pd.expose(Access::REMOTE_WRITE).allocate(6)?;
+    ///
+    /// let mut batch = qp.batch();
+    /// for (offset, text) in [(0, "ab"), (2, "cd"), (4, "ef")] {
+    ///     batch.push(Request::write(text, target.remote().slice(offset..)))?;
+    /// }
+    /// batch.post()?;
+    ///
+    /// for _ in 0..3 {
+    ///     cq.next(timeout)?.check()?;
+    /// }
+    /// assert_eq!(target.to_vec(), b"abcdef");
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     #[inline(always)]
     pub fn batch<'data>(&mut self) -> SendBatch<'_, 'data> {
         SendBatch::new(self)
     }
 
     /// Starts a batch of receives.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// // Fill the receive queue from one registration.
+    /// let buffers = pd.buffer(qp.receive_room() as usize * 1024)?.into_chunks(1024);
+    /// let mut batch = qp.receive_batch();
+    /// for (tag, buffer) in (0..).zip(buffers) {
+    ///     batch.push(tag, buffer)?;
+    /// }
+    /// batch.post()?;
+    /// assert_eq!(qp.receive_room(), 0);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     #[inline(always)]
     pub fn receive_batch(&mut self) -> ReceiveBatch<'_> {
         ReceiveBatch::new(self)
@@ -156,6 +222,8 @@ impl QueuePair {
     /// The peer may use the slice once the binding has completed, or once a later send of this
     /// queue pair has delivered the slice. To unbind a type 1 window, bind the window to an empty
     /// slice. A type 2 window must be [invalidated](Request::invalidate) before it is bound again.
+    ///
+    /// [`MemoryWindow`] has an example.
     pub fn bind(
         &mut self,
         tag: u64,
@@ -227,6 +295,21 @@ impl QueuePair {
     /// was built, but with a new [address](Self::address). Returns the tag and the memory of each
     /// request, and then of each receive, whose completion was not polled.
     ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// qp.receive(7, pd.buffer(64)?)?;
+    /// let returned = qp.reset()?;
+    /// assert!(matches!(returned[..], [(7, Memory::Buffer(_))]));
+    ///
+    /// // The queue pair can be connected again.
+    /// peer.reset()?;
+    /// qp.connect(&peer.address())?;
+    /// peer.connect(&qp.address())?;
+    /// qp.post(Request::write((), RemoteSlice::EMPTY))?;
+    /// cq.next(timeout)?.check()?;
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// [`PeerStalled`](ErrorKind::PeerStalled) leaves the queue pair in the error state, with its
     /// memory.
@@ -248,7 +331,17 @@ impl QueuePair {
         Ok(returned)
     }
 
-    /// Destroys the queue pair, as dropping does, but returns what [`reset`](Self::reset) would.
+    /// Destroys the queue pair, as dropping does, but returns the tags and the memory that are still
+    /// posted, as [`reset`](Self::reset) does.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/connected.rs.in")]
+    /// qp.receive(7, pd.buffer(64)?)?;
+    ///
+    /// let (tag, memory) = qp.close()?.pop().unwrap();
+    /// assert_eq!((tag, memory.into_buffer().unwrap().len()), (7, 64));
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     ///
     /// # Errors
     /// After [`PeerStalled`](ErrorKind::PeerStalled) the memory is dropped, and not returned,

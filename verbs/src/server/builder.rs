@@ -7,6 +7,18 @@ use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 /// Makes a [`Server`].
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// let server = Server::builder(&pd)
+///     .buffers(64)
+///     .message_bytes(16 << 10)
+///     .max_clients(8)
+///     .queue_pair(|qp| qp.timeout(14))
+///     .bind("localhost:0")?;
+/// assert_ne!(server.local_addr().port(), 0);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ServerBuilder {
@@ -58,8 +70,8 @@ impl ServerBuilder {
         self
     }
 
-    /// How long a client has to confirm its connection, or to take a message that waits for it. Then the
-    /// client is closed, which frees the buffers that it holds up. The default is 5 s.
+    /// How long a client has to confirm its connection, or to receive a message that the server has sent.
+    /// Then the server closes the client, which frees the buffers of those messages. The default is 5 s.
     pub fn client_timeout(mut self, timeout: Duration) -> Self {
         self.client_timeout = timeout;
         self

@@ -14,6 +14,40 @@ pub(super) const SEND_TAG: u64 = u64::MAX;
 
 /// A client of a [`Server`](crate::Server). Clones can be used on any thread or task. Two `Client`s
 /// are equal if they stand for the same connection.
+///
+/// This server reads the memory that a client names in its private data, and then answers:
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// let mut server = Server::builder(&pd).bind("localhost:0")?;
+/// # let (addr, mut cq) = (server.local_addr(), device.completion_queue(256)?);
+/// # let mut qp = pd.queue_pair(&cq).build()?;
+/// # qp.receive(0, pd.buffer(64)?)?;
+/// # let memory = pd.expose(Access::REMOTE_READ).register(*b"an upload")?;
+/// # let uploader = thread::spawn(move || -> Result<()> {
+/// #     Connection::connect(&mut qp, addr, &memory.remote().to_bytes(), timeout)?;
+/// #     assert_eq!(cq.next(timeout)?.data(), b"stored");
+/// #     Ok(())
+/// # });
+/// loop {
+///     match server.next(timeout)? {
+///         ServerEvent::Request(request) => {
+///             let upload = RemoteSlice::from_bytes(*request.private_data().first_chunk().unwrap());
+///             let client = server.accept(request, &[])?;
+///             // The client chose the length, so the server sets a limit.
+///             client.post(Request::read(pd.buffer(upload.len().min(4096))?, upload))?;
+///         }
+///         ServerEvent::Completion(client, read) => {
+///             assert_eq!(read.data(), b"an upload");
+///             client.send(pd.register(*b"stored")?)?;
+///         }
+///         ServerEvent::Closed(..) => break,
+///         _ => {}
+///     }
+/// }
+/// # uploader.join().unwrap()?;
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Client(Arc<Shared>);
 
@@ -157,7 +191,7 @@ impl Client {
             .map_or(0, |qp| (qp.capacity().send_depth - qp.send_room()) as usize + waiting.len())
     }
 
-    /// Ends the connection. What is [pending](Self::pending) may not arrive.
+    /// Ends the connection. [Pending](Self::pending) requests and sends may not arrive.
     pub fn disconnect(&self) {
         let mut state = self.state();
         state.is_unwanted = true;

@@ -20,7 +20,32 @@ pub(super) const START: &str = "start the transfer engine";
 const CONNECT: &str = "connect";
 
 /// Connects to other engines, and carries out transfers on a thread of its own. Clones share the
-/// engine. The thread ends with the last clone, peer and listener, after it has told the peers.
+/// engine. When the last clone, [`Peer`] and [`PeerListener`] have been dropped, the thread tells the
+/// peers and ends.
+///
+/// With two devices on each side, a connection has two rails:
+///
+/// ```
+/// # use ferroce::transfer::{Block, Engine};
+/// # use ferroce::{Access, Device};
+/// # let timeout = std::time::Duration::from_secs(30);
+/// let open = |name| Device::builder().devices(2).device(name).open();
+/// let devices = [open("soft0")?, open("soft1")?];
+///
+/// let server = Engine::new(&devices)?;
+/// let store = server.pd().expose(Access::REMOTE_WRITE).allocate(4 << 20)?;
+/// let listener = server.listen("localhost:0", &server.describe(&[("store", &store)])?)?;
+///
+/// let engine = Engine::new(&devices)?;
+/// let peer = engine.connect(listener.local_addr(), timeout)?;
+/// let (regions, buffer) = (peer.regions(), engine.pd().register(vec![7u8; 4 << 20])?);
+/// let block = Block::new(0..buffer.len(), regions.index_of("store")?, 0);
+/// let buffer = peer.write(buffer, &regions, [block]).timeout(timeout).wait()?;
+///
+/// assert!(store.to_vec() == buffer[..]);
+/// assert_eq!(peer.rails().len(), 2);
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Engine(Arc<Running>);
 
@@ -94,8 +119,9 @@ impl Engine {
         }
     }
 
-    /// The protection domain of the first device, from which to make memory. The engine registers memory
-    /// with its other devices when it first meets the memory, and memory of any other domain with all.
+    /// The protection domain of the first device, from which to make memory. The engine registers such
+    /// memory with its other devices on first use. Memory of any other protection domain is registered with
+    /// all of the engine's devices.
     pub fn pd(&self) -> &ProtectionDomain {
         &self.0.context.locals[0].pd
     }

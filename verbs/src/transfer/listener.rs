@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// Takes the connections of other engines. Dropping a listener refuses new peers. The port stays taken
-/// until the listener's peers have been closed, because a failed rail is connected again through it.
+/// until the listener's peers have been closed, because a failed rail is connected again through that port.
 pub struct PeerListener {
     engine: Engine,
     addr: SocketAddr,

@@ -33,6 +33,9 @@
 //! A connection to a peer consists of *rails*. A rail is an RC queue pair between one local device and
 //! one of the peer's devices. Each engine has one thread, which posts the blocks, spreads them over
 //! the rails, and connects a failed rail again. A transfer is a [`Future`] that runs on any executor.
+//!
+//! The other examples of this module hide a set-up like the one above. In those examples, `engine` is the
+//! client's engine, and `peer` is its connection to the server that has `listener` and `store`.
 
 // What programs hold.
 mod block;

@@ -21,6 +21,19 @@ const RECEIVE: &str = "get a notification";
 /// each other.
 ///
 /// The connection is closed when its last handle and its last [`Transfer`](super::Transfer) are dropped.
+///
+/// ```
+#[doc = include_str!("../doc_setup/engines.rs.in")]
+/// let regions = peer.regions();
+/// let blocks = [Block::new(0..5, regions.index_of("store")?, 4096)];
+///
+/// // Store a block at the peer, and fetch the block again.
+/// let stored = engine.pd().register(*b"hello")?;
+/// peer.write(stored, &regions, blocks.clone()).timeout(timeout).wait()?;
+/// let fetched = peer.read(engine.pd().buffer(5)?, &regions, blocks).timeout(timeout).wait()?;
+/// assert_eq!(&fetched[..], b"hello");
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Peer(Arc<Handle>);
 
@@ -51,7 +64,7 @@ pub(super) struct State {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RailStatus {
-    /// The local device's name. It is empty until the rail has first been connected.
+    /// The local device's name. The name is empty until the rail has first been connected.
     pub device: String,
     /// Whether the rail is connected.
     pub is_up: bool,
@@ -87,12 +100,23 @@ impl Peer {
         self.0.shared.state.look(|state| state.regions.clone()).unwrap_or_default()
     }
 
-    /// Sends `regions` to the peer. They arrive before the notification of any later transfer.
+    /// Sends `regions` to the peer. The regions arrive before the notification of any later transfer.
     pub fn send_regions(&self, regions: &Regions) {
         self.command(Command::SendRegions(regions.clone()));
     }
 
     /// The state of each rail.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/engines.rs.in")]
+    /// let regions = peer.regions();
+    /// let block = Block::new(0..4096, regions.index_of("store")?, 0);
+    /// peer.write(engine.pd().buffer(4096)?, &regions, [block]).timeout(timeout).wait()?;
+    ///
+    /// let rail = &peer.rails()[0];
+    /// assert_eq!((rail.device.as_str(), rail.is_up, rail.bytes), ("soft0", true, 4096));
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn rails(&self) -> Vec<RailStatus> {
         self.0.shared.state.look(|state| state.rails.clone())
     }
@@ -112,6 +136,20 @@ impl Peer {
     }
 
     /// Prepares to read `blocks` of the peer's `regions` into `into`.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/engines.rs.in")]
+    /// store.write(0, b"world");
+    /// store.write(8192, b"hello");
+    ///
+    /// // Gather two scattered blocks into one buffer.
+    /// let regions = peer.regions();
+    /// let region = regions.index_of("store")?;
+    /// let blocks = [Block::new(0..5, region, 8192), Block::new(5..10, region, 0)];
+    /// let buffer = peer.read(engine.pd().buffer(10)?, &regions, blocks).timeout(timeout).wait()?;
+    /// assert_eq!(&buffer[..], b"helloworld");
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn read<M: BlockSink>(
         &self,
         into: M,
@@ -152,8 +190,21 @@ impl Peer {
     /// Takes the oldest notification, waiting up to `timeout` for one. Gives `None` once the connection
     /// has been closed and every notification has been taken.
     ///
+    /// ```
+    #[doc = include_str!("../doc_setup/engines.rs.in")]
+    /// // The server's end of the connection.
+    /// let client = listener.accept(timeout)?;
+    ///
+    /// peer.notify("done").timeout(timeout).wait()?;
+    /// peer.close();
+    ///
+    /// assert_eq!(client.next_notification(timeout)?, Some(b"done".to_vec()));
+    /// assert_eq!(client.next_notification(timeout)?, None);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
+    ///
     /// # Errors
-    /// [`TimedOut`](ErrorKind::TimedOut) if none comes, and
+    /// [`TimedOut`](ErrorKind::TimedOut) if no notification comes, and
     /// [`ConnectionAborted`](ErrorKind::ConnectionAborted) once the connection has been lost.
     pub fn next_notification(&self, timeout: Duration) -> Result<Option<Vec<u8>>> {
         self.0.shared.state.wait(timeout, |state| self.take_notification(state)).unwrap_or_else(

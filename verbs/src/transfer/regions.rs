@@ -13,6 +13,20 @@ const VERSION: u8 = 1;
 ///
 /// The library [sends](super::Peer::send_regions) a description to a peer. To pass the description
 /// another way, such as through a metadata service, use [`to_bytes`](Self::to_bytes).
+///
+/// ```
+#[doc = include_str!("../doc_setup/device.rs.in")]
+/// # use ferroce::transfer::{Engine, Regions};
+/// let engine = Engine::new([&device])?;
+/// let keys = engine.pd().expose(Access::REMOTE_READ).allocate(4096)?;
+/// let values = engine.pd().expose(Access::REMOTE_WRITE).allocate(8192)?;
+/// let bytes = engine.describe(&[("keys", &keys), ("values", &values)])?.to_bytes();
+///
+/// let regions = Regions::from_bytes(&bytes)?;
+/// let region = &regions[regions.index_of("values")?];
+/// assert_eq!((region.len(), region.access()), (8192, Access::REMOTE_WRITE));
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Regions {
     pub(super) engine: u64,

@@ -91,8 +91,26 @@ impl<M> IntoFuture for TransferBuilder<M> {
 
 /// A transfer in flight. [`wait`](Self::wait) for it or `.await` it, to get its memory back.
 ///
-/// Dropping a transfer cancels it. The memory is then freed, or returns to its
-/// [pool](crate::BufferPool), once no device can touch it.
+/// Dropping a transfer cancels it. Once no device can touch the memory, the memory is freed, or returns
+/// to its [pool](crate::BufferPool).
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> ferroce::Result<()> {
+#[doc = include_str!("../doc_setup/engines.rs.in")]
+/// let regions = peer.regions();
+/// let region = regions.index_of("store")?;
+/// let mut first = engine.pd().register(*b"helloworld")?;
+/// let second = first.split_off(5);
+///
+/// // Both transfers are in flight at once.
+/// let first = peer.write(first, &regions, [Block::new(0..5, region, 0)]).start();
+/// let second = peer.write(second, &regions, [Block::new(0..5, region, 5)]).start();
+/// let (first, second) = (first.await?, second.await?);
+/// assert_eq!(store.slice(..10).to_vec(), [&first[..], &second[..]].concat());
+/// # Ok(())
+/// # }
+/// ```
 #[must_use = "dropping a transfer cancels it"]
 pub struct Transfer<M> {
     peer: Peer,
@@ -110,8 +128,25 @@ impl<M> Transfer<M> {
         self.memory.is_none() || self.outcome.look(|outcome| outcome.is_some())
     }
 
-    /// Starts no more blocks. The transfer fails with [`Cancelled`](crate::ErrorKind::Cancelled) once
-    /// the blocks in flight have ended, unless the transfer has finished before.
+    /// Stops the engine from posting more blocks. The transfer fails with
+    /// [`Cancelled`](crate::ErrorKind::Cancelled) once the blocks in flight have ended, unless the
+    /// transfer has already finished.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/engines.rs.in")]
+    /// let regions = peer.regions();
+    /// let block = Block::new(0..1 << 20, regions.index_of("store")?, 0);
+    /// let transfer = peer.read(engine.pd().buffer(1 << 20)?, &regions, [block]).start();
+    /// transfer.cancel();
+    ///
+    /// // The transfer may have finished first. The buffer comes back in both cases.
+    /// let buffer = transfer.wait().unwrap_or_else(|failure| {
+    ///     assert_eq!(failure.error().kind(), ErrorKind::Cancelled);
+    ///     failure.into_memory().unwrap()
+    /// });
+    /// assert_eq!(buffer.len(), 1 << 20);
+    /// # Ok::<(), ferroce::Error>(())
+    /// ```
     pub fn cancel(&self) {
         if !self.is_finished() {
             self.peer.command(Command::Cancel(self.id));
@@ -157,6 +192,21 @@ impl<M> Drop for Transfer<M> {
 
 /// A transfer that has failed, with its memory. Any of its blocks may have been moved, whole or in part.
 /// `?` converts this error into an [`Error`].
+///
+/// ```
+#[doc = include_str!("../doc_setup/engines.rs.in")]
+/// let regions = peer.regions();
+/// let region = regions.index_of("store")?;
+/// let past_the_end = Block::new(0..64, region, regions[region].len());
+///
+/// let failure = peer.write(engine.pd().buffer(64)?, &regions, [past_the_end]).wait().unwrap_err();
+/// assert_eq!(failure.error().kind(), ErrorKind::InvalidInput);
+///
+/// // The buffer and the connection can be used again.
+/// let buffer = failure.into_memory().unwrap();
+/// peer.write(buffer, &regions, [Block::new(0..64, region, 0)]).timeout(timeout).wait()?;
+/// # Ok::<(), ferroce::Error>(())
+/// ```
 pub struct TransferError<M> {
     error: Error,
     memory: Option<M>,
