@@ -148,7 +148,8 @@ impl QpAddress {
             .split_last_chunk()
             .is_some_and(|(body, sum)| crc32fast::hash(body) == u32::from_be_bytes(*sum));
         if intact && bytes[0] > VERSION {
-            let cause = format_args!("its version is {}, and this one reads {VERSION}", bytes[0]);
+            let cause =
+                format_args!("its version is {}, and this program reads {VERSION}", bytes[0]);
             return Err(Error::new(ErrorKind::Unsupported, READ, cause)
                 .with_remedy("upgrade Ferroce on this side"));
         }

@@ -50,7 +50,7 @@ impl Destination {
         if address.transport != Transport::Ud {
             let cause = format_args!("the peer's queue pair is {}, not UD", address.transport);
             return Err(Error::new(ErrorKind::InvalidInput, "address datagrams", cause)
-                .with_remedy("connect to it instead"));
+                .with_remedy("connect to that queue pair instead"));
         }
         address.check_reachable("address datagrams", pd.device())?;
         Self::new(pd, &address.path_from(pd.device()), address.number, address.qkey)

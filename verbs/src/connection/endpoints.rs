@@ -44,8 +44,9 @@ pub(super) fn this_host(operation: &'static str, device: &Device, like: IpAddr) 
 fn no_address(operation: &'static str, device: &Device) -> Error {
     let cause =
         format_args!("port {} of {} has no IP address", device.port().number, device.info().name);
-    Error::new(ErrorKind::NotFound, operation, cause)
-        .with_remedy("give its interface one (IPoIB on InfiniBand), or swap QpAddresses instead")
+    Error::new(ErrorKind::NotFound, operation, cause).with_remedy(
+        "give its interface an address (IPoIB on InfiniBand), or exchange QpAddresses instead",
+    )
 }
 
 /// Refuses to listen where no request for `device` can arrive.

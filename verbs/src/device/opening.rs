@@ -90,7 +90,7 @@ pub(super) fn open(settings: &DeviceBuilder) -> Result<(backend::Device, Choice,
             .iter()
             .filter(|port| is_unnumbered(port) && port.check_active(OPEN, "").is_ok());
         others.extend(ports.map(|port| {
-            format!("Passed over: port {} of {} has no IP address; give its interface one, or name the device", port.number, info.name)
+            format!("Passed over: port {} of {} has no IP address; give its interface an address, or name the device", port.number, info.name)
         }));
     }
     let is_adapter = choice.device < adapters.len();

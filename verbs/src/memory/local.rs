@@ -264,7 +264,10 @@ pub(super) mod sealed {
     #[cold]
     fn invalid_memory(operation: &'static str, foreign: bool) -> Error {
         let (cause, remedy) = match foreign {
-            true => ("the memory belongs to another protection domain", "make it from the queue's"),
+            true => (
+                "the memory belongs to another protection domain",
+                "make the memory from the queue's protection domain",
+            ),
             false => ("the device would write into a FrozenBuffer", "use a Buffer"),
         };
         Error::new(ErrorKind::InvalidInput, operation, cause).with_remedy(remedy)
