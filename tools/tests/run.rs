@@ -253,8 +253,8 @@ fn a_wrong_failure_is_named_before_the_program_starts() {
         1,
         "2 addresses for 3 devices",
     );
-    fails(&mut user.run("--fail regmr:1 true"), 1, "alloc_pd, reg_mr");
-    fails(user.run("--devices 2 --inject").args(["stall soft2 at 1s", "true"]), 1, "soft0, soft1");
+    fails(&mut user.run("--fail regmr:1 true"), 2, "alloc_pd, reg_mr");
+    fails(user.run("--devices 2 --inject").args(["stall soft2 at 1s", "true"]), 2, "soft0, soft1");
     let inject = |words: &str| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ferroce"));
         command.args(["inject", "--pid", &i32::MAX.to_string()]).args(words.split(' '));

@@ -86,13 +86,14 @@ impl Account {
     fn finish_device(&self, device: usize) {
         let (living, queue_pairs) = (self.traffic.at_exit(device), self.queue_pairs[device]);
         self.ports.inspect(|ports| ports[device].add(living));
-        let Totals { requests, request_bytes, receives, receive_bytes, errors, .. } =
-            [living, self.destroyed[device].get()].into_iter().sum();
-        let mut line = std::io::Cursor::new([0; 256]);
+        let Totals {
+            requests, request_bytes, receives, receive_bytes, retransmitted, errors, ..
+        } = [living, self.destroyed[device].get()].into_iter().sum();
+        let mut line = std::io::Cursor::new([0; 320]);
         _ = writeln!(
             line,
             "ferroce[{}]: soft{device} carried queue_pairs={queue_pairs} requests={requests} request_bytes={request_bytes} \
-             receives={receives} receive_bytes={receive_bytes} errors={errors}",
+             receives={receives} receive_bytes={receive_bytes} errors={errors} retransmitted={retransmitted}",
             self.process
         );
         if self.prints {

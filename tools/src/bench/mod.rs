@@ -27,6 +27,16 @@ use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+/// A request that fails between hosts usually has a cause in the network, such as an MTU that is too small.
+fn suggest_doctor(error: anyhow::Error, host: &str) -> anyhow::Error {
+    match error.downcast_ref().map(ferroce::Error::kind) {
+        Some(ferroce::ErrorKind::RequestFailed) => {
+            anyhow::anyhow!("{error:#}. `ferroce doctor {host}` tests the path and its MTU")
+        }
+        _ => error,
+    }
+}
+
 pub(crate) fn run(options: &Options, role: Role) -> Result<()> {
     let device = options.open_device()?;
     match role {
@@ -52,6 +62,7 @@ pub(crate) fn run(options: &Options, role: Role) -> Result<()> {
                     &work,
                     stream,
                 )
+                .map_err(|error| suggest_doctor(error, host))
             }
             None => {
                 channel::check_second_process(&device)?;

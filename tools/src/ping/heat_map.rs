@@ -74,11 +74,11 @@ impl HeatMap {
         LEVELS.partition_point(|factor| time as f64 >= factor * self.baseline)
     }
 
-    /// The legend: the range of times of each level.
-    pub(super) fn scale(&self) -> [String; 5] {
+    /// The legend: the range of times of each level. It is empty if no probe was answered.
+    pub(super) fn scale(&self) -> Vec<String> {
         let [a, b, c, d] =
             LEVELS.map(|factor| format!("from {}", units::nanoseconds(factor * self.baseline)));
-        ["less".to_owned(), a, b, c, d]
+        if self.baseline > 0.0 { vec!["less".to_owned(), a, b, c, d] } else { Vec::new() }
     }
 }
 

@@ -130,7 +130,15 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
     };
     from_variables.fill_addrs()?;
     from_variables.fill()?;
-    let settings = from_variables.settings(None, None)?;
+    let flags = [("--inject", "FERROCE_INJECT", &inject), ("--fail", "FERROCE_FAIL", &fail)];
+    let settings = from_variables.settings(None, None).inspect_err(|error| {
+        // A test that expects its program to fail must not take a misspelt flag for that failure.
+        for (flag, variable, _) in flags.iter().filter(|(.., given)| given.is_some()) {
+            if let Some(cause) = error.explanation().strip_prefix(variable) {
+                crate::wrong_usage("run", &format!("{flag}{cause}"));
+            }
+        }
+    })?;
     let resolve = |typed: &Path| {
         Profile::built_in(typed).map_or_else(|| path::absolute(typed), |name| Ok(name.into()))
     };

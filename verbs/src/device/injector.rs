@@ -66,7 +66,7 @@ impl Injector {
         self.0.schedule(event, Trigger::At(delay))
     }
 
-    /// Makes the event happen at the end of the post that brings the requests from now on to `count`. Receives
+    /// Makes the event happen once `count` more send requests have been posted, at the end of that post. Receives
     /// do not count. `QpFatal` and `CqError` hit the queue pair of that post.
     pub fn inject_after_requests(&self, count: u64, event: InjectedEvent) -> Result<()> {
         self.0.schedule(event, Trigger::AfterRequests(count))

@@ -109,12 +109,13 @@ impl Probing<'_> {
             carried /= 2;
         }
         let detail = match carried {
+            256.. if carried < wanted => format!("only {carried} bytes get through"),
             256.. => format!("{carried} bytes get through"),
             _ => "not even 256 bytes get through".to_owned(),
         };
         let finding = if carried < wanted {
             let cause = format!(
-                "the path is an MTU black hole: the ports use {wanted} bytes, and {} do not get through. Small messages work, and large ones end in retry-exceeded",
+                "the path is an MTU black hole: the RDMA MTU is {wanted} bytes, but packets of {} do not get through. Small messages work, and large ones end in retry-exceeded",
                 2 * carried
             );
             let remedy = format!(

@@ -15,8 +15,8 @@ impl CheckReport {
             device.addr().filter(|address| device.link().is_some() && !address.is_loopback());
         let Some(address) = address else { return };
         let finding = rival_for(address, &ferroce::devices().unwrap_or_default());
-        let owner = if finding.is_some() { "an adapter" } else { "no adapter" };
-        self.record("UDP port 4791", format_args!("{owner} has it at {address}"), finding);
+        let state = if finding.is_some() { "held by an adapter" } else { "held by no adapter" };
+        self.record("UDP port 4791", format_args!("{state} at {address}"), finding);
     }
 }
 

@@ -146,7 +146,9 @@ pub(super) fn find(
             .iter()
             .any(|rank| rank.address.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()));
         let remedy = match is_on_loopback && bad.iter().all(|pair| pair.flaw == Some(Flaw::Dead)) {
-            true => "the soft NIC is on loopback: set FERROCE_ADDR to each host's own address",
+            true => {
+                "the soft NIC is on loopback: set FERROCE_ADDR to an interface, such as eth0, or to each host's own address"
+            }
             false => {
                 "look for what those paths share, such as a switch or a firewall rule; `ferroce doctor HOST` tests one path"
             }
@@ -168,7 +170,7 @@ pub(super) fn find(
             NODE,
             name(ranks, numbers),
             &theirs,
-            "check that host's cable, switch port and load, and run `ferroce doctor` there",
+            "check that host's cable, switch port and load. To test its path, run `ferroce doctor --server` there, and `ferroce doctor HOST` on another host",
         ));
     }
     // All pairs of ranks on the same two hosts share one link, and get one finding.

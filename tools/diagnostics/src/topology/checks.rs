@@ -176,8 +176,12 @@ fn counters(subnet: &Subnet, end: End, port: &Port, saved: Option<&Port>, findin
     };
     match summarize(Category::Signal) {
         Some((counts, true)) => {
-            let remedy = "if the counters keep rising, clean, reseat or replace the cable";
-            add("link-errors", true, counts, remedy);
+            let ends = subnet.links.iter().map(|link| link.ends).find(|ends| ends.contains(&end));
+            let peer = ends.and_then(|ends| ends.into_iter().find(|other| *other != end));
+            let to = peer.map(|peer| format!(" to {}", subnet.name(peer))).unwrap_or_default();
+            let remedy =
+                format!("if the counters keep rising, clean, reseat or replace the cable{to}");
+            add("link-errors", true, counts, &remedy);
         }
         Some((counts, false)) => {
             add(
