@@ -72,14 +72,33 @@ impl Matcher {
     #[inline(never)]
     fn fetch_refused_wrs(&mut self) -> Result<()> {
         self.polled.refill(|into| {
-            into[0].wr_id = RefusedWrs::WR_ID;
+            (into[0].wr_id, into[0].status) = (RefusedWrs::WR_ID, Status::SUCCESS);
             Ok(1)
         })
     }
 
+    /// As `fetch`, for a caller that is about to wait. Says whether a completion is ready.
+    pub(super) fn is_ready(&mut self) -> Result<bool> {
+        if self.polled.is_empty() {
+            self.fetch()?;
+            self.note_failures();
+        }
+        Ok(self.find_next())
+    }
+
     /// Waits for the device to give CQEs. No polled CQE may be waiting.
     pub(super) fn wait(&mut self, timeout: Duration) -> Result<()> {
-        self.polled.refill(|into| self.raw.wait(into, timeout))
+        self.polled.refill(|into| self.raw.wait(into, timeout)).map(|()| self.note_failures())
+    }
+
+    /// Ends the connection of each queue pair that has a failed CQE among the polled CQEs. A plain poll
+    /// leaves that to the connection manager's thread, and so saves three instructions for each CQE.
+    fn note_failures(&mut self) {
+        for work in self.polled.all().iter().filter(|work| work.status != Status::SUCCESS) {
+            let cause = Some(work).filter(|work| work.status != Status::FLUSHED);
+            let describe = |work| ConnectionEnd::Failed(failure_of_queue_pair(work, self.explain));
+            self.raw.device().note_failure(work.qp_num, || cause.map(describe));
+        }
     }
 
     #[inline(always)]
@@ -102,21 +121,6 @@ impl Matcher {
         false
     }
 
-    /// As `find_next`. If the CQE is a failure, the connection of its queue pair ends.
-    #[inline(never)]
-    fn find_next_and_note_failure(&mut self) -> bool {
-        if !self.find_next() {
-            return false;
-        }
-        let work = *self.polled.first();
-        if work.status != Status::SUCCESS {
-            let cause = Some(&work).filter(|work| work.status != Status::FLUSHED);
-            let describe = |work| ConnectionEnd::Failed(failure_of_queue_pair(work, self.explain));
-            self.raw.device().note_failure(work.qp_num, || cause.map(describe));
-        }
-        true
-    }
-
     /// The next completion among the CQEs that have been polled.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<Completion> {
@@ -125,11 +129,9 @@ impl Matcher {
         }
         let mut work = *self.polled.first();
         let mut ring = self.ring_for(work.wr_id);
-        if work.status != Status::SUCCESS
-            || !ring.claim_in_order(work.wr_id, self.polled.len() == 1)
-        {
+        if !ring.claim_in_order(work.wr_id, self.polled.len() == 1) {
             std::hint::cold_path();
-            if !self.find_next_and_note_failure() {
+            if !self.find_next() {
                 return None;
             }
             work = *self.polled.first();

@@ -78,9 +78,8 @@ impl CompletionQueue {
     }
 
     /// Whether the next batch has a completion.
-    #[cfg(feature = "tokio")]
     pub(crate) fn is_ready(&mut self) -> Result<bool> {
-        Ok(self.poll()?.matcher.find_next())
+        self.0.is_ready()
     }
 
     /// As [`poll`](Self::poll), but sleeps while no completion is ready, for up to `timeout`. No
@@ -98,7 +97,7 @@ impl CompletionQueue {
     /// # Ok::<(), ferroce::Error>(())
     /// ```
     pub fn wait(&mut self, timeout: Duration) -> Result<Completions<'_>> {
-        if !self.poll()?.matcher.find_next() {
+        if !self.is_ready()? {
             let start = Instant::now();
             loop {
                 self.0.wait(timeout.saturating_sub(start.elapsed()))?;

@@ -12,8 +12,8 @@ pub enum ConnectionEnd {
     /// The peer has disconnected, its queue pair has failed, or its process has ended. The connection
     /// manager of an adapter reports all three in the same way.
     PeerLeft,
-    /// This side's queue pair or device has failed. The error names the cause once the program has
-    /// taken the failed completion or the [event](crate::Device::next_event) that reports the cause.
+    /// This side's queue pair or device has failed. The error names the cause if a call that waits has
+    /// met the failed completion or the [event](crate::Device::next_event).
     Failed(Error),
 }
 

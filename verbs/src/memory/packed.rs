@@ -46,6 +46,17 @@ unsafe impl Send for PackedMemory {}
 // SAFETY: as above.
 unsafe impl Sync for PackedMemory {}
 
+/// # Safety
+/// The parts must come from a segment that `PackedMemory::new` has taken apart, and be used only once.
+#[inline(always)]
+unsafe fn segment(start: *mut u8, length: usize, registration: *mut Registration) -> Segment {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let registration = ByValueArc::from_raw(NonNull::new_unchecked(registration));
+        Segment { start: NonNull::new_unchecked(start), length, registration }
+    }
+}
+
 impl PackedMemory {
     #[inline(always)]
     pub(crate) fn new(memory: Memory) -> Self {
@@ -113,11 +124,7 @@ impl PackedMemory {
         // SAFETY: `new` took these parts from a value of that kind, and the parts are used only
         // once.
         unsafe {
-            let segment = |kind| Segment {
-                start: NonNull::new_unchecked(start),
-                length,
-                registration: ByValueArc::from_raw(NonNull::new_unchecked(head.byte_sub(kind))),
-            };
+            let segment = |kind| segment(start, length, head.byte_sub(kind));
             match kind {
                 BUFFER => Memory::Buffer(Buffer { segment: segment(BUFFER), capacity }),
                 FROZEN => Memory::Frozen(FrozenBuffer { segment: segment(FROZEN) }),
@@ -135,24 +142,36 @@ impl PackedMemory {
 
     #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        if self.kind() == BUFFER {
-            return self.unpack().into_buffer();
+        // As in the drop, the fields are passed by value.
+        #[cold]
+        #[inline(never)]
+        fn unwrap(
+            start: *mut u8,
+            length: usize,
+            capacity: usize,
+            head: *mut Registration,
+        ) -> PackedMemory {
+            let buffer = PackedMemory { start, length, capacity, head }.unpack().into_buffer();
+            PackedMemory::new(buffer.map_or(Memory::None, Memory::Buffer))
         }
-        std::hint::cold_path();
-        let this = self.without_refusal();
-        if this.is_buffer() { this.unpack().into_buffer() } else { None }
-    }
-
-    #[inline(always)]
-    fn is_buffer(&self) -> bool {
-        matches!(self.kind(), BUFFER | RANGE)
+        let Self { mut start, mut length, mut capacity, mut head } = *ManuallyDrop::new(self);
+        if head.addr() & KIND != BUFFER {
+            Self { start, length, capacity, head } =
+                *ManuallyDrop::new(unwrap(start, length, capacity, head));
+            if head.addr() & KIND != BUFFER {
+                return None;
+            }
+        }
+        // SAFETY: `new` took these parts from a buffer, and the parts are used only once.
+        Some(Buffer { segment: unsafe { segment(start, length, head) }, capacity })
     }
 
     /// The bytes, if the memory is a [`Buffer`] or a range of one. No request may be in flight with the buffer.
     #[inline(always)]
     pub(crate) fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: as for the buffer itself.
-        self.is_buffer().then(|| unsafe { slice::from_raw_parts(self.start, self.length) })
+        matches!(self.kind(), BUFFER | RANGE)
+            .then(|| unsafe { slice::from_raw_parts(self.start, self.length) })
     }
 }
 

@@ -81,7 +81,8 @@ impl<'a, 'data> SendBatch<'a, 'data> {
             let index = inflight::split(request.wr_id).1 as usize & (qp.destinations.len() - 1);
             qp.destinations[index] = Some(destination);
         }
-        if lacks_sink_keys || (fields.opcode == Opcode::READ && qp.read_sinks.is_some()) {
+        if lacks_sink_keys | (fields.opcode == Opcode::READ && qp.read_sinks.is_some()) {
+            std::hint::cold_path();
             // SAFETY: the request has just been staged.
             unsafe { prepare_send_sink(qp, self.staged)? };
         }

@@ -233,9 +233,10 @@ impl Server {
 
     /// Takes one batch, and says whether the batch had a completion.
     fn take_completions(&mut self) -> Result<bool> {
-        let mut has_any = false;
+        if !self.cq.is_ready()? {
+            return Ok(false);
+        }
         for done in self.cq.poll()? {
-            has_any = true;
             let Some(client) = self.clients.get(&done.queue_pair()) else { continue };
             if !done.operation().is_receive() {
                 client.state().on_completion();
@@ -251,7 +252,7 @@ impl Server {
                 self.events.push_back(ServerEvent::Message(client.clone(), message));
             }
         }
-        Ok(has_any)
+        Ok(true)
     }
 
     /// Says whether any descriptor was ready.
