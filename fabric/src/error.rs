@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Handler,
     /// The ranks are in different collective calls, or have passed different arguments.
     Mismatch,
+    /// The call's deadline has passed. [`Error::rank`] says which rank the call waited for, if one.
+    TimedOut,
     /// The job has been finished or dropped.
     Ended,
     /// The launcher cannot be used, or the ranks cannot be started.
@@ -41,13 +43,15 @@ struct Details {
     description: ErrorDescription<ErrorKind>,
     rank: Option<usize>,
     device: Option<Arc<ferroce::Error>>,
+    /// Whether the error only follows from an error that `rank` has had.
+    is_following: bool,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         let description = ErrorDescription::new(kind, "", cause);
-        Self(Arc::new(Details { description, rank: None, device: None }))
+        Self(Arc::new(Details { description, rank: None, device: None, is_following: false }))
     }
 
     #[cold]
@@ -67,6 +71,37 @@ impl Error {
 
     pub(crate) fn launcher(cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Launcher, cause)
+    }
+
+    #[cold]
+    pub(crate) fn of_device(cause: String, source: ferroce::Error) -> Self {
+        let mut this = Self::new(ErrorKind::Device, cause);
+        Arc::make_mut(&mut this.0).device = Some(Arc::new(source));
+        this
+    }
+
+    pub(crate) fn no_thread(error: std::io::Error) -> Self {
+        Self::launcher(format_args!("no thread can be started: {error}"))
+    }
+
+    /// `awaited` completes "waited for ...".
+    #[cold]
+    pub(crate) fn timed_out(awaited: impl fmt::Display) -> Self {
+        let cause = format_args!(
+            "the deadline has passed while this rank waited for {awaited}; allow more time, or look for a deadlock with `ferroce explain`"
+        );
+        Self::new(ErrorKind::TimedOut, cause)
+    }
+
+    /// Marks the error as a consequence of an error that its [`rank`](Self::rank) has had.
+    pub(crate) fn following(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_following = true;
+        self
+    }
+
+    /// Whether the error, which the rank `own` has had, follows from another rank's.
+    pub(crate) fn follows_another_rank(&self, own: usize) -> bool {
+        (self.0.is_following || self.kind() == ErrorKind::RankFailed) && self.rank() != Some(own)
     }
 
     /// Whether the two errors are clones of one original.
@@ -91,7 +126,7 @@ impl Error {
         self.0.description.kind
     }
 
-    /// The rank that has failed, refused or disagreed.
+    /// The rank that has failed, refused or disagreed, or that the call has waited for in vain.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
     }
@@ -99,9 +134,7 @@ impl Error {
 
 impl From<ferroce::Error> for Error {
     fn from(error: ferroce::Error) -> Self {
-        let mut this = Self::new(ErrorKind::Device, &error);
-        Arc::make_mut(&mut this.0).device = Some(Arc::new(error));
-        this
+        Self::of_device(error.to_string(), error)
     }
 }
 

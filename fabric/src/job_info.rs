@@ -9,10 +9,14 @@ pub(crate) struct JobInfo {
     pub(crate) ranks: Vec<RankAddress>,
     /// Distinguishes the job from this process's other jobs.
     pub(crate) id: u64,
+    /// Distinguishes the job from all others, and is the same on all ranks.
+    pub(crate) shared_id: u64,
     pub(crate) pd: ProtectionDomain,
     pub(crate) progress: Progress,
     /// How long a rank may be silent before it counts as failed: the builder's `patience`.
     pub(crate) failure_timeout: Duration,
+    /// How long a call may wait, unless the call has a deadline.
+    pub(crate) call_timeout: Duration,
     pub(crate) shortcuts: Shortcuts,
     /// Whether the program or its environment has set the budget of lanes.
     pub(crate) has_chosen_lanes: bool,
@@ -44,6 +48,20 @@ impl JobInfo {
     pub(crate) fn maps_windows(&self) -> bool {
         self.shortcuts.contains(Shortcuts::FABRIC_MAPPED_WINDOWS)
             && self.pd.device().link() == Some(Link::Local)
+    }
+
+    /// The error for all of this rank's calls, if its device has failed. A failed device flushes
+    /// its queue pairs, and only a query tells that apart from a broken connection. The device's
+    /// asynchronous events are the program's to read.
+    #[cold]
+    pub(crate) fn device_failure(&self) -> Option<Error> {
+        let (device, rank) = (self.pd.device(), self.rank);
+        let source = device.port_state().err()?;
+        let cause = format!(
+            "the device {} of rank {rank} has failed ({source}); start the job again on a working device",
+            device.info().name
+        );
+        Some(Error::of_device(cause, source).with_rank(rank))
     }
 
     #[inline]

@@ -8,6 +8,8 @@
 //! - A [`Window`] is memory on every rank that all ranks may put to, get from and accumulate into.
 //! - A plain slice is free again when the call returns. An [`Array`] is used in place, until the
 //!   operation completes.
+//! - Collectives run among all ranks, or among a [`Group`].
+//! - Any call that waits can have a deadline: see [`Endpoint::within`].
 //! - Every operation reports how it ended: see [`Posted`].
 //! - When a rank dies, every operation that involves the rank fails with an [`Error`] that names
 //!   it.
@@ -15,24 +17,29 @@
 // Each module imports only from those to its right:
 // job > endpoint > window > worker > engine > control > memory > job_info, and then the leaves.
 mod address;
+mod collective_call;
 mod completion;
 mod control;
 mod endpoint;
 mod engine;
 mod error;
+mod group;
 mod job;
 mod job_info;
 mod launch;
 mod memory;
 mod progress;
 mod sleep;
+#[doc(hidden)]
+pub mod status;
 mod window;
 mod worker;
 
 pub use address::Address;
 pub use completion::{Completion, Envelope};
-pub use endpoint::{Counter, Endpoint, Lock, Posted, Request};
+pub use endpoint::{Collectives, Counter, Endpoint, Lock, LockGuard, Posted, Request};
 pub use error::{Error, ErrorKind, Result};
+pub use group::Group;
 pub use job::{Job, JobBuilder};
 pub use launch::launch;
 #[doc(hidden)]

@@ -12,8 +12,9 @@ use std::sync::{Arc, OnceLock};
 /// [`Endpoint::window`](crate::Endpoint::window) makes a window, and any endpoint of the job may
 /// use it. Clones refer to the same window.
 ///
-/// Dropping a window does not wait. Once every rank has dropped the window and its operations have
-/// ended, the memory is freed when the next window is made, or else with the job.
+/// [`Endpoint::free_window`](crate::Endpoint::free_window) frees a window at once. Dropping a window
+/// instead does not wait. Once every rank has dropped the window and its operations have
+/// ended, the memory is freed when the next window is made or freed, or else with the job.
 #[derive(Clone)]
 pub struct Window<T> {
     pub(crate) state: Arc<WindowState>,
@@ -33,6 +34,8 @@ pub(crate) struct WindowState {
     /// and in engines that have unfinished operations. The window is freed when no rank has a
     /// clone.
     pub(crate) token: Arc<()>,
+    /// Each lock that this rank holds on the window has a clone.
+    pub(crate) lock_token: Arc<()>,
     pub(crate) workers: Arc<[Arc<Worker>]>,
 }
 

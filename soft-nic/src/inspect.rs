@@ -70,6 +70,8 @@ pub struct Nic {
     pub devices: Vec<Device>,
     /// The calls of the C library in which threads wait.
     pub waits: Vec<Wait>,
+    /// What the libraries above the verbs say that they are doing. A text may contain any characters.
+    pub notes: Vec<String>,
     /// A count that rises whenever one of the connection manager's connections changes its state.
     pub connection_changes: u32,
     connections: [u32; 8],
@@ -119,8 +121,8 @@ pub struct Qp {
     pub sends: Queue,
     /// The receive queue.
     pub receives: Queue,
-    /// Whether receives come from an SRQ, in which case `receives.held` is not known.
-    pub shares_receives: bool,
+    /// The SRQ that receives come from, in which case `receives.held` is not known.
+    pub srq: Option<Srq>,
     /// The requests in the send queue that have not completed.
     pub waiting: u32,
     /// The oldest waiting request and what blocks it, if it is blocked.
@@ -133,6 +135,17 @@ pub struct Qp {
     pub failure: Option<Failure>,
     /// The queue pair's traffic.
     pub totals: Totals,
+}
+
+/// A shared receive queue, as one of its queue pairs sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Srq {
+    /// Distinguishes this SRQ from the process's others.
+    pub id: u64,
+    /// The number of slots.
+    pub depth: u32,
+    /// Whether a message for the queue pair has found the SRQ empty, and no receive has been posted since.
+    pub is_empty: bool,
 }
 
 /// The other end of a connection.
@@ -241,6 +254,9 @@ impl Nic {
                 .filter_map(WaitRecord::get)
                 .map(|(call, unacknowledged)| Wait { call, unacknowledged })
                 .collect(),
+            notes: (debug.used_notes.indices())
+                .filter_map(|index| debug.notes.get(index)?.get())
+                .collect(),
             connection_changes: debug.exchange_changes.load(Relaxed),
             connections: debug.exchanges.each_ref().map(|count| count.load(Relaxed)),
             network: process.network()?,
@@ -339,7 +355,11 @@ impl Qp {
                 context.receive_cq.load(Relaxed),
                 context.receive_depth.load(Relaxed),
             ),
-            shares_receives: debug.shares_receives.load(Relaxed) != 0,
+            srq: (debug.shares_receives.load(Relaxed) != 0).then(|| Srq {
+                id: debug.srq.load(Relaxed),
+                depth: debug.srq_depth.load(Relaxed),
+                is_empty: context.is_srq_empty.load(Relaxed) != 0,
+            }),
             waiting: debug.waiting.load(Relaxed),
             obstacle: debug.obstacle().map(|cause| (cause, debug.front.get())),
             has_completed: record.sends.retired.load(Relaxed)

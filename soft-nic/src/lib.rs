@@ -65,7 +65,7 @@ pub use device::{
     QueuePair, Region, SharedReceiveQueue, Window,
 };
 pub use device::{Bind, BoundPort, CmEvent, CmId, CmListener, ConnParam, Dial, Ece};
-pub use device::{Buffer, Lease, ShownWait, Traffic};
+pub use device::{Buffer, Lease, ShownNote, ShownWait, Traffic};
 pub use inject::{
     CallFailure, Calls, Plan, ScheduledEvent, Trigger, VerbsCall, has_failed, on_device_failure,
 };

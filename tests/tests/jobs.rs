@@ -1,8 +1,14 @@
 //! Starting and ending jobs, with threads for ranks.
 
+#[path = "fabric/serial.rs"]
+mod serial;
+
+use ferroce::{Device, InjectedEvent};
 use ferroce_fabric::{Error, ErrorKind, Job, JobBuilder, Op, Progress, Result, launch};
 use std::process::Command;
-use std::time::Duration;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 fn refusal(builder: JobBuilder) -> Error {
@@ -39,6 +45,7 @@ fn asking_past_the_budget_is_refused() {
         Job::builder().lanes(256),
         Job::builder().endpoints(0),
         Job::builder().patience(Duration::ZERO),
+        Job::builder().timeout(Duration::ZERO),
     ] {
         assert_eq!(refusal(builder).kind(), ErrorKind::InvalidInput);
     }
@@ -59,6 +66,98 @@ fn a_rank_that_gives_up_fails_the_others_and_its_error_is_returned() {
         Err(error)
     });
     assert_eq!(result.unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn each_collective_gives_the_serial_result_on_1_to_16_ranks() {
+    for ranks in 1..=16 {
+        let check = |job: &Job| {
+            let all = job.group(0..ranks)?;
+            serial::check_every_algorithm(&mut job.endpoint(0)?.among(&all), &all)
+        };
+        Job::builder().patience(Duration::from_secs(60)).run(ranks, check).unwrap();
+    }
+}
+
+/// Waits until `count` has reached `goal`.
+fn await_count(count: &AtomicUsize, goal: usize) {
+    let start = Instant::now();
+    while count.load(SeqCst) < goal {
+        assert!(start.elapsed() < ferroce_tests::TIMEOUT);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn the_cause_is_returned_even_if_other_ranks_return_their_errors_first() {
+    let returned = AtomicUsize::new(0);
+    let result = Job::builder().run(3, |job| {
+        let len = if job.rank() == 2 { 2 } else { 3 };
+        let result = job.endpoint(0)?.allgather(&[0u8], &mut vec![0; len]);
+        if job.rank() == 2 {
+            await_count(&returned, 2);
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        returned.fetch_add(1, SeqCst);
+        result
+    });
+    assert!(result.unwrap_err().to_string().contains("`into` has 2 elements"));
+}
+
+#[test]
+fn an_unreported_failure_is_returned_instead_of_what_follows_from_it() {
+    let result = Job::builder().run(4, |job| {
+        let mut endpoint = job.endpoint(0)?;
+        if job.rank() == 3 { endpoint.call(0, 4, &[]).map(drop) } else { Ok(()) }
+    });
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::Handler);
+}
+
+#[test]
+fn a_failed_device_is_named() {
+    for progress in [Progress::Adaptive, Progress::Manual] {
+        let device = Device::builder().device("soft0").open().unwrap();
+        let (injector, errors) = (device.injector().unwrap(), std::sync::Mutex::new(Vec::new()));
+        let ready = AtomicUsize::new(0);
+        let result = Job::builder().device(&device).progress(progress).run(2, |job| {
+            let mut endpoint = job.endpoint(0)?;
+            endpoint.barrier()?;
+            ready.fetch_add(1, SeqCst);
+            if job.rank() == 0 {
+                await_count(&ready, 2);
+                injector.inject(InjectedEvent::DeviceFatal)?;
+            }
+            let waiting = endpoint.receive(None, 0, &mut [0u8]).map(drop).unwrap_err();
+            errors.lock().unwrap().push((job.rank(), waiting));
+            endpoint.send(0, 0, &[0u8]).map(drop)
+        });
+        let returned = result.unwrap_err();
+        let returned = (returned.rank().unwrap(), returned);
+        for (rank, error) in errors.into_inner().unwrap().into_iter().chain([returned]) {
+            let words = format!("the device soft0 of rank {rank} has failed");
+            assert!(
+                error.kind() == ErrorKind::Device && error.to_string().contains(&words),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_builders_timeout_limits_each_call() {
+    let result = Job::builder().timeout(Duration::from_secs(1)).run(2, |job| {
+        if job.rank() == 1 {
+            // `finish` will time out on rank 0.
+            let start = Instant::now();
+            while job.failed_ranks().is_empty() && start.elapsed() < ferroce_tests::TIMEOUT {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }
+        Result::<()>::Ok(())
+    });
+    let error = result.unwrap_err();
+    assert_eq!((error.kind(), error.rank()), (ErrorKind::TimedOut, Some(1)));
+    assert!(error.to_string().contains("rank 1 in finish, collective 1 of the job"), "{error}");
 }
 
 #[test]
@@ -185,6 +284,14 @@ fn a_rank_that_cannot_join_tells_the_others_why() {
 #[test]
 fn a_rank_that_never_joins_is_named() {
     assert!(joining(2, "[ $PMI_RANK = 0 ] || exit 3")[0].contains("rank 1 has not joined"));
+}
+
+#[test]
+fn joining_has_a_deadline_too() {
+    // Rank 1 neither joins nor ends until rank 0 has reported.
+    let prelude = "export FERROCE_TIMEOUT=100ms; [ $PMI_RANK = 0 ] || { for _ in $(seq 3000); do [ -s $1/0 ] && break; sleep 0.02; done; exit; }";
+    let said = &joining(2, prelude)[0];
+    assert!(said.starts_with("cannot join the job: the deadline has passed"), "{said}");
 }
 
 #[test]

@@ -4,7 +4,8 @@ use crate::{screen, units};
 use anyhow::Result;
 use clap::{Args, value_parser};
 use ferroce::QpNumber;
-use ferroce_diagnostics::explain::{CqSummary, Explanation, QpSummary, explain};
+use ferroce_diagnostics::Finding;
+use ferroce_diagnostics::explain::{CqSummary, Explanation, QpSummary, RankSummary, explain};
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -19,6 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   ferroce explain 4711                   why does process 4711 get no completion?
   ferroce explain $! --watch 5s          a program that polls only now and then
+  ferroce explain $(pgrep -n mpirun)     which rank of a job waits for which?
   ferroce explain 4711 --json | jq .findings
 
 It sees programs on the soft NIC, in Rust or under `ferroce run`; `ferroce top` lists them. For a
@@ -39,16 +41,55 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let (out, mut findings) = (&mut screen::report(), Vec::new());
-    for (index, explanation) in explain(options.pid, options.watch)?.into_iter().enumerate() {
-        match options.json {
-            true => screen::json(out, &explanation)?,
-            false => write!(out, "{}", if index > 0 { "\n" } else { "" })
-                .and_then(|()| print(out, &explanation, options.watch))?,
-        }
-        findings.extend(explanation.findings);
+    let (out, explanations) = (&mut screen::report(), explain(options.pid, options.watch)?);
+    match options.json {
+        true => explanations.iter().try_for_each(|explanation| screen::json(out, explanation))?,
+        false => print_all(out, &explanations, options.watch)?,
     }
+    let findings: Vec<_> = explanations.into_iter().flat_map(|one| one.findings).collect();
     Ok(screen::verdict(&findings))
+}
+
+/// If ranks wait for each other, the ranks whose queues have no finding share one table, and their
+/// queues are left out.
+fn print_all(out: &mut impl Write, all: &[Explanation], watch: Duration) -> io::Result<()> {
+    let has_waits = all.iter().any(Explanation::is_about_ranks);
+    let (ranks, others): (Vec<_>, Vec<_>) = all.iter().partition(|one| {
+        one.is_about_ranks() || (has_waits && !one.ranks.is_empty() && one.findings.is_empty())
+    });
+    if has_waits {
+        let processes = match &ranks[..] {
+            [one] => format!("Process {} ({})", one.pid, one.name),
+            _ => format!("{} processes", ranks.len()),
+        };
+        screen::paragraph(out, "", 2, &format!("{processes}, watched for {watch:?}"))?;
+        print_ranks(out, &ranks)?;
+        let mut findings = Vec::new();
+        for finding in ranks.iter().flat_map(|one| &one.findings) {
+            findings.extend(Some(finding.clone()).filter(|new| !findings.contains(new)));
+        }
+        print_findings(out, &findings, "")?;
+    }
+    for (index, explanation) in others.into_iter().enumerate() {
+        write!(out, "{}", if has_waits || index > 0 { "\n" } else { "" })?;
+        print(out, explanation, watch)?;
+    }
+    Ok(())
+}
+
+fn print_ranks(out: &mut impl Write, processes: &[&Explanation]) -> io::Result<()> {
+    let mut ranks: Vec<_> =
+        processes.iter().flat_map(|one| one.ranks.iter().map(|rank| (one.pid, rank))).collect();
+    ranks.sort_by_key(|(_, rank)| (rank.rank, rank.endpoint));
+    let row = |(pid, rank): (u32, &RankSummary)| {
+        let waits_for = rank.waits_for.as_deref().unwrap_or("-");
+        let name = match rank.endpoint {
+            0 => rank.rank.to_string(),
+            endpoint => format!("{}, endpoint {endpoint}", rank.rank),
+        };
+        vec![name, pid.to_string(), waits_for.to_owned()]
+    };
+    print_rows(out, &["rank", ">process", "waits for"], ranks.into_iter().map(row))
 }
 
 fn qp_row(qp: &QpSummary) -> Vec<String> {
@@ -86,9 +127,10 @@ fn print_rows(
 }
 
 fn print(out: &mut impl Write, explanation: &Explanation, watch: Duration) -> io::Result<()> {
-    let Explanation { pid, name, queue_pairs, completion_queues, waiting_in, findings } =
+    let Explanation { pid, name, queue_pairs, completion_queues, waiting_in, findings, .. } =
         explanation;
     screen::paragraph(out, "", 2, &format!("Process {pid} ({name}), watched for {watch:?}"))?;
+    print_ranks(out, &[explanation])?;
     let (named, mut qps): (HashSet<_>, Vec<_>) =
         (findings.iter().filter_map(|finding| finding.qp).collect(), queue_pairs.iter().collect());
     qps.sort_by_key(|qp| !named.contains(&qp.qp));
@@ -102,17 +144,21 @@ fn print(out: &mut impl Write, explanation: &Explanation, watch: Duration) -> io
         screen::paragraph(out, "", 2, &format!("Threads wait in: {}.", waiting_in.join(", ")))?;
     }
 
-    let (mut counts, mut shown) = (HashMap::new(), findings.clone());
-    shown.retain(|finding| {
-        *counts.entry(finding.code).and_modify(|count| *count += 1).or_insert(1)
-            <= MAX_FINDINGS_PER_CODE
-    });
     let is_busy = queue_pairs.iter().any(|qp| qp.requests_ended > 0 || qp.receives_ended > 0);
     let if_none = if is_busy {
         "Nothing is stuck, and requests are completing."
     } else {
         "Nothing is stuck: it is idle, or waits for a peer to send."
     };
+    print_findings(out, findings, if_none)
+}
+
+fn print_findings(out: &mut impl Write, findings: &[Finding], if_none: &str) -> io::Result<()> {
+    let (mut counts, mut shown) = (HashMap::new(), findings.to_vec());
+    shown.retain(|finding| {
+        *counts.entry(finding.code).and_modify(|count| *count += 1).or_insert(1)
+            <= MAX_FINDINGS_PER_CODE
+    });
     screen::findings(out, &shown, if_none)?;
     match findings.len() - shown.len() {
         0 => Ok(()),

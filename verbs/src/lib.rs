@@ -36,6 +36,8 @@ pub mod raw;
 mod refused;
 mod request;
 mod shared_receive_queue;
+#[doc(hidden)]
+pub mod tool_note;
 
 pub use address::QpAddress;
 #[cfg(feature = "tokio")]

@@ -5,6 +5,7 @@
 //! Timeouts count this rank's own ticks instead of time, so a job that is suspended as a whole
 //! continues when it is resumed.
 
+use super::Notice;
 use super::message::{ControlMessage, FailureCause};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -26,6 +27,8 @@ pub(super) struct Liveness {
     failed: BTreeMap<usize, FailureCause>,
     /// Pairs of a rank to notify and a failed rank, until the `FailedAck` arrives.
     unacknowledged: BTreeSet<(usize, usize)>,
+    /// The notices that their ranks have yet to acknowledge.
+    unacknowledged_notices: BTreeSet<(usize, Notice)>,
     /// The failures that this rank's endpoints have yet to hear of.
     pub(super) new_failures: Vec<(usize, FailureCause)>,
     pub(super) outgoing: VecDeque<(usize, ControlMessage)>,
@@ -54,6 +57,14 @@ impl Liveness {
             self.send_pings();
         }
         self.send_failures();
+        self.unacknowledged_notices.retain(|(to, _)| !self.failed.contains_key(to));
+        let notices = self.unacknowledged_notices.iter();
+        self.outgoing.extend(notices.map(|&(to, notice)| (to, ControlMessage::Notice(notice))));
+    }
+
+    pub(super) fn send_notice(&mut self, to: usize, notice: Notice) {
+        self.unacknowledged_notices.extend(notice.needs_ack().then_some((to, notice)));
+        self.outgoing.push_back((to, ControlMessage::Notice(notice)));
     }
 
     fn send_pings(&mut self) {
@@ -148,6 +159,12 @@ impl Liveness {
                 self.outgoing.push_back((from, ControlMessage::FailedAck(rank)));
             }
             ControlMessage::FailedAck(rank) => _ = self.unacknowledged.remove(&(from, rank)),
+            ControlMessage::Notice(notice) if notice.needs_ack() => {
+                self.outgoing.push_back((from, ControlMessage::NoticeAck(notice)))
+            }
+            ControlMessage::NoticeAck(notice) => {
+                self.unacknowledged_notices.remove(&(from, notice));
+            }
             _ => {}
         }
     }
@@ -222,6 +239,20 @@ mod tests {
             let views: BTreeSet<_> = living.map(Liveness::failed).collect();
             assert!(views.len() == 1 && !views.contains(&vec![]), "seed {seed}: {views:?}");
         }
+    }
+
+    #[test]
+    fn a_notice_of_an_abandoned_call_is_repeated_until_it_is_acknowledged() {
+        use crate::collective_call::{AbandonCause, Call, CallId, Signature};
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut ranks: Vec<_> = (0..20).map(|rank| Liveness::new(rank, 20)).collect();
+        let call = Call { id: CallId(u64::MAX - 1), signature: Signature(77) };
+        let kind = crate::control::NoticeKind::Abandoned(AbandonCause::Differs(3, Signature(5)));
+        (1..20).for_each(|to| ranks[0].send_notice(to, Notice { endpoint: 2, call, kind }));
+        ranks[0].outgoing.clear();
+        assert_eq!(ranks[0].unacknowledged_notices.len(), 19);
+        (0..MAX_MISSED_PINGS).for_each(|_| _ = tick(&mut ranks, &[], &mut random));
+        assert!(ranks[0].unacknowledged_notices.is_empty() && ranks[0].failed().is_empty());
     }
 
     #[test]

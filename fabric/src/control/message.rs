@@ -1,5 +1,6 @@
 //! The control plane's datagrams. They may be lost, duplicated and reordered.
 
+use super::Notice;
 use crate::{Error, ErrorKind};
 use ferroce::QpAddress;
 
@@ -44,6 +45,9 @@ pub(crate) enum ControlMessage {
     /// The answer to `Failed`.
     FailedAck(usize),
     Hello(Hello),
+    Notice(Notice),
+    /// The answer to a `Notice` that needs one.
+    NoticeAck(Notice),
 }
 
 impl ControlMessage {
@@ -62,6 +66,8 @@ impl ControlMessage {
                 bytes.extend([hello.is_connected, hello.wants_answer].map(u8::from));
                 [bytes, hello.address.to_bytes()].concat()
             }
+            Self::Notice(notice) => [vec![5], notice.encode()].concat(),
+            Self::NoticeAck(notice) => [vec![6], notice.encode()].concat(),
         };
         [&word(from)[..], &body].concat()
     }
@@ -95,6 +101,8 @@ impl ControlMessage {
                     address: QpAddress::from_bytes(address).ok()?,
                 })
             }
+            [5, ref notice @ ..] => Self::Notice(Notice::decode(notice)?),
+            [6, ref notice @ ..] => Self::NoticeAck(Notice::decode(notice)?),
             _ => return None,
         };
         Some((rank(from)?, message))

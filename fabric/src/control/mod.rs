@@ -5,11 +5,13 @@
 
 mod liveness;
 mod message;
+mod notice;
 mod queue_pair;
 mod resolver;
 mod socket;
 
 pub(crate) use message::{ControlMessage, FailureCause, Hello};
+pub(crate) use notice::{Notice, NoticeKind};
 pub(crate) use queue_pair::ControlQueues;
 pub(crate) use socket::ControlSocket;
 
@@ -43,6 +45,8 @@ pub(crate) enum ControlEvent {
     Hello(usize, Hello),
     /// The given rank has failed. It may be this rank.
     Failed(usize, FailureCause),
+    /// The given rank tells of a collective call.
+    Notice(usize, Notice),
     /// The control thread's own queues have failed.
     Fatal(Error),
 }
@@ -51,7 +55,7 @@ pub(crate) struct Control {
     pub(crate) job: Arc<JobInfo>,
     link: Box<dyn ControlLink>,
     /// Only the link's locks are taken while this one is held. An engine takes it only to send a hello
-    /// or to report a failure.
+    /// or a notice, or to report a failure.
     liveness: Mutex<Liveness>,
     is_closed: AtomicBool,
 }
@@ -75,6 +79,10 @@ impl Control {
 
     pub(crate) fn send_hello(&self, rank: usize, hello: Hello) {
         self.with(|liveness| liveness.outgoing.push_back((rank, ControlMessage::Hello(hello))));
+    }
+
+    pub(crate) fn send_notice(&self, rank: usize, notice: Notice) {
+        self.with(|liveness| liveness.send_notice(rank, notice));
     }
 
     pub(crate) fn report_failure(&self, rank: usize, cause: FailureCause) {
@@ -114,8 +122,10 @@ impl Control {
                 datagrams.iter().filter_map(|bytes| ControlMessage::decode(bytes, self.job.size()))
             {
                 self.with(|liveness| liveness.on_message(from, message));
-                if let ControlMessage::Hello(hello) = message {
-                    deliver(ControlEvent::Hello(from, hello));
+                match message {
+                    ControlMessage::Hello(hello) => deliver(ControlEvent::Hello(from, hello)),
+                    ControlMessage::Notice(notice) => deliver(ControlEvent::Notice(from, notice)),
+                    _ => {}
                 }
             }
             if Instant::now() >= next_tick {

@@ -178,10 +178,9 @@ impl WorkerGuard<'_> {
         let op = self.operations.begin(name, target.window, target.rank);
         let send = |guard: &mut Self| {
             let mut sent = 0;
-            // The wait fails only if the rank has failed, which has failed the operation too.
-            while sent < length
-                && guard.wait_on_rank(target.rank, |engine| engine.can_send_atomic(conn)).is_ok()
-            {
+            while sent < length {
+                let waited = guard.wait_on_rank(target.rank, |engine| engine.can_send_atomic(conn));
+                waited.inspect_err(|_| guard.operations.complete_one(op))?;
                 let (offset, run) = target.shape.locate(sent);
                 let bytes = run.min(length - sent).min(PAYLOAD_BYTES);
                 let header = Header::new(kind, target.window, (target.offset + offset) as u64)
@@ -192,12 +191,13 @@ impl WorkerGuard<'_> {
                 sent += bytes;
             }
             guard.operations.complete_one(op);
+            Ok(())
         };
-        match old {
+        let waited = match old {
             Some(old) => self.fill_sink(op, old, send),
             None => send(self),
-        }
-        self.check_started(op)
+        };
+        self.check_started(op, waited)
     }
 
     fn start_swap<T: Element>(&mut self, at: Remote<'_, T>, values: [T; 2]) -> Result<()> {

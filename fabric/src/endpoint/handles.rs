@@ -2,7 +2,7 @@
 
 use super::Endpoint;
 use crate::completion::{CounterState, Ended, Outcome};
-use crate::engine::{Command, OpId, Recipient};
+use crate::engine::{Awaited, Command, OpId, Recipient};
 use crate::worker::{Worker, WorkerGuard};
 use crate::{Error, Result};
 use std::fmt;
@@ -35,7 +35,7 @@ impl<R> Posted<'_, R> {
         (guard, op)
     }
 
-    /// Waits until the operation has ended.
+    /// Waits until the operation has ended, as [`Endpoint::wait`] does.
     #[inline(always)]
     pub fn wait(self) -> Result<R> {
         if let Some(ended) = self.ended {
@@ -75,9 +75,18 @@ impl WorkerGuard<'_> {
     /// Waits for a held operation, frees its record, and returns its outcome.
     #[inline(always)]
     pub(crate) fn wait_and_take(&mut self, op: OpId) -> Result<Outcome> {
-        self.wait(|engine| engine.operations.has_ended(op));
-        let mut outcome = self.operations.take(op);
-        outcome.error.take().map_or(Ok(outcome), Err)
+        match self.wait(Awaited::Operation(op), |engine| engine.operations.has_ended(op)) {
+            Ok(()) => self.operations.take_result(op),
+            Err(error) => Err(self.stop_waiting(op, error)),
+        }
+    }
+
+    #[cold]
+    fn stop_waiting(&mut self, op: OpId, error: Error) -> Error {
+        let error = error.during(self.operations[op].name);
+        self.cancel_recv(op);
+        self.operations.set_recipient(op, Recipient::Group);
+        error
     }
 }
 

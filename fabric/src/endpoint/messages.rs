@@ -2,17 +2,21 @@
 
 use crate::completion::{Ended, Outcome};
 use crate::engine::{
-    ConnectionId, Context, Engine, Filter, Header, Kind, OpId, PAYLOAD_BYTES, SEND_GROUP,
-    UNBOUNDED_GROUP, Unsent,
+    Awaited, ConnectionId, Context, Engine, Filter, Header, Kind, Mode, OpId, PAYLOAD_BYTES,
+    SEND_GROUP, UNBOUNDED_GROUP, Unsent,
 };
 use crate::memory::{Shape, SideRef, StoredSide};
 use crate::worker::WorkerGuard;
-use crate::{Address, Element, Endpoint, Envelope, Error, ErrorKind, Posted, Result, Sink, Source};
+use crate::{
+    Address, Element, Endpoint, Envelope, Error, ErrorKind, Posted, Request, Result, Sink, Source,
+};
 use ferroce::Shortcuts;
 use smallvec::smallvec;
+use std::time::Duration;
 
 const SEND: &str = "send";
 const RECEIVE: &str = "receive";
+const PROBE: &str = "probe";
 const CALL: &str = "call the handler";
 
 impl Endpoint {
@@ -31,8 +35,8 @@ impl Endpoint {
         tag: u64,
         from: impl Source<T>,
     ) -> Result<Posted<'_, ()>> {
-        let started =
-            self.worker.lock().send(SEND, Context::Program, to.into(), tag, &from.side().0);
+        let header = Header::new(Kind::Eager, Context::Program as u32, tag);
+        let started = self.worker.lock().send(SEND, to.into(), header, &from.side().0);
         self.posted(SEND, started, drop)
     }
 
@@ -40,7 +44,8 @@ impl Endpoint {
     /// any rank or tag. The message may be shorter than `into`.
     ///
     /// When a rank fails, the waiting receives from any rank fail too. If none is waiting, the next
-    /// receive from any rank that finds no message fails.
+    /// receive from any rank that finds no message fails. A receive into a slice that
+    /// [times out](Self::within) leaves its message for a later receive.
     #[inline(always)]
     pub fn receive<T: Element>(
         &mut self,
@@ -50,17 +55,64 @@ impl Endpoint {
     ) -> Result<Posted<'_, Envelope>> {
         let (mut guard, mut into) = (self.worker.lock(), into.side().0);
         let filter = Filter { rank: from.into(), tag: tag.into() };
-        let received = guard.try_blocking_recv(filter, &mut into);
-        let started = match received {
-            Some(_) => Ok(()),
-            None => guard
-                .receive(RECEIVE, Context::Program, filter, &mut into)
-                .and_then(|op| guard.check_started(op)),
+        let (started, received) = match guard.try_blocking_recv(filter, &mut into) {
+            Ok(None) => (guard.receive(filter, &mut into), None),
+            Ok(received) => (Ok(()), received),
+            Err(error) => (Err(error), None),
         };
         drop(guard);
         let read = |outcome: Outcome| outcome.envelope.expect("the receive has been matched");
         self.posted(RECEIVE, started, read)
             .map(|posted| Posted { ended: received.map(Ended::Received), ..posted })
+    }
+
+    /// The envelope of the message that a [`receive`](Self::receive) with the same rank and tag would
+    /// get next. The message stays queued. Waits for up to `timeout` if there is no such message.
+    ///
+    /// ```
+    /// use ferroce_fabric::{Job, Result};
+    /// use std::time::Duration;
+    ///
+    /// Job::builder().run(2, |job| -> Result<()> {
+    ///     let mut endpoint = job.endpoint(0)?;
+    ///     endpoint.send(1 - job.rank(), 7, &vec![1u8; 10 + job.rank()])?;
+    ///     let envelope = endpoint.probe(None, None, Duration::MAX)?.expect("it waits for ever");
+    ///     let mut bytes = vec![0u8; envelope.bytes];
+    ///     endpoint.receive(envelope.from.rank, envelope.tag, &mut bytes)?;
+    ///     assert_eq!(bytes.len(), 11 - job.rank());
+    ///     Ok(())
+    /// }).unwrap();
+    /// ```
+    pub fn probe(
+        &mut self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u64>>,
+        timeout: Duration,
+    ) -> Result<Option<Envelope>> {
+        let (mut guard, filter) =
+            (self.worker.lock(), Filter { rank: from.into(), tag: tag.into() });
+        guard.check_filter(filter).map_err(|error| error.during(PROBE))?;
+        let op = guard.start_probe(PROBE, filter);
+        let has_ended = |engine: &mut Engine| engine.operations.has_ended(op);
+        if has_ended(&mut guard) || guard.wait_for(timeout, Awaited::Message(filter), has_ended) {
+            return guard.operations.take_result(op).map(|outcome| outcome.envelope);
+        }
+        guard.keep_probe(filter, op);
+        Ok(None)
+    }
+
+    /// Cancels a receive, and returns `None`: the receive's array is unchanged, and free. If a
+    /// message has matched the receive already, [waits](Self::wait) for that message and returns its
+    /// envelope. So no message is lost.
+    ///
+    /// # Panics
+    /// If the request is another endpoint's.
+    #[track_caller]
+    pub fn cancel(&mut self, mut request: Request<Envelope>) -> Result<Option<Envelope>> {
+        self.assert_own(&request.worker, "request");
+        let (mut guard, op) = (self.worker.lock(), request.op.take().ok_or_else(Error::ended)?);
+        guard.cancel_recv(op);
+        guard.wait_and_take(op).map(|outcome| outcome.envelope)
     }
 
     /// Makes `handler` serve the [calls](Self::call) of `id` to this endpoint, replacing any
@@ -126,28 +178,48 @@ impl WorkerGuard<'_> {
         Ok(op)
     }
 
+    /// Starts a send. `header` is that of an eager message.
     #[inline(always)]
     pub(super) fn send(
         &mut self,
         name: &'static str,
-        context: Context,
         to: Address,
-        tag: u64,
+        header: Header,
         from: &SideRef<'_>,
     ) -> Result<()> {
         self.check_side(from)?;
         if from.len() > PAYLOAD_BYTES {
-            return self.send_large(name, context, to, tag, from);
+            return self.send_large(name, to, header, from);
         }
         let conn = self.connection_to(to)?;
-        if !self.take_credits(conn, context, to.rank, from.len())? {
-            self.defer_eager(name, conn, context, to.rank, tag, from);
+        if !self.take_credits(conn, Context::of(header), to.rank, from.len())? {
+            self.defer_eager(name, conn, to.rank, header, from);
             return Ok(());
         }
-        let header = Header::new(Kind::Eager, context as u32, tag);
         let op = self.operations.begin(name, SEND_GROUP, to.rank);
         self.send_eager(conn, header, op, from.len(), |payload| from.read(0, payload));
         self.finish_post(conn, op)
+    }
+
+    /// Sends an eager message for whose completion nothing will wait, and returns true. Returns false
+    /// if the message is too long, or must be deferred.
+    #[inline(always)]
+    pub(super) fn try_send_unrecorded(
+        &mut self,
+        to: Address,
+        header: Header,
+        payload: &[u8],
+    ) -> Result<bool> {
+        if payload.len() > PAYLOAD_BYTES {
+            return Ok(false);
+        }
+        let conn = self.connection_to(to)?;
+        let has_credits = self.take_credits(conn, Context::of(header), to.rank, payload.len())?;
+        if has_credits {
+            self.send_one_way(conn, header, payload);
+            self.check_running()?;
+        }
+        Ok(has_credits)
     }
 
     /// Waits until the connection has a message credit. Then takes the message's buffer credit, and
@@ -178,15 +250,15 @@ impl WorkerGuard<'_> {
         &mut self,
         name: &'static str,
         conn: ConnectionId,
-        context: Context,
         rank: usize,
-        tag: u64,
+        header: Header,
         from: &SideRef<'_>,
     ) {
         let mut payload = smallvec![0; from.len()];
         from.read(0, &mut payload);
         let op = self.operations.begin(name, UNBOUNDED_GROUP, rank);
-        self.defer(conn, context, op, tag, Unsent::Eager(payload));
+        self.operations[op].tag = header.word;
+        self.defer(conn, header, op, Unsent::Eager(payload));
     }
 
     /// Starts a rendezvous send. A contiguous array is read in place, and any other source is
@@ -195,9 +267,8 @@ impl WorkerGuard<'_> {
     fn send_large(
         &mut self,
         name: &'static str,
-        context: Context,
         to: Address,
-        tag: u64,
+        mut header: Header,
         from: &SideRef<'_>,
     ) -> Result<()> {
         let (conn, length) = (self.connection_to(to)?, from.len());
@@ -206,10 +277,10 @@ impl WorkerGuard<'_> {
         let is_in_place = array.is_some();
         let local = array.map_or_else(|| self.bounce_buffer(length), Ok)?;
         self.check(to.rank)?;
-        let has_buffer_credit = self.take_credits(conn, context, to.rank, length)?;
+        let has_buffer_credit = self.take_credits(conn, Context::of(header), to.rank, length)?;
         let op = self.operations.begin(name, UNBOUNDED_GROUP, to.rank);
         (self.operations[op].local, self.operations[op].has_bounce_buffer) = (local, !is_in_place);
-        let header = Header::new(Kind::Rts, context as u32, tag);
+        (self.operations[op].tag, header.kind) = (header.word, Kind::Rts);
         match (has_buffer_credit, is_in_place) {
             (true, true) => self.send_rts(conn, header, op, lanes),
             (true, false) => self.copy_and_send_rts(conn, header, op, lanes, from),
@@ -217,7 +288,7 @@ impl WorkerGuard<'_> {
                 if !is_in_place {
                     self.fill_bounce_buffer(op, from, 0..length);
                 }
-                self.defer(conn, context, op, tag, Unsent::Rts(lanes));
+                self.defer(conn, header, op, Unsent::Rts(lanes));
             }
         }
         Ok(())
@@ -233,33 +304,41 @@ impl WorkerGuard<'_> {
     /// Waits for a message with no operation record, if the sink is a slice. With `None`, nothing
     /// has been received and the caller must post a receive.
     #[inline(always)]
-    fn try_blocking_recv(&mut self, filter: Filter, into: &mut SideRef<'_>) -> Option<Envelope> {
+    fn try_blocking_recv(
+        &mut self,
+        filter: Filter,
+        into: &mut SideRef<'_>,
+    ) -> Result<Option<Envelope>> {
         if !self.job.shortcuts.contains(Shortcuts::FABRIC_BLOCKING_RECV)
             || !into.is_slice()
             || filter.rank.is_some_and(|rank| rank >= self.job.size())
         {
-            return None;
+            return Ok(None);
         }
         self.start_blocking_recv(filter);
-        self.lend(into, Engine::blocking_recv_sink, |guard| {
-            guard.wait(|engine| !engine.is_blocking_recv_waiting())
+        let waited = self.lend(into, Engine::blocking_recv_sink, |guard| {
+            guard.wait(Awaited::Message(filter), |engine| !engine.is_blocking_recv_waiting())
         });
-        self.end_blocking_recv()
+        let received = self.end_blocking_recv();
+        waited.map(|()| received)
     }
 
     /// Posts a receive. If `into` is a slice, waits until the receive has ended.
     #[inline]
-    pub(super) fn receive(
-        &mut self,
-        name: &'static str,
-        context: Context,
-        filter: Filter,
-        into: &mut SideRef<'_>,
-    ) -> Result<OpId> {
+    fn receive(&mut self, filter: Filter, into: &mut SideRef<'_>) -> Result<()> {
         self.check_side(into)?;
-        filter.rank.map(|rank| self.job.address_of(rank)).transpose()?;
-        let op = self.operations.begin(name, UNBOUNDED_GROUP, filter.rank.unwrap_or(usize::MAX));
-        self.fill_sink(op, into, |guard| guard.post_recv(context, op, filter));
-        Ok(op)
+        self.check_filter(filter)?;
+        self.drop_probes_for(filter);
+        let op = self.operations.begin(RECEIVE, UNBOUNDED_GROUP, filter.rank.unwrap_or(usize::MAX));
+        let waited = self.fill_sink(op, into, |guard| {
+            guard.post_recv(Context::Program, op, filter, Mode::Receive);
+            Ok(())
+        });
+        self.check_started(op, waited)
+    }
+
+    #[inline(always)]
+    fn check_filter(&self, filter: Filter) -> Result<()> {
+        filter.rank.map_or(Ok(()), |rank| self.job.address_of(rank).map(drop))
     }
 }

@@ -5,24 +5,28 @@
 
 mod atomics;
 mod collectives;
+mod flushes;
 mod handles;
+mod locks;
 mod mapped;
 mod messages;
 mod one_sided;
 mod start;
 mod windows;
 
+pub use collectives::Collectives;
 pub use handles::{Counter, Posted, Request};
-pub use windows::Lock;
+pub use locks::{Lock, LockGuard};
 
 use crate::completion::{CounterState, Ended, Outcome};
+use crate::engine::{Awaited, Limit};
 use crate::worker::Worker;
 use crate::{Address, Completion, Error, Result};
 use mapped::MappedAccess;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// One thread's interface to the job, with its own share of the lanes. It comes from
 /// [`Job::endpoint`](crate::Job::endpoint), and shares no lock with other endpoints.
@@ -79,7 +83,49 @@ impl Endpoint {
         self.worker.lock().step()
     }
 
-    /// Waits until the request's operation has ended.
+    /// Gives the calls in `work` one deadline, `timeout` from now, in place of the builder's
+    /// [`timeout`](crate::JobBuilder::timeout). An outer `within` keeps its deadline if that is
+    /// earlier. The calls that have a timeout as an argument follow only that argument.
+    ///
+    /// A call that would wait beyond the deadline fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), and its error says what the call waited for. A slice
+    /// is never accessed after its call has returned.
+    ///
+    /// ```
+    /// use ferroce_fabric::{ErrorKind, Job};
+    /// use std::time::Duration;
+    ///
+    /// let job = Job::join().unwrap();
+    /// let error = job.endpoint(0).unwrap().within(Duration::from_millis(10), |endpoint| {
+    ///     endpoint.receive(0, 99, &mut [0u8; 8])?.wait()
+    /// }).unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::TimedOut);
+    /// assert!(error.to_string().contains("a message from rank 0 with tag 99"));
+    /// ```
+    pub fn within<R>(&mut self, timeout: Duration, work: impl FnOnce(&mut Self) -> R) -> R {
+        struct OuterLimit(Arc<Worker>, Limit);
+
+        impl Drop for OuterLimit {
+            fn drop(&mut self) {
+                if !self.0.engine.is_poisoned() {
+                    self.0.lock().limit = self.1;
+                }
+            }
+        }
+
+        let (mut guard, deadline) = (self.worker.lock(), Instant::now().checked_add(timeout));
+        let _outer = OuterLimit(self.worker.clone(), guard.limit);
+        guard.limit = Limit::Until(match guard.limit {
+            Limit::Until(outer) => outer.into_iter().chain(deadline).min(),
+            Limit::PerCall(_) => deadline,
+        });
+        drop(guard);
+        work(self)
+    }
+
+    /// Waits until the request's operation has ended. If the call times out, a receive that no
+    /// message has matched is cancelled, and any other operation continues as if its request had
+    /// been dropped.
     ///
     /// # Panics
     /// If the request is another endpoint's.
@@ -99,7 +145,9 @@ impl Endpoint {
     pub fn test<R>(&mut self, request: &Request<R>, timeout: Duration) -> bool {
         self.assert_own(&request.worker, "request");
         request.op.is_none_or(|op| {
-            self.worker.lock().wait_for(timeout, |engine| engine.operations.has_ended(op))
+            self.worker
+                .lock()
+                .wait_for(timeout, Awaited::Operation(op), |engine| engine.operations.has_ended(op))
         })
     }
 
@@ -108,7 +156,7 @@ impl Endpoint {
     pub fn next_completion(&mut self, timeout: Duration) -> Option<Completion> {
         let mut guard = self.worker.lock();
         if guard.operations.queue.is_empty() {
-            guard.wait_for(timeout, |engine| {
+            guard.wait_for(timeout, Awaited::Queue, |engine| {
                 !engine.operations.queue.is_empty() || engine.has_ended()
             });
         }
@@ -126,14 +174,17 @@ impl Endpoint {
     /// If the counter is another endpoint's.
     #[track_caller]
     pub fn wait_counter(&mut self, counter: &Counter, count: u64) -> Result<()> {
+        const NAME: &str = "wait for the counter";
         self.assert_own(&counter.worker, "counter");
         let given = counter.count.given.load(Relaxed);
         if count > given {
             let cause =
                 format_args!("it has been given {given} operations, and would never reach {count}");
-            return Err(Error::invalid(cause).during("wait for the counter"));
+            return Err(Error::invalid(cause).during(NAME));
         }
-        self.worker.lock().wait(|_| counter.succeeded() >= count || counter.failed() > 0);
+        let is_done = |_: &mut _| counter.succeeded() >= count || counter.failed() > 0;
+        let waited = self.worker.lock().wait(Awaited::Counter(&counter.count), is_done);
+        waited.map_err(|error| error.during(NAME))?;
         counter.check()
     }
 
@@ -141,7 +192,7 @@ impl Endpoint {
     /// have completed, with the first failure among them. Earlier operations may still be in
     /// flight.
     ///
-    /// If `work` fails or panics, its operations continue outside any scope.
+    /// If `work` fails or panics, or the wait times out, the operations continue outside any scope.
     pub fn scope<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         struct OpenScope(Option<Arc<Worker>>);
 
@@ -156,13 +207,12 @@ impl Endpoint {
         let result = work(self)?;
         let worker = open.0.take().expect("it has just been put there");
         let mut guard = worker.lock();
-        guard.wait(|engine| engine.operations.scopes.last().is_none_or(|scope| scope.pending == 0));
+        let waited = guard.wait(Awaited::Scope, |engine| {
+            engine.operations.scopes.last().is_none_or(|scope| scope.pending == 0)
+        });
         guard.operations.release_newest();
-        guard
-            .operations
-            .close_scope()
-            .map(|()| result)
-            .inspect_err(|error| guard.operations.forget(error))
+        guard.operations.close_scope().inspect_err(|error| guard.operations.forget(error))?;
+        waited.map(|()| result).map_err(|error| error.during("end the scope"))
     }
 
     #[track_caller]

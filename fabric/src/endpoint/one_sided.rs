@@ -5,7 +5,7 @@
 //! flush takes 17 to 25% longer.
 
 use crate::completion::Ended;
-use crate::engine::{Direction, INLINE_BYTES, Transfer};
+use crate::engine::{Awaited, Direction, INLINE_BYTES, Transfer};
 use crate::memory::{RemoteRange, SideRef};
 use crate::worker::WorkerGuard;
 use crate::{Element, Endpoint, Posted, Remote, Result, Sink, Source};
@@ -90,8 +90,11 @@ impl WorkerGuard<'_> {
         let op = self.operations.begin(name, window, rank);
         let (addr, rkey) = (memory.addr() + offset as u64, memory.rkey());
         let transfer = Transfer { op, direction, addr, rkey, shape, length, posted: 0, lanes };
-        if direction == Direction::Read {
-            self.fill_sink(op, local, |guard| guard.start_transfer(conn, transfer));
+        let waited = if direction == Direction::Read {
+            self.fill_sink(op, local, |guard| {
+                guard.start_transfer(conn, transfer);
+                Ok(())
+            })
         } else {
             let is_slice = local.is_slice();
             self.lend(
@@ -100,10 +103,12 @@ impl WorkerGuard<'_> {
                 |guard| {
                     guard.start_transfer(conn, transfer);
                     // A slice has been copied to staging slots once its last segment is posted.
-                    guard.wait(|engine| !(is_slice && engine.is_posting(conn, op)));
+                    guard.wait(Awaited::Operation(op), |engine| {
+                        !(is_slice && engine.is_posting(conn, op))
+                    })
                 },
-            );
-        }
-        self.check_started(op)
+            )
+        };
+        self.check_started(op, waited)
     }
 }

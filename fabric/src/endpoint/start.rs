@@ -1,14 +1,10 @@
 //! The steps that all calls share when they start an operation: checking arguments, connecting,
 //! waiting for room, and lending the caller's slice to the engine.
 
-use crate::engine::{ConnectionId, Engine, OpId, Recipient};
+use crate::engine::{Awaited, ConnectionId, Context, Engine, OpId, Recipient};
 use crate::memory::{RemoteRange, Side, SideRef, StoredSide};
 use crate::worker::WorkerGuard;
 use crate::{Address, Element, Error, Remote, Result};
-use std::time::Duration;
-
-const MIN_HELLO_INTERVAL: Duration = Duration::from_millis(10);
-const MAX_HELLO_INTERVAL: Duration = Duration::from_millis(500);
 
 impl WorkerGuard<'_> {
     /// The primary connection to `peer`, which is made now if it does not exist.
@@ -38,32 +34,27 @@ impl WorkerGuard<'_> {
         Ok(lanes)
     }
 
-    /// Repeats the hello, at growing intervals, until the connection is ready or the peer has
-    /// failed.
+    /// Sends a hello, which the wait repeats until the connection is ready or the peer has failed.
     #[cold]
     pub(super) fn connect(&mut self, peer: Address, lane: usize) -> Result<ConnectionId> {
-        let (conn, mut pause) = (self.get_or_create_connection(peer, lane)?, MIN_HELLO_INTERVAL);
-        while !self.is_ready(conn) {
+        let conn = self.get_or_create_connection(peer, lane)?;
+        if !self.is_ready(conn) {
             self.send_hello(conn, true);
-            self.wait_for(pause, |engine| {
-                engine.is_ready(conn) || engine.check(peer.rank).is_err()
-            });
-            self.check(peer.rank)?;
-            pause = MAX_HELLO_INTERVAL.min(2 * pause);
         }
-        Ok(conn)
+        self.wait(Awaited::Connection(conn), |engine| {
+            engine.is_ready(conn) || engine.check(peer.rank).is_err()
+        })?;
+        self.check(peer.rank).map(|()| conn)
     }
 
-    /// Waits until `is_ready` holds. Fails if `rank` fails first.
+    /// Waits until `has_room` holds. Fails if `rank` fails first.
     #[inline(always)]
     pub(super) fn wait_on_rank(
         &mut self,
         rank: usize,
-        is_ready: impl Fn(&Engine) -> bool,
+        has_room: impl Fn(&Engine) -> bool,
     ) -> Result<()> {
-        if !is_ready(self) {
-            self.wait_for(Duration::MAX, |engine| is_ready(engine) || engine.check(rank).is_err());
-        }
+        self.wait(Awaited::Room(rank), |engine| has_room(engine) || engine.check(rank).is_err())?;
         self.check(rank)
     }
 
@@ -72,7 +63,7 @@ impl WorkerGuard<'_> {
     pub(super) fn check_side(&self, side: &SideRef<'_>) -> Result<()> {
         match side {
             Side::Array { job_id, .. } => self.check_job(*job_id, "array"),
-            Side::Slice(_) | Side::SliceMut(_) => Ok(()),
+            _ => Ok(()),
         }
     }
 
@@ -96,9 +87,15 @@ impl WorkerGuard<'_> {
             .inspect(|range| self.map_window(&remote.window.state, range.rank))
     }
 
-    /// Fails the call if its operation has already failed.
+    /// Fails the call if one of its waits has failed, or if its operation has already failed. The
+    /// operation must no longer refer to the call's slice.
     #[inline(always)]
-    pub(super) fn check_started(&mut self, op: OpId) -> Result<()> {
+    pub(super) fn check_started(&mut self, op: OpId, waited: Result<()>) -> Result<()> {
+        if waited.is_err() {
+            self.operations.newest = None;
+            self.withdraw(op, Context::Program);
+            return waited;
+        }
         self.operations[op]
             .outcome
             .error
@@ -125,12 +122,12 @@ impl WorkerGuard<'_> {
     /// Stores `side` in the engine, at `place`, and runs `work`. An array stays there afterwards.
     /// A slice is removed when `work` returns or unwinds, so no thread can reach the slice later.
     #[inline(always)]
-    pub(super) fn lend(
+    pub(super) fn lend<R>(
         &mut self,
         side: &mut SideRef<'_>,
         place: impl Fn(&mut Engine) -> &mut StoredSide,
-        work: impl FnOnce(&mut Self),
-    ) {
+        work: impl FnOnce(&mut Self) -> R,
+    ) -> R {
         struct Loan<'g, 'w, P: Fn(&mut Engine) -> &mut StoredSide>(&'g mut WorkerGuard<'w>, P);
 
         impl<P: Fn(&mut Engine) -> &mut StoredSide> Drop for Loan<'_, '_, P> {
@@ -147,29 +144,29 @@ impl WorkerGuard<'_> {
         // SAFETY: `side` is borrowed until this function returns, and by then `loan` has dropped a
         // slice. The engine uses a stored slice in place, and never moves one elsewhere.
         *(loan.1)(loan.0) = unsafe { side.erase_lifetime() };
-        work(loan.0);
+        work(loan.0)
     }
 
     /// Gives the operation its sink and calls `start`. If the sink is a slice, waits until the
-    /// operation has ended.
+    /// operation has ended. The result is for [`Self::check_started`].
     #[inline(always)]
     pub(super) fn fill_sink(
         &mut self,
         op: OpId,
         sink: &mut SideRef<'_>,
-        start: impl FnOnce(&mut Self),
-    ) {
+        start: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         let is_slice = sink.is_slice();
         self.lend(
             sink,
             |engine| &mut engine.operations[op].local,
             |guard| {
-                start(guard);
-                if is_slice {
-                    guard.wait(|engine| engine.operations.has_ended(op));
-                }
+                start(guard)?;
+                guard.wait(Awaited::Operation(op), |engine| {
+                    !is_slice || engine.operations.has_ended(op)
+                })
             },
-        );
+        )
     }
 }
 

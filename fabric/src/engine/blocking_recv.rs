@@ -45,6 +45,7 @@ impl Engine {
     pub(crate) fn is_blocking_recv_waiting(&self) -> bool {
         matches!(self.blocking_recv.state, State::Waiting(..))
             && self.tagged.is_empty(Context::Program)
+            && self.kept_probes.is_empty()
             && self.failed.is_empty()
     }
 

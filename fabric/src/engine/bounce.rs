@@ -7,7 +7,7 @@
 
 use ferroce::{Access, ExposedMemory, ProtectionDomain, Result, Shortcuts};
 
-const MAX_CACHED_BUFFERS: usize = 4;
+pub(crate) const MAX_CACHED_BUFFERS: usize = 4;
 /// A larger buffer is freed when its send completes.
 pub(crate) const MAX_CACHED_BYTES: usize = 16 << 20;
 

@@ -11,6 +11,15 @@ pub(crate) struct HeldLock {
     pub(crate) rank: usize,
     /// The window's token, which keeps the window's number from being reused.
     pub(crate) token: Arc<()>,
+    /// Tells `free_window` that the lock is held.
+    pub(crate) _lock_token: Arc<()>,
+}
+
+/// A lock that is to be released once this endpoint's operations on the window at `rank` have completed.
+pub(super) struct Release {
+    window: u32,
+    rank: usize,
+    _token: Arc<()>,
 }
 
 /// The lock of one window at its target.
@@ -24,16 +33,53 @@ pub(super) struct LockState {
 }
 
 impl Engine {
+    /// Sends an `Unlock` for which no call waits. The message also withdraws a request for the lock.
+    pub(crate) fn send_unlock(&mut self, window: u32, rank: usize) {
+        if let Some(conn) = self.ready[self.job.ranks[rank].first_endpoint] {
+            self.queue_one_way(conn, Header::new(Kind::Unlock, window, 0));
+            self.run_scheduled();
+        }
+    }
+
+    /// Releases a lock as soon as the operations under the lock have completed.
+    pub(crate) fn release_after_flush(&mut self, window: u32, rank: usize, _token: Arc<()>) {
+        self.releases.push(Release { window, rank, _token });
+        self.release_flushed_locks();
+    }
+
+    pub(crate) fn is_releasing(&self, window: u32, rank: usize) -> bool {
+        self.releases.iter().any(|release| (release.window, release.rank) == (window, rank))
+    }
+
+    #[cold]
+    pub(super) fn release_flushed_locks(&mut self) {
+        for release in std::mem::take(&mut self.releases) {
+            match self.operations.is_flushed(release.window, release.rank) {
+                true => self.send_unlock(release.window, release.rank),
+                false => self.releases.push(release),
+            }
+        }
+    }
+
     /// Handles a `Lock` or an `Unlock` message.
     #[inline(never)]
     pub(super) fn on_lock_request(&mut self, conn: ConnectionId, header: Header) {
         let Some(Some(window)) = self.target.windows.get_mut(header.key as usize) else {
-            return self.on_protocol_error(conn);
+            // The window may be freed before an `Unlock` for which no call waits has arrived.
+            return if header.kind == Kind::Lock {
+                self.on_protocol_error(conn)
+            };
         };
         if header.kind == Kind::Lock {
             window.lock.waiters.push_back((conn, header.word as u32, header.code != 0));
         } else {
             window.lock.holders.retain(|holder| *holder != conn);
+            let waiters = &mut window.lock.waiters;
+            let withdrawn = waiters.iter().position(|(waiter, ..)| *waiter == conn);
+            // The answer only ends the operation of a call that has returned.
+            if let Some((_, op, _)) = withdrawn.and_then(|index| waiters.remove(index)) {
+                self.queue_one_way(conn, Header::new(Kind::Granted, op, 0));
+            }
             self.acknowledge(conn);
         }
         self.grant_lock(header.key as usize);

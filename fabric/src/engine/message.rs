@@ -35,7 +35,8 @@ pub(crate) enum Kind {
     Reply,
     /// As `Reply`, but the payload is the text of an error.
     ErrorReply,
-    /// A tagged message with its data. `key` is the context, and `word` the tag.
+    /// A tagged message with its data. `word` is the tag. `key` is 0 for the program's message,
+    /// and the call's signature for a collective's.
     Eager,
     /// As `Eager`, but the payload is an RTS.
     Rts,
@@ -66,7 +67,7 @@ pub(crate) enum Kind {
     Call,
     /// Asks for the lock of window `key`, for the operation `word`.
     Lock,
-    /// Releases the lock of window `key`.
+    /// Releases the lock of window `key`, or withdraws the request for that lock.
     Unlock,
     /// Grants the lock that operation `key` has asked for.
     Granted,
@@ -121,8 +122,8 @@ pub(super) struct MessageState {
     acks_owed: usize,
     /// Whether an operation of the peer waits for one of those acknowledgements.
     is_ack_urgent: bool,
-    /// The engine's own requests (`Fin`, `Granted`, `Denied`) that wait for a credit. There is at
-    /// most one for each operation of the peer.
+    /// The engine's own requests (`Fin`, `Granted`, `Denied`, `Unlock`) that wait for a credit.
+    /// There is at most one for each operation.
     waiting_for_credit: VecDeque<Header>,
     /// Messages for which the send queue had no room, with their lengths.
     backlog: VecDeque<(Slot, usize)>,
@@ -186,10 +187,10 @@ impl Engine {
 
     /// Sends a request for whose acknowledgement no operation waits.
     pub(crate) fn send_one_way(&mut self, conn: ConnectionId, header: Header, payload: &[u8]) {
-        self.connections[conn].messages.unacknowledged.push_back(None);
         self.send_message(conn, header, None, payload.len(), |bytes| {
             bytes.copy_from_slice(payload)
         });
+        self.connections[conn].messages.unacknowledged.push_back(None);
     }
 
     /// Sends a request whose CQE ends `op`, which must have one outstanding event.

@@ -6,37 +6,44 @@
 //! work request and hands its memory back in an owned completion, and the engine needs a record of
 //! its own besides. On the soft NIC, 8-byte operations take 6 to 38% longer with both records.
 
+mod awaited;
 mod blocking_recv;
 mod bounce;
+mod collectives;
 mod connect;
 mod connection;
 mod flow;
 mod locks;
 mod message;
 mod operations;
+mod probes;
 mod rendezvous;
 mod staging;
 mod tagged;
 mod target;
 mod transfer;
 mod waker;
+mod withdrawal;
 
-pub(crate) use bounce::MAX_CACHED_BYTES;
+pub(crate) use awaited::{Awaited, Limit};
+pub(crate) use bounce::{MAX_CACHED_BUFFERS, MAX_CACHED_BYTES};
+pub(crate) use collectives::Abandonment;
 pub(crate) use connection::{ConnectionId, INLINE_BYTES};
 pub(crate) use flow::Unsent;
 pub(crate) use locks::HeldLock;
 pub(crate) use message::{CREDIT_WINDOW_BYTES, Header, Kind, PAYLOAD_BYTES};
 pub(crate) use operations::{FIRST_WINDOW, OpId, Recipient, SEND_GROUP, UNBOUNDED_GROUP};
-pub(crate) use tagged::{Context, Filter};
+pub(crate) use tagged::{Context, Filter, Mode};
 pub(crate) use target::TargetWindow;
 pub(crate) use transfer::{CHUNK_BYTES, Direction, Transfer};
 pub(crate) use waker::Waker;
 
-use crate::control::{Control, FailureCause, Hello};
+use crate::control::{Control, FailureCause, Hello, Notice};
 use crate::job_info::JobInfo;
 use crate::{Error, ErrorKind};
 use connection::Connection;
 use ferroce::raw::{CompletionQueue, WorkCompletion};
+use ferroce::tool_note::ToolNote;
 use ferroce::{Capabilities, CompletionChannel, Notify, Status};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -47,6 +54,8 @@ pub(crate) enum Command {
     Hello(usize, Hello),
     /// The given rank has failed. If that rank is this one, the job has expelled it.
     Failed(usize, FailureCause),
+    /// The given rank tells of a collective call.
+    Notice(usize, Notice),
     /// The program has dropped a window. The engine holds the window's token until the operations
     /// on the window have ended.
     WindowDropped(u32, Arc<()>),
@@ -54,6 +63,8 @@ pub(crate) enum Command {
     RequestDropped(OpId),
     /// Fail every operation with this error, and accept no more.
     End(Error),
+    /// As `End`, for an error of the device.
+    Fatal(Error),
 }
 
 pub(crate) struct Engine {
@@ -78,14 +89,22 @@ pub(crate) struct Engine {
     pub(crate) target: target::Target,
     /// The window locks that this endpoint holds.
     pub(crate) held_locks: Vec<HeldLock>,
-    /// How many collective calls the endpoint has started.
-    pub(crate) collectives: usize,
+    /// The locks whose `unlock` has timed out.
+    releases: Vec<locks::Release>,
+    /// The probes that stay posted between calls, oldest first.
+    kept_probes: Vec<(Filter, OpId)>,
+    pub(crate) collectives: collectives::Collectives,
+    pub(crate) limit: Limit,
+    /// Where tools read the endpoint's status.
+    note: Option<ToolNote>,
+    /// How many published waits have ended or made progress.
+    pub(crate) wait_serial: u64,
     /// Failed ranks whose operations the next step will fail.
     pending_failures: Vec<(usize, Error)>,
     /// The error of each failed rank, indexed by rank.
     failures: Box<[Option<Error>]>,
     /// The failed ranks, in the order in which the engine learned of them.
-    failed: Vec<usize>,
+    pub(crate) failed: Vec<usize>,
     /// Why the engine has shut down, if it has.
     end: Option<Error>,
     batch: [WorkCompletion; 32],
@@ -116,7 +135,7 @@ impl Engine {
             .min(device.info().limits.cq_entries as usize);
         let cq = CompletionQueue::new(device, entries as u32, Some(channel))?;
         let endpoints = job.endpoints();
-        Ok(Self {
+        let this = Self {
             index,
             lanes,
             control: control.clone(),
@@ -134,7 +153,12 @@ impl Engine {
             blocking_recv: blocking_recv::BlockingRecv::IDLE,
             target: target::Target::default(),
             held_locks: Vec::new(),
-            collectives: 0,
+            releases: Vec::new(),
+            kept_probes: Vec::new(),
+            collectives: collectives::Collectives::default(),
+            limit: Limit::PerCall(job.call_timeout),
+            note: ToolNote::new(device),
+            wait_serial: 0,
             pending_failures: Vec::new(),
             failures: vec![None; job.size()].into(),
             failed: Vec::new(),
@@ -142,7 +166,9 @@ impl Engine {
             batch: [WorkCompletion::default(); 32],
             cq,
             job,
-        })
+        };
+        this.publish_status(None);
+        Ok(this)
     }
 
     /// Handles one batch of CQEs and posts whatever is due. Returns whether there was any work.
@@ -157,6 +183,9 @@ impl Engine {
         if self.target.has_mapped_accumulates() {
             self.apply_mapped_piece();
             found = true;
+        }
+        if !self.releases.is_empty() {
+            self.release_flushed_locks();
         }
         if !self.scheduled.is_empty() {
             self.run_scheduled();
@@ -214,6 +243,7 @@ impl Engine {
     /// Carries out the queued commands, and returns whether a step must follow. No handler of the
     /// program runs here, so any thread may call this.
     pub(crate) fn run_commands(&mut self) -> bool {
+        let mut has_notices = false;
         while let Some(command) = self.waker.next_command() {
             match command {
                 Command::Hello(rank, hello) => self.on_hello(rank, hello),
@@ -223,17 +253,23 @@ impl Engine {
                 Command::Failed(rank, cause) => {
                     let cause =
                         format_args!("the job has given this rank up: {}", cause.error(rank));
-                    self.shut_down(Error::new(ErrorKind::RankFailed, cause).with_rank(rank));
+                    let given_up = Error::new(ErrorKind::RankFailed, cause).with_rank(rank);
+                    self.shut_down(self.job.device_failure().unwrap_or(given_up));
+                }
+                Command::Notice(rank, notice) => {
+                    self.on_notice(rank, notice);
+                    has_notices = true;
                 }
                 Command::WindowDropped(window, token) => {
                     self.operations.on_window_dropped(window, token)
                 }
                 Command::RequestDropped(op) => self.operations.set_recipient(op, Recipient::Group),
                 Command::End(error) => self.shut_down(error),
+                Command::Fatal(error) => self.on_fatal_error(error),
             }
         }
         if self.pending_failures.is_empty() {
-            return false;
+            return has_notices;
         }
         self.waker.note_failure();
         true
@@ -255,23 +291,21 @@ impl Engine {
         self.end.clone().map_or(Ok(()), Err)
     }
 
-    /// Fails if any rank has failed, with the error of the first.
-    pub(crate) fn check_all(&self) -> crate::Result<()> {
-        self.failed.first().map_or(Ok(()), |rank| self.check(*rank))
-    }
-
     /// Whether the engine has shut down and has failed all its operations.
     pub(crate) fn has_ended(&self) -> bool {
         self.end.is_some() && self.pending_failures.is_empty()
     }
 
-    /// A work request has failed, so the peer's rank counts as failed.
+    /// A work request has failed. Unless this rank's device has failed, the peer's rank counts as failed.
     #[cold]
     fn on_error_completion(&mut self, conn: ConnectionId, completion: WorkCompletion) {
         let rank = self.connections[conn].peer.rank;
         if self.connections[conn].qp.is_some()
             && self.pending_failures.iter().all(|(other, _)| *other != rank)
         {
+            if let Some(error) = self.job.device_failure() {
+                return self.on_fatal_error(error);
+            }
             let detail = self.cq.explain(&completion).map(|detail| format!("; {detail}"));
             let (broke, status) = (FailureCause::Disconnected.error(rank), completion.status);
             let cause = format!("{broke}: {status}{}", detail.unwrap_or_default());
@@ -287,7 +321,7 @@ impl Engine {
     pub(crate) fn on_fatal_error(&mut self, error: Error) {
         if self.end.is_none() {
             self.control.report_failure(self.job.rank, FailureCause::DeviceError);
-            self.shut_down(error);
+            self.shut_down(self.job.device_failure().unwrap_or(error));
         }
     }
 
@@ -323,6 +357,7 @@ impl Engine {
             // A handler may own a window, which owns this engine. Break that cycle, and let go of
             // the windows that are locked.
             self.held_locks.clear();
+            self.note = None;
             self.target = target::Target::default();
         }
         self.run_scheduled();

@@ -7,6 +7,7 @@
 
 use super::ConnectionId;
 use super::bounce::BouncePool;
+use super::rendezvous::Rts;
 use crate::completion::{CounterState, Outcome};
 use crate::memory::{StoredSide, TargetMemory};
 use crate::{Completion, Error, Op, Result};
@@ -42,19 +43,23 @@ pub(crate) enum Recipient {
 pub(crate) struct Operation {
     /// The number of outstanding events. The operation has ended when none is left.
     outstanding: u32,
-    group: u32,
+    pub(super) group: u32,
     /// The depth of the operation's scope, or 0 outside any scope.
-    scope: u32,
+    pub(super) scope: u32,
     /// The peer. It is `usize::MAX` for a receive from any rank, until that receive is matched.
     pub(super) rank: usize,
     /// The operation's name in errors.
-    name: &'static str,
-    recipient: Recipient,
+    pub(crate) name: &'static str,
+    /// For a send that may wait for its receive: the message's tag.
+    pub(crate) tag: u64,
+    /// For a receive: the `key` of the message's header, once that header has arrived.
+    pub(crate) key: u32,
+    pub(super) recipient: Recipient,
     pub(crate) local: StoredSide,
     /// Whether `local` is a bounce buffer, which returns to the pool when the operation ends.
     pub(crate) has_bounce_buffer: bool,
-    /// For a rendezvous read: the connection and the sender's operation that get the `Fin`.
-    pub(super) fin_to: Option<(ConnectionId, OpId)>,
+    /// For a rendezvous read: the connection and the RTS that the `Fin` answers.
+    pub(super) fin_to: Option<(ConnectionId, Rts)>,
     /// For a peer's accumulate: the window, the offset and the way in which the bytes read are combined.
     pub(super) reduction: Option<(Arc<TargetMemory>, usize, Op)>,
     pub(crate) outcome: Outcome,
@@ -68,6 +73,8 @@ impl Operation {
             Some((window, offset, op)) => {
                 window.apply(offset + position, *op, bytes.into(), &[], &mut [])
             }
+            // The call has taken its slice back.
+            None if self.local.len() == 0 => {}
             None => self.local.write(position, bytes),
         }
     }
@@ -165,8 +172,9 @@ impl Operations {
         op
     }
 
+    /// Starts an operation with one outstanding event. The caller holds the record.
     #[inline(always)]
-    fn open(&mut self, name: &'static str, group: u32, rank: usize, scope: u32) -> OpId {
+    pub(crate) fn open(&mut self, name: &'static str, group: u32, rank: usize, scope: u32) -> OpId {
         self.add_pending(group, rank);
         let op = self.free.pop().unwrap_or_else(|| self.add_record());
         let record = &mut self[op];
@@ -183,6 +191,8 @@ impl Operations {
             scope: 0,
             rank: 0,
             name: "",
+            tag: 0,
+            key: 0,
             recipient: Recipient::Handle,
             local: StoredSide::EMPTY,
             has_bounce_buffer: false,
@@ -271,10 +281,31 @@ impl Operations {
     }
 
     /// Frees the record of a held operation that has ended, and returns the outcome.
-    #[inline]
-    pub(crate) fn take(&mut self, op: OpId) -> Outcome {
+    #[inline(always)]
+    pub(crate) fn take_result(&mut self, op: OpId) -> Result<Outcome> {
         self.free.push(op);
-        take(&mut self[op].outcome)
+        let mut outcome = take(&mut self[op].outcome);
+        outcome.error.take().map_or(Ok(outcome), Err)
+    }
+
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = OpId> {
+        (0..self.records.len() as u32).map(OpId).filter(|op| !self.has_ended(*op))
+    }
+
+    /// Whether no operation on the window at `rank` has yet to end.
+    #[inline(always)]
+    pub(crate) fn is_flushed(&mut self, window: u32, rank: usize) -> bool {
+        self.pending_ops(window).by_rank.get(rank).is_none_or(|count| *count == 0)
+    }
+
+    /// Lets an operation continue outside its scope.
+    pub(super) fn leave_scope(&mut self, op: OpId) {
+        let depth = take(&mut self[op].scope) as usize;
+        if !self.has_ended(op)
+            && let Some(scope) = self.scopes.get_mut(depth.wrapping_sub(1))
+        {
+            scope.pending -= 1;
+        }
     }
 
     /// Records `error` as the outcome. The operation still waits for its outstanding events.

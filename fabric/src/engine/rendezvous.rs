@@ -42,6 +42,12 @@ pub(super) struct PartialRts {
     stalled: Option<Transfer>,
 }
 
+impl PartialRts {
+    pub(super) fn take_stalled(&mut self, op: OpId) -> Option<Transfer> {
+        self.stalled.take_if(|transfer| transfer.op == op)
+    }
+}
+
 impl Rts {
     pub(super) fn len(&self) -> usize {
         self.length as usize
@@ -185,7 +191,7 @@ impl Engine {
     /// Has the end of `op` answer `rts`.
     pub(super) fn accept_rts(&mut self, op: OpId, conn: ConnectionId, rts: Rts) {
         self.mark_lanes_ready(conn, rts.lanes as usize);
-        self.operations[op].fin_to = Some((conn, OpId(rts.op)));
+        self.operations[op].fin_to = Some((conn, rts));
     }
 
     /// Starts reading the data of an accepted RTS from byte `posted` on.
@@ -203,8 +209,13 @@ impl Engine {
     /// Tells the sender that the data of its RTS has been read.
     #[inline(never)]
     pub(super) fn send_fin(&mut self, op: OpId) {
-        if let Some((conn, sender_op)) = self.operations[op].fin_to.take() {
-            self.queue_one_way(conn, Header::new(Kind::Fin, sender_op.0, 0));
+        if let Some((conn, rts)) = self.operations[op].fin_to.take() {
+            self.answer_rts(conn, rts);
         }
+    }
+
+    /// Ends the sender's operation. No read of the data may be in flight.
+    pub(super) fn answer_rts(&mut self, conn: ConnectionId, rts: Rts) {
+        self.queue_one_way(conn, Header::new(Kind::Fin, rts.op, 0));
     }
 }

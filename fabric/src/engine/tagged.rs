@@ -7,6 +7,7 @@
 use super::flow::{BY_MATCH, ENTRY_CHARGE};
 use super::rendezvous::Rts;
 use super::{ConnectionId, Engine, Header, OpId};
+use crate::collective_call::CallId;
 use crate::{Envelope, Error, ErrorKind};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -21,27 +22,59 @@ pub(crate) enum Context {
 
 impl Context {
     #[inline(always)]
-    pub(super) fn of(header: Header) -> Self {
+    pub(crate) fn of(header: Header) -> Self {
         if header.key == Self::Program as u32 { Self::Program } else { Self::Collective }
     }
 }
 
 /// Which messages a receive matches. `None` is a wildcard.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Filter {
     pub(crate) rank: Option<usize>,
     pub(crate) tag: Option<u64>,
+}
+
+/// What a posted receive does with a message that passes its filter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Takes the message, or fails if the message is too long.
+    Receive,
+    /// Ends with the envelope, and leaves the message.
+    Probe,
+    /// Meets any message of the group that the filter's tag names. Takes the message if it has that
+    /// very tag and the sink's length, and otherwise ends as a probe does.
+    Collective,
 }
 
 #[derive(Clone, Copy)]
 struct PostedRecv {
     op: OpId,
     filter: Filter,
+    mode: Mode,
     /// The receive's position in the order of posting.
     number: u64,
 }
 
+impl PostedRecv {
+    #[inline(always)]
+    fn matches(&self, envelope: &Envelope) -> bool {
+        match (self.mode, self.filter.tag) {
+            (Mode::Collective, Some(tag)) => {
+                self.filter.takes_from(envelope.from.rank)
+                    && CallId(tag).group() == CallId(envelope.tag).group()
+            }
+            _ => self.filter.matches(envelope),
+        }
+    }
+}
+
 impl Filter {
+    /// Whether some message would pass both filters.
+    pub(super) fn overlaps(&self, other: Self) -> bool {
+        self.rank.is_none_or(|rank| other.takes_from(rank))
+            && self.tag.zip(other.tag).is_none_or(|(one, other)| one == other)
+    }
+
     #[inline]
     pub(super) fn matches(&self, envelope: &Envelope) -> bool {
         self.takes_from(envelope.from.rank) && self.tag.is_none_or(|tag| tag == envelope.tag)
@@ -60,8 +93,11 @@ enum Body {
 
 struct Unexpected {
     conn: ConnectionId,
+    key: u32,
     envelope: Envelope,
     body: Body,
+    /// Whether the sender has yet to get buffer credit back for the message.
+    is_charged: bool,
 }
 
 // `ENTRY_CHARGE` must cover an entry in a queue that has just doubled, and the allocator's header.
@@ -105,7 +141,23 @@ impl Tagged {
     ) -> impl DoubleEndedIterator<Item = (u64, Option<u64>)> + Clone {
         (self.queues[context as usize].posted.iter())
             .filter(move |posted| posted.filter.takes_from(rank))
-            .map(|posted| (posted.number, posted.filter.tag))
+            .map(|posted| {
+                (posted.number, posted.filter.tag.filter(|_| posted.mode != Mode::Collective))
+            })
+    }
+
+    /// The filter of `op`, if it is a posted receive of the program.
+    pub(super) fn filter_of(&self, op: OpId) -> Option<Filter> {
+        let mut posted = self.queues[Context::Program as usize].posted.iter();
+        posted.find(|posted| posted.op == op).map(|posted| posted.filter)
+    }
+
+    /// Removes `op` from the posted receives, and returns whether it was there.
+    pub(super) fn unpost(&mut self, op: OpId) -> bool {
+        self.queues.iter_mut().any(|MatchQueues { posted, .. }| {
+            let index = posted.iter().rposition(|posted| posted.op == op);
+            index.and_then(|index| posted.remove(index)).is_some()
+        })
     }
 }
 
@@ -113,27 +165,28 @@ impl Engine {
     /// Matches a new receive with an unexpected message, or else queues the receive. `op` must have
     /// one outstanding event.
     #[inline]
-    pub(crate) fn post_recv(&mut self, context: Context, op: OpId, filter: Filter) {
-        let unexpected = &self.tagged.queues[context as usize].unexpected;
-        if let Some(index) = unexpected.iter().position(|message| filter.matches(&message.envelope))
+    pub(crate) fn post_recv(&mut self, context: Context, op: OpId, filter: Filter, mode: Mode) {
+        let MatchQueues { unexpected, next_number, .. } = &self.tagged.queues[context as usize];
+        let receive = PostedRecv { op, filter, mode, number: *next_number };
+        if let Some(index) =
+            unexpected.iter().position(|message| receive.matches(&message.envelope))
         {
-            if self.try_match(op, unexpected[index].envelope)
-                && let Some(Unexpected { conn, envelope, body }) =
-                    self.tagged.queues[context as usize].unexpected.remove(index)
+            if self.try_match(receive, unexpected[index].envelope, unexpected[index].key)
+                && let Some(message) = self.tagged.queues[context as usize].unexpected.remove(index)
             {
-                self.free_buffer_credit(conn, context, envelope.bytes);
-                match body {
+                self.free_charge(context, &message);
+                match message.body {
                     Body::Eager(bytes) => self.complete_eager(op, &bytes),
-                    Body::Rendezvous(rts) => self.start_rendezvous_read(op, conn, rts),
+                    Body::Rendezvous(rts) => self.start_rendezvous_read(op, message.conn, rts),
                 }
             }
         } else if !self.failed.is_empty()
-            && let Some(error) = self.failure_for_new_recv(context, filter.rank)
+            && let Some(error) = self.failure_for_new_recv(filter.rank)
         {
             self.operations.fail(op, error);
         } else {
             let queues = &mut self.tagged.queues[context as usize];
-            queues.posted.push_back(PostedRecv { op, filter, number: queues.next_number });
+            queues.posted.push_back(receive);
             queues.next_number += 1;
             for index in 0..queues.deferring.len() {
                 let conn = self.tagged.deferring(context)[index];
@@ -150,12 +203,10 @@ impl Engine {
 
     /// The error with which a new receive fails at once, given that some rank has failed.
     #[cold]
-    fn failure_for_new_recv(&mut self, context: Context, from: Option<usize>) -> Option<Error> {
-        let rank = match (context, from) {
+    fn failure_for_new_recv(&mut self, from: Option<usize>) -> Option<Error> {
+        let rank = match from {
             _ if self.has_ended() => self.job.rank,
-            // The sender may have abandoned the collective because of the failed rank.
-            (Context::Collective, _) => self.failed[0],
-            (_, Some(rank)) => rank,
+            Some(rank) => rank,
             _ if self.failed.len() + 1 >= self.job.size() => self.failed[self.failed.len() - 1],
             _ => {
                 let rank = *self.failed.get(self.tagged.reported)?;
@@ -169,15 +220,13 @@ impl Engine {
     /// Removes the receives and messages that the failure of `rank` makes void. The caller has
     /// already failed the receives that name `rank`.
     pub(super) fn fail_receives(&mut self, rank: usize, error: &Error) {
-        for (queues, is_collective) in self.tagged.queues.iter_mut().zip([false, true]) {
+        for queues in &mut self.tagged.queues {
             queues.posted.retain(|posted| {
-                if is_collective || posted.filter.rank.is_none() {
-                    self.operations.fail(posted.op, error.clone());
-                }
                 if posted.filter.rank.is_none() {
+                    self.operations.fail(posted.op, error.clone());
                     self.tagged.reported = self.failed.len();
                 }
-                !is_collective && posted.filter.rank.is_some_and(|other| other != rank)
+                posted.filter.rank.is_some_and(|other| other != rank)
             });
             queues.unexpected.retain(|Unexpected { envelope, body, .. }| {
                 envelope.from.rank != rank || matches!(body, Body::Eager(_))
@@ -217,58 +266,110 @@ impl Engine {
         envelope: Envelope,
         body: impl FnOnce() -> Body,
     ) -> Option<OpId> {
-        let context = Context::of(header);
+        let (context, key, is_charged) = (Context::of(header), header.key, header.code != BY_MATCH);
         if header.code != 0 {
             // The sender of a deferred message waits for the acknowledgement.
             self.acknowledge(conn);
-            if header.code == BY_MATCH {
-                return self.take_expected(conn, context, envelope.bytes);
+            if !is_charged && let Some(op) = self.take_expected(conn, context, envelope.bytes) {
+                self.operations[op].key = key;
+                return Some(op);
             }
         }
-        let op = self.find_receive(context, envelope, u64::MAX);
-        if op.is_some() {
+        let op = self.find_receive(context, envelope, key, u64::MAX);
+        if op.is_none() {
+            let message = Unexpected { conn, key, envelope, body: body(), is_charged };
+            match self.is_abandoned(context, envelope) {
+                true => self.discard(message),
+                false => self.tagged.queues[context as usize].unexpected.push_back(message),
+            }
+        } else if is_charged {
             self.free_buffer_credit(conn, context, envelope.bytes);
-        } else {
-            let message = Unexpected { conn, envelope, body: body() };
-            self.tagged.queues[context as usize].unexpected.push_back(message);
         }
         op
     }
 
+    #[inline(always)]
+    fn free_charge(&mut self, context: Context, message: &Unexpected) {
+        if message.is_charged {
+            self.free_buffer_credit(message.conn, context, message.envelope.bytes);
+        }
+    }
+
+    /// Puts back a large message of the program, whose receive has been withdrawn.
+    pub(super) fn requeue(&mut self, conn: ConnectionId, envelope: Envelope, rts: Rts) {
+        let (key, body) = (Context::Program as u32, Body::Rendezvous(rts));
+        let unexpected = &mut self.tagged.queues[Context::Program as usize].unexpected;
+        unexpected.push_front(Unexpected { conn, key, envelope, body, is_charged: false });
+    }
+
+    /// Whether the message belongs to a collective call that is abandoned.
+    #[inline(always)]
+    fn is_abandoned(&self, context: Context, envelope: Envelope) -> bool {
+        context == Context::Collective
+            && self.collectives.abandonment(CallId(envelope.tag)).is_some()
+    }
+
+    /// Discards the messages of a collective call that is abandoned.
+    pub(super) fn discard_unexpected(&mut self, call: CallId) {
+        let unexpected = &mut self.tagged.queues[Context::Collective as usize].unexpected;
+        let discarded: VecDeque<_>;
+        (discarded, *unexpected) =
+            unexpected.drain(..).partition(|message| message.envelope.tag == call.0);
+        discarded.into_iter().for_each(|message| self.discard(message));
+        self.run_scheduled();
+    }
+
+    #[cold]
+    fn discard(&mut self, message: Unexpected) {
+        self.free_charge(Context::Collective, &message);
+        if let Body::Rendezvous(rts) = message.body {
+            self.answer_rts(message.conn, rts);
+        }
+    }
+
     /// Removes and returns the oldest matching receive whose number is below `recv_limit`. A
-    /// matching receive that is too short fails, and the search goes on.
+    /// matching receive that does not take the message ends, and the search goes on. `key` is that of
+    /// the message's header, if the header has arrived.
     #[inline(always)]
     pub(super) fn find_receive(
         &mut self,
         context: Context,
         envelope: Envelope,
+        key: u32,
         recv_limit: u64,
     ) -> Option<OpId> {
-        loop {
+        while !self.is_abandoned(context, envelope) {
             let posted = &mut self.tagged.queues[context as usize].posted;
-            let matches = |posted: &PostedRecv| {
-                posted.filter.matches(&envelope) && posted.number < recv_limit
-            };
-            let op = posted.remove(posted.iter().position(matches)?)?.op;
-            if self.try_match(op, envelope) {
-                return Some(op);
+            let matches =
+                |posted: &PostedRecv| posted.matches(&envelope) && posted.number < recv_limit;
+            let receive = posted.remove(posted.iter().position(matches)?)?;
+            if self.try_match(receive, envelope, key) {
+                return Some(receive.op);
             }
         }
+        None
     }
 
-    /// Assigns the message to the receive and returns true, or fails the receive if it is too
-    /// short.
+    /// Assigns the message to the receive and returns true, or else ends the receive, as its
+    /// [`Mode`] says.
     #[inline(always)]
-    fn try_match(&mut self, op: OpId, envelope: Envelope) -> bool {
-        let (operation, rank) = (&mut self.operations[op], envelope.from.rank);
+    fn try_match(&mut self, receive: PostedRecv, envelope: Envelope, key: u32) -> bool {
+        let (PostedRecv { op, filter, mode, .. }, Envelope { from, tag, bytes }) =
+            (receive, envelope);
+        let operation = &mut self.operations[op];
         let room = operation.local.len();
-        operation.outcome.envelope = Some(envelope);
-        if envelope.bytes > room {
-            self.operations.fail(op, too_long(envelope, room));
-            return false;
+        (operation.outcome.envelope, operation.key) = (Some(envelope), key);
+        let is_taken = match mode {
+            Mode::Receive => bytes <= room,
+            Mode::Probe => false,
+            Mode::Collective => bytes == room && filter.tag == Some(tag),
+        };
+        match (is_taken, mode) {
+            (true, _) => self.operations.bind(op, from.rank),
+            (false, Mode::Receive) => self.operations.fail(op, too_long(envelope, room)),
+            (false, _) => self.operations.complete_one(op),
         }
-        self.operations.bind(op, rank);
-        true
+        is_taken
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use ferroce::{Device, QpAddress};
 use std::fs;
 
 /// The version of this record and of all the fabric's messages. Every rank must have the same.
-const PROTOCOL_VERSION: &str = "3";
+const PROTOCOL_VERSION: &str = "4";
 
 /// Identifies the processes that a soft NIC on loopback can reach: one network namespace of one
 /// running kernel. The value is 0 for any other device.
@@ -24,7 +24,8 @@ pub(super) fn encode(
     address: Option<QpAddress>,
 ) -> String {
     let address = address.map(|address| address.to_string()).unwrap_or_default();
-    format!("{PROTOCOL_VERSION},{endpoints},{lanes},{},{address}", loopback_scope(device))
+    let (scope, random) = (loopback_scope(device), fastrand::u64(..));
+    format!("{PROTOCOL_VERSION},{endpoints},{lanes},{scope},{random},{address}")
 }
 
 /// The record of a rank that cannot join. The other ranks then fail at once, with this rank's
@@ -42,7 +43,9 @@ pub(super) fn check(rank: usize, text: &str) -> Result<()> {
         .with_rank(rank))
 }
 
-pub(super) fn decode_all(texts: &[String], device: &Device) -> Result<Vec<RankAddress>> {
+/// The addresses of all ranks, and the job's shared id, to which each rank adds a random number.
+pub(super) fn decode_all(texts: &[String], device: &Device) -> Result<(Vec<RankAddress>, u64)> {
+    let mut shared_id = 0;
     let (own_scope, mut first_endpoint) = (loopback_scope(device).to_string(), 0);
     let decode = |(rank, text): (usize, &String)| {
         let refuse = |kind, cause: &str| {
@@ -52,7 +55,7 @@ pub(super) fn decode_all(texts: &[String], device: &Device) -> Result<Vec<RankAd
         let other_version = || {
             refuse(ErrorKind::Mismatch, "runs another version of Ferroce; build all ranks with one")
         };
-        let [PROTOCOL_VERSION, endpoints, lanes, loopback_scope, address] =
+        let [PROTOCOL_VERSION, endpoints, lanes, loopback_scope, random, address] =
             text.split(',').collect::<Vec<_>>()[..]
         else {
             return Err(other_version());
@@ -63,6 +66,7 @@ pub(super) fn decode_all(texts: &[String], device: &Device) -> Result<Vec<RankAd
         }
         let count =
             |text: &str| text.parse().ok().filter(|count| *count > 0).ok_or_else(other_version);
+        shared_id ^= random.parse::<u64>().map_err(|_| other_version())?;
         let endpoints = count(endpoints)?;
         first_endpoint += endpoints;
         Ok(RankAddress {
@@ -72,5 +76,6 @@ pub(super) fn decode_all(texts: &[String], device: &Device) -> Result<Vec<RankAd
             address: (!address.is_empty()).then(|| address.parse()).transpose()?,
         })
     };
-    texts.iter().enumerate().map(decode).collect()
+    let ranks = texts.iter().enumerate().map(decode).collect::<Result<_>>()?;
+    Ok((ranks, shared_id))
 }

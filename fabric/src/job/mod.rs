@@ -1,15 +1,18 @@
 //! A rank's membership of a job, from joining to finishing.
 
 mod join_record;
+mod run;
 mod settings;
 
 pub use settings::JobBuilder;
 
+use crate::collective_call::{Collective, Signature};
 use crate::control::{Control, ControlLink, ControlQueues, ControlSocket};
+use crate::engine::Awaited;
 use crate::job_info::JobInfo;
-use crate::launch::Launcher;
+use crate::launch::{Launcher, TimedLauncher};
 use crate::worker::{self, Worker};
-use crate::{Address, Array, Element, Endpoint, Error, ErrorKind, Progress, Result};
+use crate::{Address, Array, Element, Endpoint, Error, ErrorKind, Group, Progress, Result};
 use ferroce::{Access, Capabilities, Device, ProtectionDomain};
 use settings::Settings;
 use std::fmt;
@@ -57,6 +60,9 @@ impl Job {
                 format_args!("it has {size} ranks, above the limit of {}", TOO_MANY_RANKS - 1);
             return Err(Error::new(ErrorKind::LimitExceeded, cause));
         }
+        if let Ok(settings) = &settings {
+            launcher = TimedLauncher::wrap(launcher, settings.call_timeout);
+        }
         let opened = settings.and_then(|settings| Ok((open(&settings.device)?, settings)));
         let texts = launcher.trade(
             "ferroce",
@@ -75,9 +81,10 @@ impl Job {
             endpoints,
             progress,
             failure_timeout,
+            call_timeout,
             shortcuts,
         } = settings;
-        let ranks = join_record::decode_all(&texts?, &device)?;
+        let (ranks, shared_id) = join_record::decode_all(&texts?, &device)?;
         let (rank, id) = (launcher.place().0, JOBS.fetch_add(1, Relaxed));
         let link = match (queues, ranks.iter().map(|peer| peer.address).collect::<Option<Vec<_>>>())
         {
@@ -86,8 +93,18 @@ impl Job {
         };
         // Check one peer's address now, so that an unreachable peer fails the join with a reason.
         let reached = link.check((rank + 1) % ranks.len());
-        let job =
-            JobInfo { rank, ranks, id, pd, progress, failure_timeout, shortcuts, has_chosen_lanes };
+        let job = JobInfo {
+            rank,
+            ranks,
+            id,
+            shared_id,
+            pd,
+            progress,
+            failure_timeout,
+            call_timeout,
+            shortcuts,
+            has_chosen_lanes,
+        };
         let control = Control::new(Arc::new(job), link);
         let worker =
             |index| Worker::new(index, (lanes + endpoints - 1 - index) / endpoints, &control);
@@ -129,11 +146,7 @@ impl Job {
 
     fn spawn(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
         let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
-        self.threads.push(
-            thread.map_err(|error| {
-                Error::launcher(format_args!("no thread can be started: {error}"))
-            })?,
-        );
+        self.threads.push(thread.map_err(Error::no_thread)?);
         Ok(())
     }
 
@@ -184,6 +197,13 @@ impl Job {
         Ok(Endpoint::new(&self.workers, address))
     }
 
+    /// The group of `ranks`, in that order. The call involves no other rank: each member makes the
+    /// group from the same list. [`Endpoint::among`] has the group's collectives.
+    pub fn group(&self, ranks: impl IntoIterator<Item = usize>) -> Result<Group> {
+        Group::new(&self.control.job, ranks.into_iter().collect())
+            .map_err(|error| error.during("make the group"))
+    }
+
     /// Allocates `len` zeroed elements, which operations use with no copy.
     pub fn array<T: Element>(&self, len: usize) -> Result<Array<T>> {
         // The receiver of a large message reads the sender's array.
@@ -199,6 +219,10 @@ impl Job {
     /// # Errors
     /// If a rank has failed, or if an operation has failed and that failure has not been reported.
     pub fn finish(mut self) -> Result<()> {
+        self.finish_in_place()
+    }
+
+    fn finish_in_place(&mut self) -> Result<()> {
         if self.progress() == Progress::Manual && self.endpoints() > 1 {
             // This thread can drive only one endpoint at a time, and that endpoint may depend on
             // another.
@@ -208,13 +232,15 @@ impl Job {
         for worker in self.workers.iter() {
             let mut guard = worker.lock();
             guard.operations.release_newest();
-            guard.wait(|engine| engine.operations.is_quiescent());
-            while let Some(held) = guard.held_locks.pop() {
-                guard.unlock(held.window, held.rank)?;
+            let waited = guard.wait(Awaited::Quiescence, |engine| engine.operations.is_quiescent());
+            waited.map_err(|error| error.during(FINISH))?;
+            while !guard.held_locks.is_empty() {
+                guard.unlock(0).map_err(|error| error.during(FINISH))?;
             }
             unreported = unreported.or(guard.operations.take_failure());
         }
-        self.workers[0].lock().barrier(FINISH)?;
+        let signature = Signature::of(Collective::Finish);
+        self.workers[0].lock().collective(None, signature, |call| call.barrier())?;
         // A rank that has passed the barrier must stay until all have, because its last ACK may
         // have been lost.
         let launcher = self.launcher.get_mut().unwrap();

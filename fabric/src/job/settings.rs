@@ -1,12 +1,11 @@
 //! A job's settings, from the builder and from the environment.
 
 use super::Job;
-use crate::launch::{self, Launcher, PmiServer, SingleRank};
+use crate::launch::{self, SingleRank};
 use crate::{Error, ErrorKind, Progress, Result};
 use ferroce::{Device, Shortcuts};
-use std::sync::Mutex;
 use std::time::Duration;
-use std::{env, fmt, panic, thread};
+use std::{env, fmt};
 
 const DEFAULT_LANES: usize = 4;
 const MAX_LANES: usize = 255;
@@ -24,6 +23,7 @@ pub struct JobBuilder {
     endpoints: Option<usize>,
     progress: Option<Progress>,
     patience: Option<Duration>,
+    timeout: Option<Duration>,
 }
 
 pub(super) struct Settings {
@@ -33,6 +33,7 @@ pub(super) struct Settings {
     pub(super) endpoints: usize,
     pub(super) progress: Progress,
     pub(super) failure_timeout: Duration,
+    pub(super) call_timeout: Duration,
     pub(super) shortcuts: Shortcuts,
 }
 
@@ -70,6 +71,14 @@ impl JobBuilder {
         self
     }
 
+    /// How long any call of this rank may wait before the call fails with
+    /// [`TimedOut`](ErrorKind::TimedOut). That includes joining and finishing. The default is no limit.
+    /// [`Endpoint::within`](crate::Endpoint::within) gives some calls another deadline.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
     /// Joins the job of the launcher that started this process, and waits until every rank has
     /// joined. With no launcher, the job has one rank.
     pub fn join(self) -> Result<Job> {
@@ -77,44 +86,7 @@ impl JobBuilder {
         Job::new(self.resolve(), launcher.unwrap_or_else(|| Box::new(SingleRank::default())))
     }
 
-    /// Joins, calls `work`, and [finishes](Job::finish) if `work` succeeds. With no launcher, the
-    /// job runs on `ranks` threads, each a rank of its own. Under a launcher, `ranks` is ignored.
-    ///
-    /// Returns the results of this process's ranks, or the first error.
-    pub fn run<T: Send, E: From<Error> + Send>(
-        self,
-        ranks: usize,
-        work: impl Fn(&Job) -> Result<T, E> + Sync,
-    ) -> Result<Vec<T>, E> {
-        let launchers = match launch::find().map_err(|error| error.during(super::JOIN))? {
-            Some(launcher) => vec![launcher],
-            None => PmiServer::new(ranks)?.clients()?,
-        };
-        // Record an error before its job is dropped. The drop fails the other ranks, whose errors
-        // must not come first.
-        let first = Mutex::new(None);
-        let record_error = |error: E| _ = first.lock().unwrap().get_or_insert(error);
-        let rank = |launcher: Box<dyn Launcher>| {
-            let job = Job::new(self.clone().resolve(), launcher)
-                .map_err(|error| record_error(error.into()))
-                .ok()?;
-            let result = work(&job).map_err(record_error).ok()?;
-            job.finish().map_err(|error| record_error(error.into())).ok().map(|()| result)
-        };
-        let results = thread::scope(|scope| {
-            let mut launchers = launchers.into_iter();
-            let own = launchers.next().expect("a job has a rank");
-            let others: Vec<_> = launchers.map(|launcher| scope.spawn(|| rank(launcher))).collect();
-            let own = rank(own);
-            let others = others
-                .into_iter()
-                .map(|other| other.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
-            [own].into_iter().chain(others).flatten().collect()
-        });
-        first.into_inner().unwrap().map_or(Ok(results), Err)
-    }
-
-    fn resolve(self) -> Result<Settings> {
+    pub(super) fn resolve(self) -> Result<Settings> {
         let endpoints = self.endpoints.unwrap_or(1);
         let lanes = or_variable(self.lanes, "FERROCE_LANES", |text| {
             text.parse().map_err(|_| "use a whole number")
@@ -123,10 +95,13 @@ impl JobBuilder {
         let lanes = lanes.unwrap_or(endpoints.clamp(DEFAULT_LANES, MAX_LANES));
         let progress =
             or_variable(self.progress, "FERROCE_PROGRESS", str::parse)?.unwrap_or_default();
-        let patience = or_variable(self.patience, "FERROCE_PATIENCE", |text| {
-            humantime::parse_duration(&text.to_lowercase().replace(',', "."))
-                .map_err(|_| "write a time with its unit, such as 30s or 5min")
-        })?;
+        let patience = or_variable(self.patience, "FERROCE_PATIENCE", parse_time)?;
+        let timeout = or_variable(self.timeout, "FERROCE_TIMEOUT", parse_time)?;
+        if timeout == Some(Duration::ZERO) {
+            return Err(Error::invalid(
+                "timeout is 0, so every wait would fail; leave it unset for no limit",
+            ));
+        }
         let patience = patience.unwrap_or(DEFAULT_FAILURE_TIMEOUT);
         if endpoints == 0 || !(1..=MAX_LANES).contains(&lanes) {
             let cause = format_args!(
@@ -150,9 +125,15 @@ impl JobBuilder {
             endpoints,
             progress,
             failure_timeout: patience,
+            call_timeout: timeout.unwrap_or(Duration::MAX),
             shortcuts: Shortcuts::from_env()?,
         })
     }
+}
+
+fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(&text.to_lowercase().replace(',', "."))
+        .map_err(|_| "write a time with its unit, such as 30s or 5min")
 }
 
 /// The `given` value, or else that of the variable `name`. An empty variable counts as unset.

@@ -2,10 +2,12 @@
 //! which each rank publishes lines of text.
 
 mod choice;
+mod deadline;
 mod local;
 mod pmi;
 mod pmix;
 
+pub(crate) use deadline::TimedLauncher;
 pub(crate) use local::PmiServer;
 pub use local::launch;
 

@@ -29,6 +29,17 @@ pub struct Array<T> {
     element: PhantomData<T>,
 }
 
+const WINDOW_ACCESS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+/// The program's own elements, as the bytes that are registered.
+struct Owner<M, T>(M, PhantomData<T>);
+
+impl<M: AsMut<[T]>, T: Element> AsMut<[u8]> for Owner<M, T> {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.0.as_mut().as_mut_bytes()
+    }
+}
+
 impl<T: Element> Array<T> {
     pub(crate) fn allocate(job: &JobInfo, len: usize, access: Access) -> Result<Self> {
         let bytes = Self::bytes_for(len)?;
@@ -40,7 +51,7 @@ impl<T: Element> Array<T> {
         job: &JobInfo,
         len: usize,
     ) -> Result<(Self, Option<TargetFlags>)> {
-        let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let access = WINDOW_ACCESS;
         if !job.maps_windows() {
             return Ok((Self::allocate(job, len, access)?, None));
         }
@@ -49,6 +60,25 @@ impl<T: Element> Array<T> {
         let memory = job.pd.expose(access).allocate(flags.end.saturating_add(WINDOW_OFFSET))?;
         let memory = memory.slice(WINDOW_OFFSET..);
         Ok((Self::new(job, memory.slice(..bytes)), Some(TargetFlags(memory.slice(flags)))))
+    }
+
+    /// This rank's part of a window, in the program's own memory.
+    pub(crate) fn register_window(
+        job: &JobInfo,
+        memory: impl AsMut<[T]> + Send + 'static,
+    ) -> Result<Self> {
+        let registered = job.pd.expose(WINDOW_ACCESS).register(Owner(memory, PhantomData));
+        Ok(Self::new(job, registered.map_err(ferroce::Error::from)?))
+    }
+
+    /// The memory that [`Self::register_window`] was given.
+    pub(crate) fn into_owner<M: 'static>(self) -> Result<M> {
+        self.memory.into_owner().map(|Owner::<M, T>(memory, _)| memory).map_err(|_| {
+            let name = std::any::type_name::<M>();
+            Error::invalid(format_args!(
+                "the window was not made over a {name}, or a clone of its `local()` or an unfinished operation still uses the memory"
+            ))
+        })
     }
 
     fn bytes_for(len: usize) -> Result<usize> {

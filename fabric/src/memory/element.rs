@@ -56,6 +56,12 @@ pub trait Number: FromBytes + IntoBytes + Immutable + Sized {
     fn combine(self, op: Op, operand: Self) -> Self;
 }
 
+/// The name of the type that has this [`Number::CODE`].
+pub(crate) fn type_name_of_code(code: u8) -> &'static str {
+    let names = ["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64"];
+    names.get(usize::from(code)).unwrap_or(&"an unknown type")
+}
+
 macro_rules! elements {
     ($is_float:literal, |$a:ident, $op:ident, $b:ident| $special:expr, $($type:ty = $code:literal),*) => {$(
         impl Element for $type {}

@@ -2,6 +2,7 @@
 
 mod array;
 pub(crate) mod atomic_flags;
+mod combiner;
 mod element;
 pub(crate) mod reduction;
 mod shape;
@@ -10,6 +11,8 @@ mod target_memory;
 mod vector;
 
 pub use array::{Array, Part};
+pub(crate) use combiner::Combiner;
+pub(crate) use element::type_name_of_code;
 pub use element::{Element, Op};
 pub(crate) use shape::Shape;
 pub(crate) use side::{RemoteRange, Side, SideRef, StoredSide};

@@ -5,6 +5,7 @@
 //! each vector in assembly, as the copies of `ExposedMemory` do. The processor defines the outcome
 //! of a race between such an access and an atomic of any size: each byte is old or new.
 
+use super::combiner::{element, for_each};
 use super::vector::{Narrow, Vector};
 use super::{Element, Op};
 use ferroce::{ExposedMemory, MappedMemory};
@@ -73,11 +74,6 @@ impl<'a> Operands<'a> {
         }
         element(&bits.to_le_bytes()[..size_of::<T>()])
     }
-}
-
-#[inline(always)]
-fn element<T: Element>(bytes: &[u8]) -> T {
-    T::read_from_bytes(bytes).expect("it has an element's size")
 }
 
 /// As `TargetMemory::apply`, for the elements at `start`, by one compare-and-swap for each.
@@ -190,15 +186,11 @@ unsafe fn by_vectors<V: Vector, T: Element>(
     operands: Operands<'_>,
     f: &impl Fn(T, T) -> T,
 ) -> usize {
-    let (width, size) = (size_of::<V>(), size_of::<T>());
+    let width = size_of::<V>();
     for at in (0..operands.len / width).map(|index| index * width) {
         // SAFETY: the vector lies within the operands.
         let (mut values, others) = unsafe { (V::load(to, at), V::load(operands.start, at)) };
-        let pairs =
-            values.as_mut_bytes().chunks_exact_mut(size).zip(others.as_bytes().chunks_exact(size));
-        for (value, operand) in pairs {
-            value.copy_from_slice(f(element(value), element(operand)).as_bytes());
-        }
+        for_each(values.as_mut_bytes(), others.as_bytes(), f);
         // SAFETY: as above.
         unsafe { values.store(to, at) };
     }

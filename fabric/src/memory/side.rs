@@ -2,7 +2,7 @@
 //! remote side is a range of a window.
 
 use super::reduction::Operands;
-use super::{Array, Element, Part, Shape};
+use super::{Array, Combiner, Element, Part, Shape};
 use ferroce::{ExposedMemory, MappedMemory, RemoteSlice};
 use sealed::Sealed;
 use std::borrow::Borrow;
@@ -46,6 +46,8 @@ pub(crate) enum Side<'a, M> {
     Slice(&'a [u8]),
     /// The caller's own bytes, as a sink.
     SliceMut(&'a mut [u8]),
+    /// The caller's own elements, as a sink that combines what is written with what is there.
+    Combined(&'a mut [u8], Combiner),
     /// `length` bytes of registered memory, which lie from `offset` on as `shape` says.
     Array { memory: M, job_id: u64, offset: usize, length: usize, shape: Shape },
 }
@@ -92,7 +94,7 @@ impl<'a> SideRef<'a> {
     pub(crate) fn copy_to_mapped(&self, range: Range<usize>, to: &MappedMemory, offset: usize) {
         match *self {
             Self::Slice(bytes) => to.write(offset, &bytes[range]),
-            Self::SliceMut(_) => unreachable!("only a source is copied from"),
+            Self::SliceMut(_) | Self::Combined(..) => unreachable!("only a source is copied from"),
             Self::Array { memory, offset: start, shape, .. } => {
                 for (at, run) in shape.runs(range.start, range.len()) {
                     to.write_from_exposed(
@@ -115,6 +117,7 @@ impl<'a> SideRef<'a> {
     ) {
         match *self {
             Self::Slice(_) => unreachable!("only a sink is written to"),
+            Self::Combined(..) => unreachable!("a get combines nothing"),
             Self::SliceMut(ref mut bytes) => from.read(offset, &mut bytes[range]),
             Self::Array { memory, offset: start, shape, .. } => {
                 for (at, run) in shape.runs(range.start, range.len()) {
@@ -153,6 +156,10 @@ impl<'a> SideRef<'a> {
             Self::Slice(bytes) => Side::Slice(unsafe { &*ptr::from_ref(bytes) }),
             // SAFETY: as above, and the caller does not use `self` meanwhile.
             Self::SliceMut(ref mut bytes) => Side::SliceMut(unsafe { &mut *ptr::from_mut(*bytes) }),
+            Self::Combined(ref mut bytes, how) => {
+                // SAFETY: as above.
+                Side::Combined(unsafe { &mut *ptr::from_mut(*bytes) }, how)
+            }
             Self::Array { memory, job_id, offset, length, shape } => {
                 Side::Array { memory: memory.clone(), job_id, offset, length, shape }
             }
@@ -166,7 +173,7 @@ impl<M: Borrow<ExposedMemory>> Side<'_, M> {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Slice(bytes) => bytes.len(),
-            Self::SliceMut(bytes) => bytes.len(),
+            Self::SliceMut(bytes) | Self::Combined(bytes, _) => bytes.len(),
             Self::Array { length, .. } => *length,
         }
     }
@@ -181,7 +188,9 @@ impl<M: Borrow<ExposedMemory>> Side<'_, M> {
     pub(crate) fn read(&self, position: usize, into: &mut [u8]) {
         match self {
             Self::Slice(bytes) => into.copy_from_slice(&bytes[position..][..into.len()]),
-            Self::SliceMut(bytes) => into.copy_from_slice(&bytes[position..][..into.len()]),
+            Self::SliceMut(bytes) | Self::Combined(bytes, _) => {
+                into.copy_from_slice(&bytes[position..][..into.len()])
+            }
             Self::Array { memory, offset, shape, .. } => {
                 for (at, run) in shape.runs(position, into.len()) {
                     memory.borrow().read(offset + at, &mut into[run]);
@@ -197,6 +206,7 @@ impl<M: Borrow<ExposedMemory>> Side<'_, M> {
         match self {
             Self::Slice(_) => unreachable!("only a sink is written to"),
             Self::SliceMut(bytes) => bytes[position..][..from.len()].copy_from_slice(from),
+            Self::Combined(bytes, how) => how.apply(&mut bytes[position..][..from.len()], from),
             Self::Array { memory, offset, shape, .. } => {
                 for (at, run) in shape.runs(position, from.len()) {
                     (*memory).borrow().write(*offset + at, &from[run]);

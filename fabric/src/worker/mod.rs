@@ -3,6 +3,7 @@
 
 mod progress_thread;
 mod spin;
+mod wait;
 
 pub(crate) use progress_thread::run_progress_thread;
 
@@ -12,12 +13,11 @@ use crate::job_info::JobInfo;
 use crate::{Error, Result};
 use crossbeam_utils::CachePadded;
 use ferroce::CompletionChannel;
-use spin::{CALL_SPIN, Spin};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) struct Worker {
     pub(crate) engine: CachePadded<Mutex<Engine>>,
@@ -28,6 +28,8 @@ pub(crate) struct Worker {
     pub(crate) is_program_active: AtomicBool,
     /// Whether an [`Endpoint`](crate::Endpoint) handle for this worker exists.
     pub(crate) is_taken: AtomicBool,
+    /// Whether the latest collective call has failed only because of another rank's error.
+    pub(crate) has_followed: AtomicBool,
     pub(crate) waker: Arc<Waker>,
     pub(crate) job: Arc<JobInfo>,
     /// The longest transfer that uses only one lane.
@@ -46,6 +48,7 @@ impl Worker {
             channel: channel.into(),
             is_program_active: false.into(),
             is_taken: false.into(),
+            has_followed: false.into(),
             waker,
             job: control.job.clone(),
             longest_unstriped: if lanes > 1 { CHUNK_BYTES } else { usize::MAX },
@@ -66,9 +69,17 @@ impl Worker {
     /// engine, that thread does so.
     pub(crate) fn end(&self) {
         self.submit(Command::End(Error::ended()));
-        _ = self.engine.try_lock().map(|mut engine| engine.step());
+        self.step_if_free();
         // A call may have ended the engine while the progress thread slept.
         self.waker.wake();
+    }
+
+    pub(crate) fn note_collective_error(&self, error: &Error) {
+        self.has_followed.store(error.follows_another_rank(self.job.rank), Relaxed);
+    }
+
+    pub(crate) fn step_if_free(&self) {
+        _ = self.engine.try_lock().map(|mut engine| engine.step());
     }
 
     /// Locks the engine for a call of the program. The progress thread yields after its current
@@ -76,7 +87,8 @@ impl Worker {
     #[inline(always)]
     pub(crate) fn lock(&self) -> WorkerGuard<'_> {
         self.is_program_active.store(true, Relaxed);
-        WorkerGuard { engine: self.engine.lock().expect("the fabric has panicked"), worker: self }
+        let engine = self.engine.lock().expect("the fabric has panicked");
+        WorkerGuard { engine, worker: self, first_wait: None }
     }
 }
 
@@ -86,8 +98,10 @@ pub(crate) fn deliver(workers: &[Arc<Worker>], event: &ControlEvent) {
         match *event {
             ControlEvent::Hello(_, hello) if usize::from(hello.to_endpoint) != index => {}
             ControlEvent::Hello(rank, hello) => worker.submit(Command::Hello(rank, hello)),
+            ControlEvent::Notice(_, notice) if usize::from(notice.endpoint) != index => {}
+            ControlEvent::Notice(rank, notice) => worker.submit(Command::Notice(rank, notice)),
             ControlEvent::Failed(rank, cause) => worker.submit(Command::Failed(rank, cause)),
-            ControlEvent::Fatal(ref error) => worker.submit(Command::End(error.clone())),
+            ControlEvent::Fatal(ref error) => worker.submit(Command::Fatal(error.clone())),
         }
     }
 }
@@ -96,70 +110,8 @@ pub(crate) fn deliver(workers: &[Arc<Worker>], event: &ControlEvent) {
 pub(crate) struct WorkerGuard<'a> {
     engine: MutexGuard<'a, Engine>,
     pub(crate) worker: &'a Worker,
-}
-
-impl WorkerGuard<'_> {
-    /// Drives the engine until `is_done` holds. To rule out a hang, `is_done` must also become true
-    /// when a rank that the caller depends on fails.
-    #[inline(always)]
-    pub(crate) fn wait(&mut self, is_done: impl Fn(&mut Engine) -> bool) {
-        if !is_done(self) {
-            self.wait_for(Duration::MAX, is_done);
-        }
-    }
-
-    /// Takes at least one step, and returns whether `is_done` became true within `timeout`.
-    #[inline(always)]
-    pub(crate) fn wait_for(
-        &mut self,
-        timeout: Duration,
-        is_done: impl Fn(&mut Engine) -> bool,
-    ) -> bool {
-        self.step();
-        is_done(self) || (!timeout.is_zero() && self.keep_waiting(timeout, is_done))
-    }
-
-    #[inline(never)]
-    fn keep_waiting(&mut self, timeout: Duration, is_done: impl Fn(&mut Engine) -> bool) -> bool {
-        let mut spin = Spin::new(self.job.progress, CALL_SPIN);
-        let deadline =
-            (timeout != Duration::MAX).then(|| Instant::now().checked_add(timeout)).flatten();
-        loop {
-            let left =
-                deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
-            if self.step() {
-                spin.restart();
-            } else if !spin.again() {
-                self.sleep(left);
-            } else {
-                if left.is_zero() {
-                    return false;
-                }
-                continue;
-            }
-            if is_done(self) || left.is_zero() {
-                return is_done(self);
-            }
-        }
-    }
-
-    #[cold]
-    fn sleep(&mut self, timeout: Duration) {
-        let worker = self.worker;
-        let channel = worker.channel.try_lock().unwrap_or_else(|_| {
-            // The progress thread is asleep on the channel, and would consume the notification.
-            worker.waker.wake();
-            worker.channel.lock().unwrap()
-        });
-        self.arm();
-        if !self.step() {
-            if let Err(error) = worker.waker.sleep(&channel, timeout) {
-                self.on_fatal_error(error);
-            }
-            self.step();
-        }
-        worker.is_program_active.store(true, Relaxed);
-    }
+    /// When a wait of the call first read the clock.
+    first_wait: Option<Instant>,
 }
 
 impl Deref for WorkerGuard<'_> {

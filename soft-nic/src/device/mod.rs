@@ -27,7 +27,7 @@ pub use cm::{
 pub use memory::{Buffer, Region};
 pub use open::{AddressHandle, Device, ProtectionDomain};
 pub(crate) use progress_thread::NAME as PROGRESS_THREAD;
-pub use published::{ShownWait, Traffic};
+pub use published::{ShownNote, ShownWait, Traffic};
 pub use queue_pair::QueuePair;
 pub use queues::{Channel, CompletionQueue, SharedReceiveQueue};
 pub use window::Window;

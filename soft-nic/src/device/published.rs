@@ -1,15 +1,17 @@
-//! What the C library reads of this process's shared state, and adds to it, for tools.
+//! What the libraries above read of this process's shared state, and add to it, for tools.
 
 use super::running::Running;
 use super::{Device, QueuePair};
 use crate::limits::qp_number;
-use crate::shm::debug_state::{Totals, WaitRecord};
-use crate::shm::layout::QpRecord;
+use crate::path::Srq;
+use crate::shm::debug_state::{NOTES, Totals, WaitRecord};
+use crate::shm::layout::{Control, QpRecord};
 use crate::shm::segment::View;
 use crate::sys::Generation;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::{fmt, ptr};
 
 /// Reads the traffic of the process's QPs, without keeping the soft NIC open.
 #[derive(Clone)]
@@ -48,6 +50,12 @@ impl QueuePair {
     }
 }
 
+/// Shows tools which SRQ a new QP takes its receives from.
+pub(super) fn show_srq(record: &QpRecord, srq: &Srq) {
+    record.debug.srq.store(ptr::from_ref(srq).addr() as u64, Relaxed);
+    record.debug.srq_depth.store(srq.shape.depth, Relaxed);
+}
+
 /// Shows `ferroce explain` that a thread waits in a call, until this is dropped.
 pub struct ShownWait(View<WaitRecord>, Generation);
 
@@ -67,5 +75,43 @@ impl Drop for ShownWait {
         if !self.1.is_inherited() {
             self.0.release();
         }
+    }
+}
+
+/// A line of text that tools can read, until this is dropped.
+pub struct ShownNote {
+    control: View<Control>,
+    index: usize,
+    generation: Generation,
+}
+
+impl ShownNote {
+    /// Gives `None` if the process has too many notes already.
+    pub fn new(device: &Device) -> Option<Self> {
+        let control = device.nic.control.clone();
+        let index = control.debug.used_notes.claim(NOTES)?;
+        Some(Self { control, index, generation: Generation::current() })
+    }
+
+    /// Replaces the text, of which tools see the first 512 bytes.
+    pub fn set(&self, text: &str) {
+        if !self.generation.is_inherited() {
+            self.control.debug.notes[self.index].set(text);
+        }
+    }
+}
+
+impl Drop for ShownNote {
+    fn drop(&mut self) {
+        if !self.generation.is_inherited() {
+            self.set("");
+            self.control.debug.used_notes.remove(self.index);
+        }
+    }
+}
+
+impl fmt::Debug for ShownNote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ShownNote({})", self.index)
     }
 }

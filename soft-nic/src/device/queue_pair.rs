@@ -60,6 +60,7 @@ impl QueuePair {
             capacity,
         };
         let qp = Qp::new(&device.inner, init)?;
+        srq.inspect(|srq| super::published::show_srq(&qp.record, &srq.0.queue));
         device.checker().inspect(|checker| checker.add_qp(&qp));
         let imitated_cqs = send_cq.imitation.clone().zip(receive_cq.imitation.clone());
         let imitation = imitated_cqs.map(|cqs| Box::new(ImitatedQp::new(granted, cqs.into())));

@@ -33,7 +33,14 @@ pub(crate) struct DebugState {
     pub(crate) exchange_changes: AtomicU32,
     pub(crate) waits: [WaitRecord; 32],
     pub(crate) devices: [DeviceRecord; DEVICES],
+    /// The indices of the `notes` that are in use.
+    pub(crate) used_notes: IndexSet,
+    /// Lines of text in which the libraries above the verbs tell tools what they are doing.
+    pub(crate) notes: [Note; NOTES],
 }
+
+pub(crate) const NOTES: usize = 4096;
+pub(crate) type Note = Name<64>;
 
 /// A name of up to `8 * N` bytes, padded with zeros.
 #[repr(C)]
@@ -248,6 +255,9 @@ pub(crate) struct QpDebugState {
     peer_address: [AtomicU64; 2],
     pub(crate) front: WorkRecord,
     failed: WorkRecord,
+    /// If the QP `shares_receives`: a number that tells its SRQ from the process's others, and the depth.
+    pub(crate) srq: AtomicU64,
+    pub(crate) srq_depth: AtomicU32,
 }
 
 impl QpDebugState {

@@ -1,4 +1,4 @@
-//! A set of indices into the table of queue pairs, or into that of completion queues.
+//! A set of indices into a table of queue pairs, completion queues or notes.
 
 use super::doorbell::bits;
 use std::sync::atomic::AtomicU64;
@@ -34,6 +34,14 @@ impl IndexSet {
             let (word, bit) = self.bit(index);
             word.fetch_or(bit, SeqCst);
         }
+    }
+
+    /// Inserts the lowest index below `limit` that is not in the set, and returns that index.
+    pub(crate) fn claim(&self, limit: usize) -> Option<usize> {
+        (0..limit).find(|index| {
+            let (word, bit) = self.bit(*index);
+            !self.contains(*index) && word.fetch_or(bit, SeqCst) & bit == 0
+        })
     }
 
     pub(crate) fn remove(&self, index: usize) {

@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Processes attach only to the same version. Raise the version with any change to what they share.
-pub(crate) const VERSION: u64 = 9;
+pub(crate) const VERSION: u64 = 10;
 
 const _: () = assert!(QUEUE_PAIRS <= Doorbell::CAPACITY && COMPLETION_QUEUES <= Doorbell::CAPACITY);
 

@@ -1,13 +1,21 @@
-//! Barriers, broadcasts and reductions.
+//! The collectives among all ranks. `jobs.rs` checks each of them on 1 to 16 ranks.
 
 use crate::harness::{cases, is_signalled, pattern, refused, signal};
+use crate::serial::check_every_algorithm;
+use ferroce_fabric::ErrorKind::{InvalidInput, Mismatch};
 use ferroce_fabric::{Endpoint, ErrorKind, Job, Lock, Op, Result};
 
 cases! {
     they_work_for_one_rank: 1;
     they_work_for_a_count_that_is_no_power_of_two: 6;
     sixteen_ranks_do_all_of_it: 16;
+    every_algorithm_gives_the_serial_result: 7;
+    the_endpoints_own_methods_span_the_job: 3;
+    buffers_of_the_wrong_length_are_refused: 2;
     ranks_that_disagree_are_told: 2;
+    one_rank_that_disagrees_fails_the_call_on_all: 5;
+    ranks_that_both_wait_for_the_other_as_the_root_are_told: 2;
+    a_message_that_no_call_has_expected_fails_the_next_call: 2;
 }
 
 fn all_three(job: &Job, endpoint: &mut Endpoint, large: usize) -> Result<()> {
@@ -101,5 +109,102 @@ fn ranks_that_disagree_are_told(job: &Job, endpoint: &mut Endpoint) -> Result<()
         ErrorKind::Mismatch,
         words,
     );
+    endpoint.barrier()
+}
+
+fn every_algorithm_gives_the_serial_result(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    let all = job.group(0..job.size())?;
+    check_every_algorithm(&mut endpoint.among(&all), &all)
+}
+
+fn the_endpoints_own_methods_span_the_job(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    let (own, mut three, mut one) = (job.rank() as i16, [0i16; 3], [0i16]);
+    endpoint.gather(1, &[own + 1], &mut three)?;
+    assert_eq!(three, if own == 1 { [1, 2, 3] } else { [0; 3] });
+    endpoint.scatter(1, &three, &mut one)?;
+    endpoint.allgather(&[-one[0]], &mut three)?;
+    assert_eq!(three, [-1, -2, -3]);
+    endpoint.all_to_all(&[own, 10 + own, 20 + own], &mut three)?;
+    assert_eq!(three, [0, 1, 2].map(|from| 10 * own + from));
+    let mut varying = [0i16; 3];
+    let from = vec![own; 3 * job.rank()];
+    endpoint.all_to_all_varying(&from, &[job.rank(); 3], &mut varying, &[0, 1, 2])?;
+    assert_eq!(varying, [1, 2, 2]);
+    let mut largest = [f32::from(own), -f32::from(own)];
+    endpoint.reduce(1, &mut largest, Op::Max)?;
+    assert_eq!(largest, [[0.0, 0.0], [2.0, 0.0], [2.0, -2.0]][job.rank()]);
+    // The group of all ranks in order is the job.
+    let all = job.group(0..3)?;
+    if own == 0 { endpoint.among(&all).barrier() } else { endpoint.barrier() }
+}
+
+fn buffers_of_the_wrong_length_are_refused(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    let (own, two, three) = (job.rank(), &mut [0u8; 2], &mut [0u8; 3]);
+    let words = "`into` has 3 elements, and needs 1 for each of the 2 ranks";
+    refused(endpoint.gather(own, &[1], three), InvalidInput, words);
+    refused(endpoint.allgather(&[1], three), InvalidInput, words);
+    refused(endpoint.all_to_all(two, three), InvalidInput, words);
+    refused(endpoint.all_to_all(three, two), InvalidInput, "`from` has 3 elements");
+    refused(endpoint.scatter(own, three, two), InvalidInput, "cannot scatter: `from` has 3");
+    refused(endpoint.reduce(2, two, Op::Sum), InvalidInput, "there is no rank 2");
+    for (sent, received, words) in [
+        (&[2][..], &[1, 2][..], "`send_counts` has 1 counts, for 2 ranks"),
+        (&[1, 1], &[1, usize::MAX], "and `into` has 3 elements"),
+        (&[1, 1], &[3, 0], "this rank sends itself 1 elements"),
+    ] {
+        refused(endpoint.all_to_all_varying(two, sent, three, received), InvalidInput, words);
+    }
+    endpoint.barrier()
+}
+
+/// No rank can finish these calls without rank 3. The ranks stay in step afterwards.
+fn one_rank_that_disagrees_fails_the_call_on_all(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    let (is_odd, mut five) = (job.rank() == 3, [0u8; 5]);
+    let words = "is in another collective call";
+    // The two lengths take different algorithms.
+    let mut data = vec![0u8; if is_odd { 200_000 } else { 4 }];
+    let error = refused(endpoint.allreduce(&mut data, Op::Sum), Mismatch, "another root, length");
+    assert!(is_odd || error.rank() == Some(3), "{error}");
+    match is_odd {
+        true => refused(endpoint.all_to_all(&[0; 5], &mut five), Mismatch, "allgather (u8), and"),
+        false => {
+            refused(endpoint.allgather(&[0], &mut five), Mismatch, "rank 3 has called all_to_all")
+        }
+    };
+    match is_odd {
+        true => refused(endpoint.allgather(&[0; 2], &mut five), InvalidInput, "needs 2"),
+        false => refused(endpoint.allgather(&[0], &mut five), Mismatch, "rank 3 has abandoned"),
+    };
+    let (from, counts) = (vec![0u8; 5 << usize::from(is_odd)], [1 << usize::from(is_odd); 5]);
+    let mut into = from.clone();
+    refused(endpoint.all_to_all_varying(&from, &counts, &mut into, &counts), Mismatch, words);
+    endpoint.allgather(&[job.rank() as u8], &mut five)?;
+    assert_eq!(five, [0, 1, 2, 3, 4]);
+    Ok(())
+}
+
+/// No message meets a receive: first nobody sends, and then nobody receives.
+fn ranks_that_both_wait_for_the_other_as_the_root_are_told(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    let words = "has called broadcast (u8) with another root";
+    refused(endpoint.broadcast(1 - job.rank(), &mut [0u8]), Mismatch, words);
+    refused(endpoint.broadcast(job.rank(), &mut [0u8; 10_000]), Mismatch, words);
+    endpoint.barrier()
+}
+
+fn a_message_that_no_call_has_expected_fails_the_next_call(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    endpoint.broadcast(job.rank(), &mut [0u8])?;
+    signal(&format!("sent {}", job.rank()));
+    crate::harness::await_signal(&format!("sent {}", 1 - job.rank()));
+    refused(endpoint.barrier(), Mismatch, "is in another collective call");
+    // A rank that had heard of the failure first has yet to meet its own stray message.
+    (0..2).try_for_each(|_| {
+        endpoint.barrier().or_else(|error| Ok(assert_eq!(error.kind(), Mismatch)))
+    })?;
     endpoint.barrier()
 }

@@ -70,6 +70,11 @@ fn all_that_involves_a_dead_rank_names_it_and_the_rest_goes_on(
     blames(2, endpoint.receive(None, 1, &mut [0u8]));
     assert_eq!(job.failed_ranks(), [2]);
 
+    let (survivors, with_the_dead) = (job.group([3, 0, 1])?, job.group([job.rank(), 2])?);
+    blames(2, endpoint.among(&with_the_dead).barrier());
+    blames(2, endpoint.probe(2, None, LONG));
+    crate::serial::check_all(&mut endpoint.among(&survivors), &survivors, 1, 3000)?;
+
     let next = [1, 3, 0, 0][job.rank()];
     endpoint.accumulate(&[4], window.at(next, 0), Op::Sum)?.wait()?;
     endpoint.send(next, 2, &[0u8])?.wait()?;

@@ -128,6 +128,15 @@ pub(crate) fn await_signal(name: &str) {
     sleep_until(|| is_signalled(name));
 }
 
+/// Waits for a signal, and makes progress meanwhile.
+pub(crate) fn serve_until(endpoint: &mut Endpoint, name: &str) {
+    while !is_signalled(name) {
+        if !endpoint.poll() {
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
+}
+
 pub(crate) fn die(job: &Job) -> ! {
     signal(&format!("died-{}", job.rank()));
     nix::sys::signal::raise(nix::sys::signal::SIGKILL).unwrap();

@@ -3,24 +3,33 @@
 
 mod atomics;
 mod collectives;
+mod deadlines;
 mod failures;
+mod groups;
 mod harness;
 mod lanes;
 mod litmus;
 mod messages;
+mod probes;
 mod progress;
 mod reports;
+mod serial;
 mod unexpected;
+mod window_memory;
 mod windows;
 
 fn main() -> std::process::ExitCode {
     let modules = [
         windows::cases(),
+        window_memory::cases(),
         atomics::cases(),
         reports::cases(),
         messages::cases(),
         unexpected::cases(),
+        probes::cases(),
         collectives::cases(),
+        groups::cases(),
+        deadlines::cases(),
         lanes::cases(),
         progress::cases(),
         litmus::cases(),

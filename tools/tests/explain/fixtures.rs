@@ -4,7 +4,7 @@
 use crate::Fixture;
 use ferroce::{
     Access, CompletionQueue, Device, DeviceBuilder, Link, Notify, QpAttributes, QpState, QueuePair,
-    RemoteSlice, Request, Transport, raw,
+    RemoteSlice, Request, SharedReceiveQueue, Transport, raw,
 };
 use ferroce_tests::pair::{Pair, pair, pair_with, success};
 use ferroce_tests::{TIMEOUT, private_loopback};
@@ -16,7 +16,7 @@ use std::{io, thread};
 
 /// Prints "ready", and repeats `step` for ever. The process takes a name that would clear the
 /// screen if it were printed unescaped.
-fn then(mut step: impl FnMut()) -> ! {
+pub(crate) fn then(mut step: impl FnMut()) -> ! {
     std::fs::write("/proc/self/comm", "a\x1b[2J\n\"b").unwrap();
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).unwrap();
     println!("ready");
@@ -25,7 +25,7 @@ fn then(mut step: impl FnMut()) -> ! {
     }
 }
 
-fn then_sleep() -> ! {
+pub(crate) fn then_sleep() -> ! {
     then(thread::park)
 }
 
@@ -63,7 +63,11 @@ pub(crate) fn be_a_peer() {
 }
 
 fn with_a_peer(qp: &mut QueuePair) -> Fixture {
-    let mut peer = Fixture::start("peer");
+    with_a_peer_as("peer", qp)
+}
+
+fn with_a_peer_as(role: &str, qp: &mut QueuePair) -> Fixture {
+    let mut peer = Fixture::start(role);
     writeln!(peer.0.stdin.as_ref().unwrap(), "{}", qp.address()).unwrap();
     qp.connect(&peer.read_line().parse().unwrap()).unwrap();
     peer
@@ -139,20 +143,6 @@ fn on_a_channel(work: fn(&mut QueuePair, &mut CompletionQueue)) -> ! {
 
 pub(crate) fn an_armed_queue() {
     on_a_channel(|_, cq| cq.arm(Notify::Any).unwrap())
-}
-
-pub(crate) fn an_idle_job() {
-    let idle = |job: &ferroce_fabric::Job| {
-        let mut endpoint = job.endpoint(0)?;
-        let window = endpoint.window::<u8>(1)?;
-        endpoint.put(&[1], window.at((job.rank() + 1) % 3, 0))?;
-        endpoint.fence(&window)?;
-        if job.rank() == 0 {
-            then_sleep();
-        }
-        endpoint.barrier()
-    };
-    ferroce_fabric::Job::builder().run(3, idle).unwrap();
 }
 
 pub(crate) fn a_mended_queue_pair() {
@@ -355,4 +345,64 @@ pub(crate) fn datagrams_that_were_dropped_before_a_reset() {
 pub(crate) fn datagrams_with_no_receive() {
     let (_qp, mut b_cq) = short_of_receives(0, 1);
     then_wait_on(&mut b_cq)
+}
+
+/// Queue pairs on one SRQ with room for 16 receives, of which none is posted.
+fn on_an_empty_srq(count: usize) -> (Vec<QueuePair>, SharedReceiveQueue, CompletionQueue) {
+    let device = Device::open().unwrap();
+    let (pd, cq) = (device.protection_domain().unwrap(), device.completion_queue(4096).unwrap());
+    let srq = pd.shared_receive_queue(16, 1).unwrap();
+    let qp = |_| pd.queue_pair(&cq).send_depth(16).shared_receive_queue(&srq).build().unwrap();
+    ((0..count).map(qp).collect(), srq, cq)
+}
+
+/// Connects a new queue pair to `server`, and posts sends there.
+fn client_of(server: &mut QueuePair, sends: usize) -> (QueuePair, CompletionQueue) {
+    let (mut qp, cq, _) = unconnected_qp(Device::builder());
+    qp.connect(&server.address()).and_then(|()| server.connect(&qp.address())).unwrap();
+    (0..sends).for_each(|_| qp.post(Request::send(())).unwrap());
+    (qp, cq)
+}
+
+pub(crate) fn an_empty_shared_receive_queue() {
+    let (mut qps, _srq, mut cq) = on_an_empty_srq(20);
+    let _clients: Vec<_> = qps.iter_mut().map(|qp| client_of(qp, 1)).collect();
+    then_wait_on(&mut cq)
+}
+
+pub(crate) fn an_empty_shared_receive_queue_with_peers_elsewhere() {
+    let (mut qps, _srq, mut cq) = on_an_empty_srq(3);
+    let peers: Vec<_> = qps.iter_mut().map(with_a_peer).collect();
+    peers.iter().for_each(|peer| peer.0.stdin.as_ref().unwrap().write_all(b"x").unwrap());
+    then_wait_on(&mut cq)
+}
+
+/// Connects to the address on standard input, and never posts a receive.
+pub(crate) fn be_a_peer_with_an_empty_srq() {
+    let (mut qps, _srq, mut cq) = on_an_empty_srq(1);
+    qps[0].connect(&io::stdin().lines().next().unwrap().unwrap().parse().unwrap()).unwrap();
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).unwrap();
+    println!("{}", qps[0].address());
+    cq.wait(Duration::MAX).unwrap().for_each(drop);
+}
+
+pub(crate) fn an_empty_shared_receive_queue_of_a_peer() {
+    let (mut qp, mut cq, _) = unconnected_qp(Device::builder());
+    let _peer = with_a_peer_as("srq-peer", &mut qp);
+    qp.post(Request::send(())).unwrap();
+    then_wait_on(&mut cq)
+}
+
+/// The server takes one message every few milliseconds, and its clients always have more.
+pub(crate) fn a_shared_receive_queue_under_backpressure() {
+    let (mut qps, mut srq, mut cq) = on_an_empty_srq(40);
+    let mut clients: Vec<_> = qps.iter_mut().map(|qp| client_of(qp, 1)).collect();
+    srq.receive(0, ()).unwrap();
+    then(|| {
+        for (qp, cq) in &mut clients {
+            cq.poll().unwrap().for_each(|_| qp.post(Request::send(())).unwrap());
+        }
+        thread::sleep(Duration::from_millis(5));
+        cq.poll().unwrap().for_each(|_| srq.receive(0, ()).unwrap());
+    })
 }

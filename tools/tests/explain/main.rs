@@ -2,9 +2,11 @@
 //! healthy.
 
 mod fixtures;
+mod jobs;
 
 use ferroce_tests::TIMEOUT;
 use fixtures::*;
+use jobs::*;
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
 use std::env;
@@ -32,6 +34,15 @@ cases! {
     a_server_before_its_first_client: ["qp-not-ready?"], "ADVICE";
     an_armed_queue: [], "Nothing is stuck";
     an_idle_job: [], "Nothing is stuck";
+    a_job_that_waits_for_a_busy_rank: ["rank-waits?"], "waits for rank 0 in barrier, collective 3 of the job";
+    a_receive_against_a_collective: ["deadlock"], "waits for a message from rank 0 with tag 99";
+    a_deadlock_of_ranks_that_spin: ["deadlock"], "waits for rank 0 to receive a message with tag 5";
+    a_deadlock_of_locks: ["deadlock"], "waits for the lock of window 0 at rank 1";
+    receives_from_any_rank_everywhere: ["deadlock"], "a message from any rank with any tag";
+    an_empty_shared_receive_queue: ["srq-empty"], "0 of 16 receives posted, and messages wait at 20 of its 20";
+    an_empty_shared_receive_queue_of_a_peer: ["peer-srq-empty"], "0 of 16 receives posted";
+    an_empty_shared_receive_queue_with_peers_elsewhere: ["srq-empty"], "messages wait at 3 of its 3";
+    a_shared_receive_queue_under_backpressure: ["srq-empty?"], "this backpressure";
     a_mended_queue_pair: [], "Nothing is stuck";
     unsignaled_requests: ["unsignaled"], "its send queue (3) are unsignaled";
     a_queue_full_of_unsignaled_requests: ["unsignaled"], "full for good";
@@ -63,6 +74,9 @@ cases! {
 fn main() -> ExitCode {
     match env::var(ROLE).as_deref() {
         Ok("peer") => be_a_peer(),
+        Ok("srq-peer") => be_a_peer_with_an_empty_srq(),
+        Ok("launcher") => be_a_launcher(),
+        Ok("rank") => be_a_rank(),
         Ok(role) => CASES.iter().find(|case| case.0 == role).unwrap().1(),
         Err(_) => {
             let cases = CASES
@@ -70,6 +84,7 @@ fn main() -> ExitCode {
                 .map(|&(name, _, codes, words)| trial(name, move || examine(name, codes, words)));
             let others = [
                 trial("a_parent_stands_for_its_children", through_a_parent),
+                trial("the_ranks_of_a_launcher_share_one_table", through_a_launcher),
                 trial("refusals", refusals),
             ];
             return libtest_mimic::run(&Arguments::from_args(), cases.chain(others).collect())
@@ -139,10 +154,13 @@ fn examine(role: &str, codes: &[&str], words: &str) {
         let report: Value = serde_json::from_str(&json).expect(&json);
         let findings = report["findings"].as_array().unwrap();
         assert!(
-            findings
-                .iter()
-                .all(|finding| finding["remedy"].as_str().is_some_and(|text| !text.is_empty())
-                    && (finding["qp"].is_u64() || finding["code"] == "stopped")),
+            findings.iter().all(|finding| finding["remedy"]
+                .as_str()
+                .is_some_and(|text| !text.is_empty())
+                && (finding["qp"].is_u64()
+                    || ["stopped", "deadlock", "rank-waits"]
+                        .iter()
+                        .any(|code| finding["code"] == *code))),
             "{json}"
         );
         assert!(
@@ -172,6 +190,28 @@ fn through_a_parent() {
     shell.read_line();
     let (status, said) = explain(&shell.0.id().to_string());
     assert!(status == Some(1) && said.contains("[cq-overrun]"), "{said}");
+}
+
+fn through_a_launcher() {
+    let mut launcher = Fixture::start("launcher");
+    launcher.read_line();
+    let pid = launcher.0.id();
+    eventually(|| {
+        let ((status, text), (_, json)) =
+            (explain(&pid.to_string()), explain(&format!("{pid} --json")));
+        let awaited = |line| {
+            let rank = &serde_json::from_str::<Value>(line).ok()?["ranks"][0];
+            rank["rank"].as_u64().zip(rank["waits_for_rank"].as_u64())
+        };
+        let mut waits: Vec<_> = json.lines().filter_map(awaited).collect();
+        waits.sort_unstable();
+        let is_right = status == Some(1)
+            && waits == [(0, 1), (1, 0), (2, 0), (3, 1)]
+            && text.matches("[deadlock]").count() == 1
+            && text.contains("rank 1 in allreduce (Sum of u64), collective 2 of the job")
+            && text.lines().count() < 20;
+        is_right.then_some(()).ok_or(text)
+    });
 }
 
 fn refusals() {

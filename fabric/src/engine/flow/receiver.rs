@@ -17,8 +17,9 @@ pub(super) struct Inbound {
     scan: Option<Scan>,
     /// The payload of a `Matched` that is to be sent.
     matches: Option<Vec<u64>>,
-    /// The receives that wait for matched messages, with the lengths of those messages.
-    expected: VecDeque<(OpId, usize)>,
+    /// The receives that wait for matched messages, with the lengths of those messages. `None`
+    /// stands for a receive that has been withdrawn.
+    expected: VecDeque<(Option<OpId>, usize)>,
 }
 
 #[derive(Default)]
@@ -51,7 +52,8 @@ impl Engine {
         }
     }
 
-    /// The receive that waits for the `BY_MATCH` message that has just arrived.
+    /// The receive that waits for the `BY_MATCH` message that has just arrived, unless the receive
+    /// has been withdrawn.
     #[cold]
     pub(in crate::engine) fn take_expected(
         &mut self,
@@ -60,11 +62,19 @@ impl Engine {
         bytes: usize,
     ) -> Option<OpId> {
         let expected = self.connections[conn].flow.inbound[context as usize].expected.pop_front();
-        let op = expected.filter(|(_, listed)| *listed == bytes).map(|(op, _)| op);
-        if op.is_none() {
+        let expected = expected.filter(|(_, listed)| *listed == bytes);
+        if expected.is_none() {
             self.on_protocol_error(conn);
         }
-        op
+        expected?.0
+    }
+
+    /// Withdraws `op` if it is a receive that waits for a matched message, and returns whether it was.
+    pub(in crate::engine) fn forget_expected(&mut self, op: OpId, context: Context) -> bool {
+        let inbound =
+            self.connections.iter_mut().map(|conn| &mut conn.flow.inbound[context as usize]);
+        let mut expected = inbound.flat_map(|inbound| &mut inbound.expected);
+        expected.any(|(receive, _)| receive.take_if(|receive| *receive == op).is_some())
     }
 
     pub(super) fn on_deferred(&mut self, conn: ConnectionId, context: Context) {
@@ -95,9 +105,9 @@ impl Engine {
         let (mut numbers, mut expected) = (Vec::new(), Vec::new());
         for &ListedEnvelope { number, tag, bytes } in listed {
             let envelope = Envelope { from, tag, bytes: bytes as usize };
-            if let Some(op) = self.find_receive(context, envelope, recv_limit) {
+            if let Some(op) = self.find_receive(context, envelope, 0, recv_limit) {
                 numbers.push(number);
-                expected.push((op, envelope.bytes));
+                expected.push((Some(op), envelope.bytes));
             }
         }
         let inbound = &mut self.connections[conn].flow.inbound[context as usize];

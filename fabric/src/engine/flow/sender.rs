@@ -22,6 +22,7 @@ pub(crate) enum Unsent {
 
 struct Deferred {
     op: OpId,
+    key: u32,
     tag: u64,
     bytes: usize,
     unsent: Unsent,
@@ -149,20 +150,14 @@ impl Engine {
     }
 
     /// Queues a deferred message. `op` must have one outstanding event.
-    pub(crate) fn defer(
-        &mut self,
-        conn: ConnectionId,
-        context: Context,
-        op: OpId,
-        tag: u64,
-        unsent: Unsent,
-    ) {
+    pub(crate) fn defer(&mut self, conn: ConnectionId, header: Header, op: OpId, unsent: Unsent) {
+        let (context, Header { key, word: tag, .. }) = (Context::of(header), header);
         let bytes = match &unsent {
             Unsent::Eager(payload) => payload.len(),
             Unsent::Rts(_) => self.operations[op].local.len(),
         };
         let outbound = &mut self.connections[conn].flow.outbound[context as usize];
-        outbound.deferred.insert(outbound.next_number, Deferred { op, tag, bytes, unsent });
+        outbound.deferred.insert(outbound.next_number, Deferred { op, key, tag, bytes, unsent });
         (outbound.next_number, outbound.has_unseen) = (outbound.next_number + 1, true);
         self.schedule_flow(conn);
         self.run_scheduled();
@@ -197,8 +192,8 @@ impl Engine {
             return false;
         }
         outbound.in_flight.push_back(sent + 1);
-        let (Deferred { op, tag, bytes, unsent }, code) = outbound.pop();
-        let header = |kind| Header::new(kind, context as u32, tag).code(code);
+        let (Deferred { op, key, tag, bytes, unsent }, code) = outbound.pop();
+        let header = |kind| Header::new(kind, key, tag).code(code);
         match unsent {
             Unsent::Eager(payload) => {
                 let fill = |into: &mut [u8]| into.copy_from_slice(&payload);

@@ -4,12 +4,17 @@
 mod completions;
 mod connections;
 mod queue_pairs;
+mod ranks;
+mod shared_receives;
 mod words;
+
+pub use ranks::RankSummary;
 
 use crate::{Finding, injection};
 use anyhow::{Result, anyhow, bail};
 use ferroce::{Notify, QpNumber};
 use ferroce_soft_nic::inspect::{self, Cq, Nic, Qp};
+use ranks::Jobs;
 use serde::Serialize;
 use std::collections::HashMap;
 use std::time::Duration;
@@ -20,11 +25,21 @@ use std::{fs, io, iter, thread};
 pub struct Explanation {
     pub pid: u32,
     pub name: String,
+    /// The endpoints of the fabric's ranks in this process.
+    pub ranks: Vec<RankSummary>,
     pub queue_pairs: Vec<QpSummary>,
     pub completion_queues: Vec<CqSummary>,
     /// The calls of the C library in which threads wait, one for each thread.
     pub waiting_in: Vec<String>,
     pub findings: Vec<Finding>,
+}
+
+impl Explanation {
+    /// Whether there are findings, and all of them are about the waits of ranks.
+    pub fn is_about_ranks(&self) -> bool {
+        let is_about_ranks = |finding: &Finding| ranks::CODES.contains(&finding.code);
+        !self.findings.is_empty() && self.findings.iter().all(is_about_ranks)
+    }
 }
 
 /// A queue pair. The `*_ended` counts cover only the time between the two snapshots.
@@ -60,9 +75,9 @@ pub struct CqSummary {
 /// instead, since a launcher stays the parent of its programs.
 pub fn explain(pid: u32, watch: Duration) -> Result<Vec<Explanation>> {
     let mut before = inspect::inspect(pid).map_err(|error| cannot_look(pid, error))?;
+    let host_before = all_nics()?;
     if before.is_empty() {
-        before = all_nics()?;
-        before.retain(|nic| is_descendant(nic.pid, pid));
+        before.extend(host_before.iter().filter(|nic| is_descendant(nic.pid, pid)).cloned());
     }
     if before.is_empty() {
         bail!(
@@ -76,11 +91,12 @@ pub fn explain(pid: u32, watch: Duration) -> Result<Vec<Explanation>> {
     if host.iter().all(|nic| nic.pid != pid) {
         host.extend(inspect::inspect(pid).unwrap_or_default());
     }
+    let jobs = Jobs::new(&host_before, &host);
     let pairs = before
         .iter()
         .filter_map(|before| Some((before, host.iter().find(|now| now.id == before.id)?)));
     let explanations = pairs
-        .map(|(before, now)| Ok(Snapshots::new(before, now, &host)?.explain()))
+        .map(|(before, now)| Ok(Snapshots::new(before, now, &host_before, &host)?.explain(&jobs)))
         .collect::<Result<Vec<_>>>()?;
     if explanations.is_empty() {
         bail!("process {pid} has ended, or closed the device, while it was watched");
@@ -116,10 +132,11 @@ fn cannot_look(pid: u32, error: io::Error) -> anyhow::Error {
     }
 }
 
-/// Two snapshots of a process, and all soft NICs of the host at the time of the second.
+/// Two snapshots of a process, and of all soft NICs of the host.
 struct Snapshots<'a> {
     before: &'a Nic,
     now: &'a Nic,
+    host_before: &'a [Nic],
     host: &'a [Nic],
     is_living: Box<dyn Fn(QpNumber) -> bool>,
     uses: HashMap<u32, CqUsers>,
@@ -136,9 +153,20 @@ struct CqUsers {
 }
 
 impl<'a> Snapshots<'a> {
-    fn new(before: &'a Nic, now: &'a Nic, host: &'a [Nic]) -> io::Result<Self> {
-        let mut this =
-            Self { before, now, host, is_living: Box::new(now.living()?), uses: HashMap::new() };
+    fn new(
+        before: &'a Nic,
+        now: &'a Nic,
+        host_before: &'a [Nic],
+        host: &'a [Nic],
+    ) -> io::Result<Self> {
+        let mut this = Self {
+            before,
+            now,
+            host_before,
+            host,
+            is_living: Box::new(now.living()?),
+            uses: HashMap::new(),
+        };
         for qp in &now.qps {
             let [requests, receives] = this.ended(qp);
             let is_new = this.earlier(qp).is_none();
@@ -185,10 +213,11 @@ impl<'a> Snapshots<'a> {
             && !self.uses[&index].has_progress
     }
 
-    fn explain(&self) -> Explanation {
+    fn explain(&self, jobs: &Jobs) -> Explanation {
         let Nic { pid, name, qps, cqs, .. } = self.now;
         let mut findings: Vec<_> = injection::findings_of(self.now).collect();
-        findings.extend(qps.iter().filter_map(|qp| self.diagnose_qp(qp)));
+        findings.extend(self.merge_by_srq(qps.iter().filter_map(|qp| self.diagnose_qp(qp))));
+        findings.extend(jobs.diagnose(self.now));
         let is_stopped = self.before.is_stopped && self.now.is_stopped;
         let judged = cqs.iter().filter(|cq| !is_stopped || cq.is_overrun);
         findings.extend(judged.filter_map(|cq| self.diagnose_cq(cq)));
@@ -207,6 +236,7 @@ impl<'a> Snapshots<'a> {
         Explanation {
             pid: *pid,
             name: name.clone(),
+            ranks: jobs.summaries(self.now),
             queue_pairs: qps.iter().map(|qp| self.qp_summary(qp)).collect(),
             completion_queues: cqs.iter().map(|cq| self.cq_summary(cq)).collect(),
             waiting_in: self.lasting_waits().map(|wait| wait.call.clone()).collect(),
@@ -230,7 +260,7 @@ impl<'a> Snapshots<'a> {
             receive_cq: qp.receives.cq,
             requests_waiting: qp.waiting,
             requests_ended,
-            receives_posted: (!qp.shares_receives).then_some(qp.receives.held),
+            receives_posted: qp.srq.is_none().then_some(qp.receives.held),
             receives_ended,
         }
     }
@@ -250,7 +280,7 @@ impl<'a> Snapshots<'a> {
 }
 
 fn has_receives(qp: &Qp) -> bool {
-    qp.shares_receives || qp.receives.held > 0
+    qp.srq.is_some() || qp.receives.held > 0
 }
 
 fn is_working(qp: &Qp) -> bool {

@@ -13,7 +13,7 @@ type Verdict = (&'static str, String, String);
 const CONNECT_PEER: &str = "have the peer take its queue pair to RTR, with this one's number and PSN, before this end relies on it";
 const POST_RECEIVES: &str = "post a receive for each send and each write with immediate, before it comes, and post it again after each completion";
 
-impl Snapshots<'_> {
+impl<'a> Snapshots<'a> {
     pub(super) fn diagnose_qp(&self, qp: &Qp) -> Option<Finding> {
         // An overrun explains the queue pair's state, and is reported for the CQ.
         if [qp.sends.cq, qp.receives.cq]
@@ -72,7 +72,7 @@ impl Snapshots<'_> {
     }
 
     /// The soft NIC of the peer's process, if this user can inspect it.
-    fn nic_of(&self, peer: Peer) -> Option<&Nic> {
+    pub(super) fn nic_of(&self, peer: Peer) -> Option<&'a Nic> {
         self.host.iter().find(|nic| peer.is_here && nic.is_home_of(peer.number, self.now))
     }
 

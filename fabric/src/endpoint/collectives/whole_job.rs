@@ -1,0 +1,80 @@
+//! The collective calls among all ranks of the job.
+
+use super::Collectives;
+use crate::{Element, Endpoint, Op, Result};
+
+impl Endpoint {
+    #[inline(always)]
+    fn among_all(&mut self) -> Collectives<'_> {
+        Collectives { endpoint: self, group: None }
+    }
+
+    /// Returns when every rank has entered the barrier. A barrier completes no other operation: use
+    /// [`fence`](Self::fence) for that.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.among_all().barrier()
+    }
+
+    /// Copies the `data` of `root` to the `data` of every rank.
+    pub fn broadcast<T: Element>(&mut self, root: usize, data: &mut [T]) -> Result<()> {
+        self.among_all().broadcast(root, data)
+    }
+
+    /// Copies the `from` of each rank to that rank's block of the root's `into`. The other ranks'
+    /// `into` is not used, and may be empty.
+    pub fn gather<T: Element>(&mut self, root: usize, from: &[T], into: &mut [T]) -> Result<()> {
+        self.among_all().gather(root, from, into)
+    }
+
+    /// Copies each rank's block of the root's `from` to that rank's `into`. The other ranks' `from`
+    /// is not used, and may be empty.
+    pub fn scatter<T: Element>(&mut self, root: usize, from: &[T], into: &mut [T]) -> Result<()> {
+        self.among_all().scatter(root, from, into)
+    }
+
+    /// Copies the `from` of each rank to that rank's block of every rank's `into`.
+    ///
+    /// ```
+    /// use ferroce_fabric::{Job, Result};
+    ///
+    /// Job::builder().run(3, |job| -> Result<()> {
+    ///     let mut squares = [0; 3];
+    ///     job.endpoint(0)?.allgather(&[job.rank().pow(2) as u32], &mut squares)?;
+    ///     assert_eq!(squares, [0, 1, 4]);
+    ///     Ok(())
+    /// }).unwrap();
+    /// ```
+    pub fn allgather<T: Element>(&mut self, from: &[T], into: &mut [T]) -> Result<()> {
+        self.among_all().allgather(from, into)
+    }
+
+    /// Copies block `j` of rank `i`'s `from` to block `i` of rank `j`'s `into`. All blocks have one
+    /// length.
+    pub fn all_to_all<T: Element>(&mut self, from: &[T], into: &mut [T]) -> Result<()> {
+        self.among_all().all_to_all(from, into)
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), with the length of each rank's block in `send_counts` and
+    /// `receive_counts`. The blocks have no gaps between them. Rank `i`'s `send_counts[j]` must equal
+    /// rank `j`'s `receive_counts[i]`; an `all_to_all` of the send counts gives the receive counts.
+    pub fn all_to_all_varying<T: Element>(
+        &mut self,
+        from: &[T],
+        send_counts: &[usize],
+        into: &mut [T],
+        receive_counts: &[usize],
+    ) -> Result<()> {
+        self.among_all().all_to_all_varying(from, send_counts, into, receive_counts)
+    }
+
+    /// Combines the `data` of all ranks, element by element, into the `data` of `root`. The other
+    /// ranks' `data` is unchanged.
+    pub fn reduce<T: Element>(&mut self, root: usize, data: &mut [T], op: Op) -> Result<()> {
+        self.among_all().reduce(root, data, op)
+    }
+
+    /// Combines the `data` of all ranks, element by element. Every rank gets the same bits.
+    pub fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
+        self.among_all().allreduce(data, op)
+    }
+}

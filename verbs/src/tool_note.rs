@@ -1,0 +1,25 @@
+//! Lets a library above the verbs tell `ferroce explain` what that library is doing.
+
+use crate::Device;
+use crate::backend::Backend;
+use ferroce_soft_nic::ShownNote;
+
+/// A line of text that tools read from outside the process, until the note is dropped.
+#[derive(Debug)]
+pub struct ToolNote(ShownNote);
+
+impl ToolNote {
+    /// Gives `None` on an adapter, whose programs tools cannot see, and if the process has too many
+    /// notes already.
+    pub fn new(device: &Device) -> Option<Self> {
+        match device.backend() {
+            Backend::Soft(device) => ShownNote::new(device).map(Self),
+            Backend::Hardware(_) => None,
+        }
+    }
+
+    /// Replaces the text.
+    pub fn set(&self, text: &str) {
+        self.0.set(text);
+    }
+}
