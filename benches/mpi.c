@@ -1,13 +1,16 @@
 /* Times in MPI what src/bin/time_fabric.rs times in the fabric, with the same checks, and prints the
- * nanoseconds per operation. Its arguments are put, get, accumulate or ping-pong; the bytes; and
- * --slices for local buffers from malloc, where the default is MPI_Alloc_mem. The library allocates
- * the window in shared memory, as the fabric does. */
+ * nanoseconds per operation. Its arguments are put, get, accumulate, ping-pong or a collective; the
+ * bytes; and --slices for local buffers from malloc, where the default is MPI_Alloc_mem. The library
+ * allocates the window in shared memory, as the fabric does. A collective's buffers are from malloc. */
 #include <mpi.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { STRETCHES = 50 };
+enum collective { ALLGATHER, ALL_TO_ALL, GATHER, SCATTER, REDUCE, COLLECTIVES };
+static const char *const NAMES[] = {"allgather", "all-to-all", "gather", "scatter", "reduce"};
 
 static void require(int is_so, const char *what) {
     if (is_so) return;
@@ -30,19 +33,79 @@ static int compare(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+/* Prints the median time of one of `steps` steps. `times` has the ends of the stretches. */
+static void report(double *times, int steps) {
+    for (int index = 0; index < STRETCHES; index++) times[index] = times[index + 1] - times[index];
+    qsort(times, STRETCHES, sizeof *times, compare);
+    printf("%f\n", (times[STRETCHES / 2 - 1] + times[STRETCHES / 2]) / 2 * 1e9 / steps);
+}
+
+static void call(enum collective test, int rank, int root, uint64_t *from, uint64_t *into, int len) {
+    MPI_Datatype type = MPI_UINT64_T;
+    MPI_Comm world = MPI_COMM_WORLD;
+    if (test == ALLGATHER) MPI_Allgather(from, len, type, into, len, type, world);
+    else if (test == ALL_TO_ALL) MPI_Alltoall(from, len, type, into, len, type, world);
+    else if (test == GATHER) MPI_Gather(from, len, type, into, len, type, root, world);
+    else if (test == SCATTER) MPI_Scatter(from, len, type, into, len, type, root, world);
+    else if (rank == root) MPI_Reduce(MPI_IN_PLACE, from, len, type, MPI_SUM, root, world);
+    else MPI_Reduce(from, NULL, len, type, MPI_SUM, root, world);
+}
+
+static void fill(int rank, uint64_t *from, uint64_t *into, int len) {
+    for (int index = 0; index < 2 * len; index++) from[index] = 2 * len * rank + index + 1;
+    memset(into, 0, 2 * len * sizeof *into);
+}
+
+static int receives(enum collective test, int rank, int root) {
+    return test == SCATTER ? rank != root : test < GATHER || rank == root;
+}
+
+static int time_collective(enum collective test, int rank, int len, int count) {
+    int peer = 1 - rank, has_two_blocks = test == ALL_TO_ALL || test == SCATTER;
+    int sent = has_two_blocks ? peer * len : 0, arrived = test == SCATTER ? 0 : peer * len;
+    uint64_t *from = (uint64_t *)allocate(16 * len, 1), *into = (uint64_t *)allocate(16 * len, 1);
+    double times[STRETCHES + 1] = {0};
+    fill(rank, from, into, len);
+    for (int step = -count / 10, next = 0; step < count; step++) {
+        if (step == next * (count / STRETCHES)) times[next++] = MPI_Wtime();
+        uint64_t stamp = from[sent] = step + count;
+        call(test, rank, step & 1, from, into, len);
+        int has_arrived = test == REDUCE ? from[0] == 2 * stamp : into[arrived] == stamp;
+        require(has_arrived || !receives(test, rank, step & 1), "a step has not arrived");
+    }
+    times[STRETCHES] = MPI_Wtime();
+    for (int root = 0; root < 2; root++) {
+        fill(rank, from, into, len);
+        call(test, rank, root, from, into, len);
+        for (int index = 0; index < len; index++) {
+            uint64_t of_first = has_two_blocks * rank * len + index + 1, of_second = of_first + 2 * len;
+            int is_right = test == SCATTER               ? into[index] == (root ? of_second : of_first)
+                           : !receives(test, rank, root) ? from[index] == (rank ? of_second : of_first)
+                           : test == REDUCE              ? from[index] == of_first + of_second
+                                                         : into[index] == of_first && into[len + index] == of_second;
+            require(is_right, "the elements are wrong");
+        }
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 0) report(times, count / STRETCHES);
+    return MPI_Finalize();
+}
+
 int main(int argc, char **argv) {
     MPI_Comm world = MPI_COMM_WORLD;
     MPI_Win window;
     MPI_Init(NULL, NULL);
     require(argc > 2 && atoi(argv[2]) >= 8, "usage: mpi TEST BYTES [--slices]");
     int rank, bytes = atoi(argv[2]), len = bytes / 8, count = bytes > 4096 ? 1500 : 200000;
+    MPI_Comm_rank(world, &rank);
+    for (enum collective test = 0; test < COLLECTIVES; test++)
+        if (!strcmp(argv[1], NAMES[test])) return time_collective(test, rank, len, count);
     int is_put = !strcmp(argv[1], "put"), is_get = !strcmp(argv[1], "get");
     int is_ping_pong = !strcmp(argv[1], "ping-pong"), is_sum = !strcmp(argv[1], "accumulate");
     require(is_put || is_get || is_ping_pong || is_sum, "there is no such test");
     int is_own = argc > 3 && !strcmp(argv[3], "--slices"), stretch = count / STRETCHES;
     double *from = allocate(bytes, is_own), *into = allocate(bytes, is_own), *exposed;
     double times[STRETCHES + 1] = {0};
-    MPI_Comm_rank(world, &rank);
     int peer = 1 - rank;
     MPI_Win_allocate_shared(bytes, 8, MPI_INFO_NULL, world, &exposed, &window);
     MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
@@ -90,10 +153,7 @@ int main(int argc, char **argv) {
     }
     MPI_Barrier(world);
 
-    for (int index = 0; index < STRETCHES; index++) times[index] = times[index + 1] - times[index];
-    qsort(times, STRETCHES, sizeof *times, compare);
-    double median = (times[STRETCHES / 2 - 1] + times[STRETCHES / 2]) / 2;
-    if (rank == 0) printf("%f\n", median * 1e9 / stretch / (1 + is_ping_pong));
+    if (rank == 0) report(times, stretch * (1 + is_ping_pong));
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);
     return MPI_Finalize();

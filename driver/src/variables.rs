@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fmt};
 
 /// The variables that some part of Ferroce reads, after `FERROCE_`.
-const KNOWN: [&str; 30] = [
+const KNOWN: [&str; 31] = [
     "ADDR",
     "CHECK",
     "CHECK_REPORT",
@@ -36,6 +36,7 @@ const KNOWN: [&str; 30] = [
     "SEED",
     "SERVICE_LEVEL",
     "SYSFS",
+    "TIMEOUT",
     "TOTALS",
     "TRAFFIC_CLASS",
 ];

@@ -23,6 +23,14 @@ enum Test {
     Accumulate,
     /// Half the round trip of a tagged message
     PingPong,
+    /// This and the next four are collectives, with the bytes as one rank's block. The ranks take
+    /// turns as the root, so that no rank can run ahead
+    Allgather,
+    AllToAll,
+    Gather,
+    Scatter,
+    /// A sum of 64-bit integers, in place at the root
+    Reduce,
     /// One of many puts before a flush, over all threads
     Puts,
     /// From a call to the start of its handler, on a rank that sleeps
@@ -43,6 +51,14 @@ struct Options {
     threads: usize,
 }
 
+impl Options {
+    /// The elements of a transfer or a block, and the number of steps.
+    fn work(&self) -> Result<(usize, usize)> {
+        ensure!(self.bytes >= 8, "a transfer needs at least 8 bytes");
+        Ok((self.bytes / 8, if self.bytes > 4096 { 1500 } else { 200_000 }))
+    }
+}
+
 fn main() -> Result<()> {
     let options = Options::parse();
     let Ok(rank) = env::var("PMI_RANK") else {
@@ -59,6 +75,9 @@ fn main() -> Result<()> {
         Test::Puts => puts(&job, endpoint)?,
         Test::Wake => wake(&job, endpoint)?,
         Test::Idle => idle(endpoint)?,
+        Test::Allgather | Test::AllToAll | Test::Gather | Test::Scatter | Test::Reduce => {
+            collective(endpoint, &options)?
+        }
         _ if options.slices => transfer::<Vec<f64>>(&job, endpoint, &options)?,
         _ => transfer::<Array<f64>>(&job, endpoint, &options)?,
     };
@@ -138,9 +157,7 @@ impl Elements for Array<f64> {
 /// Every buffer starts with values of its own, so no check passes without the transfer. The first
 /// element of a put or a message is the step's stamp, so the warm-up cannot stand in for a later step.
 fn transfer<E: Elements>(job: &Job, endpoint: &mut Endpoint, options: &Options) -> Result<f64> {
-    let (len, peer, is_first) = (options.bytes / 8, 1 - job.rank(), job.rank() == 0);
-    ensure!(len > 0, "a transfer needs at least 8 bytes");
-    let count = if options.bytes > 4096 { 1500 } else { 200_000 };
+    let ((len, count), peer, is_first) = (options.work()?, 1 - job.rank(), job.rank() == 0);
     let values = |rank: usize, factor: f64| {
         Vec::from_iter((1..=len).map(|index| factor * (rank * len + index) as f64))
     };
@@ -199,6 +216,52 @@ fn transfer<E: Elements>(job: &Job, endpoint: &mut Endpoint, options: &Options) 
         _ => (window.local().to_vec(), values(job.rank(), -1.0)),
     };
     ensure!(found == expected, "the elements of rank {} are wrong", job.rank());
+    Ok(seconds)
+}
+
+/// Each step checks the first element that has come from the peer, which is the step's number. One more
+/// step, on fresh buffers, checks every element.
+fn collective(endpoint: &mut Endpoint, options: &Options) -> Result<f64> {
+    let ((len, count), test, rank) = (options.work()?, options.test, endpoint.rank());
+    let (peer, has_two_blocks) = (1 - rank, matches!(test, Test::AllToAll | Test::Scatter));
+    let values = |rank: usize| Vec::from_iter((1..=2 * len).map(|i| (2 * len * rank + i) as u64));
+    // Where the block for the peer starts, and where the peer's block arrives.
+    let sent = if has_two_blocks { peer * len } else { 0 };
+    let arrived = if test == Test::Scatter { 0 } else { peer * len };
+    let receives = |root| match test {
+        Test::Gather | Test::Reduce => root == rank,
+        Test::Scatter => root == peer,
+        _ => true,
+    };
+    let mut call = |root, from: &mut [u64], into: &mut [u64]| match test {
+        Test::Allgather => endpoint.allgather(&from[..len], into),
+        Test::AllToAll => endpoint.all_to_all(from, into),
+        Test::Gather => endpoint.gather(root, &from[..len], into),
+        Test::Scatter => endpoint.scatter(root, from, &mut into[..len]),
+        _ => endpoint.reduce(root, &mut from[..len], Op::Sum),
+    };
+    let (mut from, mut into) = (values(rank), vec![0; 2 * len]);
+    let seconds = typical(count, |step| {
+        let (root, stamp) = (step % 2, step as u64 + 1);
+        from[sent] = stamp;
+        call(root, &mut from, &mut into).unwrap();
+        let has_arrived =
+            if test == Test::Reduce { from[0] == 2 * stamp } else { into[arrived] == stamp };
+        assert!(has_arrived || !receives(root), "step {step} has not arrived");
+    });
+    for root in 0..2 {
+        let (mut from, mut into) = (values(rank), vec![0; 2 * len]);
+        call(root, &mut from, &mut into)?;
+        let block =
+            |from: usize| values(from)[usize::from(has_two_blocks) * rank * len..][..len].to_vec();
+        let is_right = match test {
+            Test::Scatter => into[..len] == block(root),
+            _ if !receives(root) => from == values(rank),
+            Test::Reduce => (0..len).all(|index| from[index] == 2 * (index + 1 + len) as u64),
+            _ => into == [block(0), block(1)].concat(),
+        };
+        ensure!(is_right, "the elements of rank {rank} are wrong");
+    }
     Ok(seconds)
 }
 

@@ -15,7 +15,10 @@ pub(crate) struct Notice {
 pub(crate) enum NoticeKind {
     /// The sender has long waited for the receiver. The wait repeats this notice.
     Waiting,
-    /// The answer to `Waiting`, if the two calls differ.
+    /// The sender waits for a message of its call, and has got one of the receiver's later calls. The
+    /// wait repeats this notice.
+    Overtaken,
+    /// The answer to `Waiting` if the two calls differ, and to `Overtaken` if no rank has abandoned the call.
     Differs,
     /// The control thread repeats this notice until the receiver has acknowledged it.
     Abandoned(AbandonCause),
@@ -34,6 +37,7 @@ impl Notice {
             NoticeKind::Abandoned(AbandonCause::InvalidInput) => (3, 0, Signature(0)),
             NoticeKind::Abandoned(AbandonCause::TimedOut) => (4, 0, Signature(0)),
             NoticeKind::Abandoned(AbandonCause::Failed) => (5, 0, Signature(0)),
+            NoticeKind::Overtaken => (6, 0, Signature(0)),
         };
         let Call { id: CallId(id), signature: Signature(own) } = self.call;
         let words = [id as u32, (id >> 32) as u32, own, rank as u32, other];
@@ -51,6 +55,7 @@ impl Notice {
             NoticeKind::Abandoned(AbandonCause::InvalidInput),
             NoticeKind::Abandoned(AbandonCause::TimedOut),
             NoticeKind::Abandoned(AbandonCause::Failed),
+            NoticeKind::Overtaken,
         ];
         let id = CallId(u64::from(high) << 32 | u64::from(low));
         let call = Call { id, signature: Signature(own) };

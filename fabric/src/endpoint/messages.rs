@@ -256,8 +256,7 @@ impl WorkerGuard<'_> {
     ) {
         let mut payload = smallvec![0; from.len()];
         from.read(0, &mut payload);
-        let op = self.operations.begin(name, UNBOUNDED_GROUP, rank);
-        self.operations[op].tag = header.word;
+        let op = self.operations.begin_unbounded_send(name, rank, header.word);
         self.defer(conn, header, op, Unsent::Eager(payload));
     }
 
@@ -278,9 +277,9 @@ impl WorkerGuard<'_> {
         let local = array.map_or_else(|| self.bounce_buffer(length), Ok)?;
         self.check(to.rank)?;
         let has_buffer_credit = self.take_credits(conn, Context::of(header), to.rank, length)?;
-        let op = self.operations.begin(name, UNBOUNDED_GROUP, to.rank);
+        let op = self.operations.begin_unbounded_send(name, to.rank, header.word);
         (self.operations[op].local, self.operations[op].has_bounce_buffer) = (local, !is_in_place);
-        (self.operations[op].tag, header.kind) = (header.word, Kind::Rts);
+        header.kind = Kind::Rts;
         match (has_buffer_credit, is_in_place) {
             (true, true) => self.send_rts(conn, header, op, lanes),
             (true, false) => self.copy_and_send_rts(conn, header, op, lanes, from),

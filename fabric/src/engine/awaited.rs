@@ -28,6 +28,8 @@ pub(crate) enum Awaited<'a> {
     Message(Filter),
     /// This rank's part in the current collective call.
     Collective(usize),
+    /// The reason why this rank has gone on from the current collective call to a later one.
+    Reason(usize),
     /// The lock of this window at this rank.
     Lock(u32, usize),
     Operation(OpId),
@@ -48,7 +50,7 @@ impl Awaited<'_> {
     /// When the wait first [reminds](Engine::remind) its peer.
     pub(crate) fn first_reminder(self) -> Option<Duration> {
         match self {
-            Self::Connection(_) => Some(Duration::from_millis(10)),
+            Self::Connection(_) | Self::Reason(_) => Some(Duration::from_millis(10)),
             Self::Collective(_) => Some(Duration::from_millis(100)),
             _ => None,
         }
@@ -61,6 +63,7 @@ impl Engine {
         match awaited {
             Awaited::Connection(conn) => self.send_hello(conn, true),
             Awaited::Collective(rank) => self.compare_calls(rank),
+            Awaited::Reason(rank) => self.ask_why_overtaken(rank),
             _ => {}
         }
     }
@@ -102,7 +105,7 @@ impl Engine {
                 let blocker = rank.map_or(Blocker::AnyProgram, Blocker::Program);
                 (blocker, format!("a message from {from} with {tag}"))
             }
-            Awaited::Collective(rank) => {
+            Awaited::Collective(rank) | Awaited::Reason(rank) => {
                 let call = self.collectives.current;
                 let group = if call.id.group() == WHOLE_JOB { "the job" } else { "a group" };
                 let (signature, number) = (call.signature, call.id.number());

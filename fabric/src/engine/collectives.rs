@@ -89,6 +89,20 @@ impl Engine {
         self.notify(rank, self.collectives.current, NoticeKind::Waiting);
     }
 
+    /// Asks `rank` why it has gone on to a later call. If that rank has abandoned the current call, the
+    /// notice is on its way. Otherwise the rank answers that the calls differ.
+    pub(super) fn ask_why_overtaken(&self, rank: usize) {
+        self.notify(rank, self.collectives.current, NoticeKind::Overtaken);
+    }
+
+    /// Abandons an earlier call, in which `rank` has sent a message that no receive has taken. That rank
+    /// may still be waiting for its send.
+    pub(crate) fn abandon_earlier(&mut self, id: CallId, rank: usize) {
+        let (signature, cause) = (Signature(0), AbandonCause::Differs(rank, Signature(0)));
+        self.abandon(id, Abandonment { rank: self.job.rank, signature, cause });
+        self.notify(rank, Call { id, signature }, NoticeKind::Abandoned(cause));
+    }
+
     fn notify(&self, rank: usize, call: Call, kind: NoticeKind) {
         self.control.send_notice(rank, Notice { endpoint: self.index as u8, call, kind });
     }
@@ -101,6 +115,11 @@ impl Engine {
             }
             (NoticeKind::Waiting, Some(signature)) => {
                 self.notify(rank, Call { signature, ..call }, NoticeKind::Differs)
+            }
+            (NoticeKind::Overtaken, _) => {
+                if self.collectives.abandonment(call.id).is_none() {
+                    self.notify(rank, Call { signature: Signature(0), ..call }, NoticeKind::Differs)
+                }
             }
             // The call that waits finds the record, and tells the other members.
             (NoticeKind::Differs, Some(signature)) => {

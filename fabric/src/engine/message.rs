@@ -53,7 +53,7 @@ pub(crate) enum Kind {
     Matched,
     /// The data of the newest RTS may be read up to the address `word`.
     FragmentReady,
-    /// The data of the RTS of operation `key` has been read.
+    /// The data of the RTS of operation `key` has been read or, if `code` is 1, is discarded.
     Fin,
     /// Combines the payload with window `key`, at byte offset `word`.
     Accumulate,
@@ -396,6 +396,7 @@ impl Engine {
             Kind::Ack | Kind::Reply | Kind::ErrorReply => unreachable!("answers are handled above"),
             Kind::Fin | Kind::Granted => {
                 self.connections[conn].rendezvous_accumulate.take_if(|op| op.0 == header.key);
+                self.operations[OpId(header.key)].is_discarded = header.code != 0;
                 self.operations.complete_one(OpId(header.key));
             }
         }

@@ -51,7 +51,9 @@ pub(crate) struct Operation {
     /// The operation's name in errors.
     pub(crate) name: &'static str,
     /// For a send that may wait for its receive: the message's tag.
-    pub(crate) tag: u64,
+    pub(super) tag: u64,
+    /// For such a send: whether the receiver has discarded the message, whose collective call is abandoned.
+    pub(crate) is_discarded: bool,
     /// For a receive: the `key` of the message's header, once that header has arrived.
     pub(crate) key: u32,
     pub(super) recipient: Recipient,
@@ -158,6 +160,18 @@ impl Operations {
         op
     }
 
+    /// As [`Self::begin`], for a send that may wait for its receive.
+    pub(crate) fn begin_unbounded_send(
+        &mut self,
+        name: &'static str,
+        rank: usize,
+        tag: u64,
+    ) -> OpId {
+        let op = self.begin(name, UNBOUNDED_GROUP, rank);
+        self[op].tag = tag;
+        op
+    }
+
     /// Makes a record for an operation that has succeeded without one. The record becomes the newest.
     pub(crate) fn record_ended(&mut self, outcome: Outcome) {
         let op = self.begin("", SEND_GROUP, usize::MAX);
@@ -192,6 +206,7 @@ impl Operations {
             rank: 0,
             name: "",
             tag: 0,
+            is_discarded: false,
             key: 0,
             recipient: Recipient::Handle,
             local: StoredSide::EMPTY,

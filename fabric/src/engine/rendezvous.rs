@@ -210,12 +210,12 @@ impl Engine {
     #[inline(never)]
     pub(super) fn send_fin(&mut self, op: OpId) {
         if let Some((conn, rts)) = self.operations[op].fin_to.take() {
-            self.answer_rts(conn, rts);
+            self.queue_one_way(conn, Header::new(Kind::Fin, rts.op, 0));
         }
     }
 
-    /// Ends the sender's operation. No read of the data may be in flight.
-    pub(super) fn answer_rts(&mut self, conn: ConnectionId, rts: Rts) {
-        self.queue_one_way(conn, Header::new(Kind::Fin, rts.op, 0));
+    /// Tells the sender that the data of its RTS will never be read.
+    pub(super) fn discard_rts(&mut self, conn: ConnectionId, rts: Rts) {
+        self.queue_one_way(conn, Header::new(Kind::Fin, rts.op, 0).code(1));
     }
 }

@@ -323,7 +323,7 @@ impl Engine {
     fn discard(&mut self, message: Unexpected) {
         self.free_charge(Context::Collective, &message);
         if let Body::Rendezvous(rts) = message.body {
-            self.answer_rts(message.conn, rts);
+            self.discard_rts(message.conn, rts);
         }
     }
 

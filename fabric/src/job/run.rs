@@ -4,7 +4,6 @@ use super::{JOIN, Job, JobBuilder};
 use crate::launch::{self, Launcher, PmiServer};
 use crate::{Error, Result};
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{panic, thread};
 
 impl JobBuilder {
@@ -50,11 +49,12 @@ impl JobBuilder {
 }
 
 impl Job {
-    /// Whether an error of this rank's program is likely to follow from another rank's: that rank
-    /// has failed while this rank has not, or its error has ended an endpoint's latest collective.
+    /// Whether an error of this rank's program is likely to follow from another rank's. The program's
+    /// error type is opaque, so this goes by the latest collective call, or else by the failed ranks.
     fn suffers_from_others(&self) -> bool {
         let failed = self.failed_ranks();
-        let has_followed = self.workers.iter().any(|worker| worker.has_followed.load(Relaxed));
-        !failed.contains(&self.rank()) && (!failed.is_empty() || has_followed)
+        let has_followed =
+            self.workers.iter().filter_map(|worker| worker.has_followed.load()).min();
+        !failed.contains(&self.rank()) && has_followed.unwrap_or(!failed.is_empty())
     }
 }

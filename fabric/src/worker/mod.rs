@@ -12,6 +12,7 @@ use crate::engine::{CHUNK_BYTES, Command, Engine, Waker};
 use crate::job_info::JobInfo;
 use crate::{Error, Result};
 use crossbeam_utils::CachePadded;
+use crossbeam_utils::atomic::AtomicCell;
 use ferroce::CompletionChannel;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,8 +29,8 @@ pub(crate) struct Worker {
     pub(crate) is_program_active: AtomicBool,
     /// Whether an [`Endpoint`](crate::Endpoint) handle for this worker exists.
     pub(crate) is_taken: AtomicBool,
-    /// Whether the latest collective call has failed only because of another rank's error.
-    pub(crate) has_followed: AtomicBool,
+    /// If the latest collective call has failed: whether its error follows from another rank's.
+    pub(crate) has_followed: AtomicCell<Option<bool>>,
     pub(crate) waker: Arc<Waker>,
     pub(crate) job: Arc<JobInfo>,
     /// The longest transfer that uses only one lane.
@@ -48,7 +49,7 @@ impl Worker {
             channel: channel.into(),
             is_program_active: false.into(),
             is_taken: false.into(),
-            has_followed: false.into(),
+            has_followed: None.into(),
             waker,
             job: control.job.clone(),
             longest_unstriped: if lanes > 1 { CHUNK_BYTES } else { usize::MAX },
@@ -75,7 +76,7 @@ impl Worker {
     }
 
     pub(crate) fn note_collective_error(&self, error: &Error) {
-        self.has_followed.store(error.follows_another_rank(self.job.rank), Relaxed);
+        self.has_followed.store(Some(error.follows_another_rank(self.job.rank)));
     }
 
     pub(crate) fn step_if_free(&self) {

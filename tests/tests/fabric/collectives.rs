@@ -202,9 +202,7 @@ fn a_message_that_no_call_has_expected_fails_the_next_call(
     signal(&format!("sent {}", job.rank()));
     crate::harness::await_signal(&format!("sent {}", 1 - job.rank()));
     refused(endpoint.barrier(), Mismatch, "is in another collective call");
-    // A rank that had heard of the failure first has yet to meet its own stray message.
-    (0..2).try_for_each(|_| {
-        endpoint.barrier().or_else(|error| Ok(assert_eq!(error.kind(), Mismatch)))
-    })?;
+    // A rank that had heard of the failure first has yet to meet the message that waits there.
+    endpoint.barrier().unwrap_or_else(|error| assert_eq!(error.kind(), Mismatch));
     endpoint.barrier()
 }

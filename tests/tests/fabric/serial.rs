@@ -3,9 +3,11 @@
 use ferroce_fabric::{Collectives, Group, Op, Result};
 
 /// The elements that the member at `from` has for the member at `to`. Each element of each call differs.
-fn block(call: usize, from: usize, to: usize, len: usize) -> Vec<u32> {
-    let first = ((call * 31 + from) * 31 + to) as u32;
-    (0..len as u32).map(|index| first.wrapping_mul(0x9e37_79b9).wrapping_add(index * 7)).collect()
+fn block(call: usize, from: usize, to: usize, len: usize) -> Vec<u64> {
+    let first = ((call * 31 + from) * 31 + to) as u64;
+    (0..len as u64)
+        .map(|index| first.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(index * 7))
+        .collect()
 }
 
 /// Makes each call once, with blocks of `len` elements. `root` is a position in the group.
@@ -16,9 +18,9 @@ pub(crate) fn check_all(
     len: usize,
 ) -> Result<()> {
     let (own, size, root_rank) = (group.position().unwrap(), group.size(), group.ranks()[root]);
-    let joined = |part: &dyn Fn(usize) -> Vec<u32>| Vec::from_iter((0..size).flat_map(part));
-    let at_root = |values: Vec<u32>| if own == root { values } else { Vec::new() };
-    let check = |name: &str, found: Vec<u32>, expected: Vec<u32>| {
+    let joined = |part: &dyn Fn(usize) -> Vec<u64>| Vec::from_iter((0..size).flat_map(part));
+    let at_root = |values: Vec<u64>| if own == root { values } else { Vec::new() };
+    let check = |name: &str, found: Vec<u64>, expected: Vec<u64>| {
         assert!(found == expected, "{name} at {own} of {group:?}: root {root}, {len} elements");
     };
 
@@ -53,19 +55,20 @@ pub(crate) fn check_all(
     among.broadcast(root_rank, &mut data)?;
     check("broadcast", data, block(6, root, 0, total));
 
-    let serially = |call, combine: fn(u32, u32) -> u32| {
-        let pairwise =
-            |a: Vec<u32>, b: Vec<u32>| a.into_iter().zip(b).map(|(a, b)| combine(a, b)).collect();
-        (0..size).map(|from| block(call, from, root, total)).reduce(pairwise).unwrap()
+    // The elements of a block rise by 7, so those of the sum rise by 7 for each member.
+    let sum = |call| {
+        let firsts = (0..size).map(|from| block(call, from, root, 1)[0]);
+        let first = firsts.fold(0, u64::wrapping_add);
+        Vec::from_iter((0..total).map(|index| first.wrapping_add((7 * size * index) as u64)))
     };
     let mut data = block(7, own, root, total);
     among.reduce(root_rank, &mut data, Op::Sum)?;
     let unchanged = || block(7, own, root, total);
-    check("reduce", data, if own == root { serially(7, u32::wrapping_add) } else { unchanged() });
+    check("reduce", data, if own == root { sum(7) } else { unchanged() });
 
     let mut data = block(8, own, root, total);
-    among.allreduce(&mut data, Op::Xor)?;
-    check("allreduce", data, serially(8, |a, b| a ^ b));
+    among.allreduce(&mut data, Op::Sum)?;
+    check("allreduce", data, sum(8));
     Ok(())
 }
 
@@ -75,6 +78,6 @@ pub(crate) fn check_every_algorithm(among: &mut Collectives<'_>, group: &Group) 
     let size = group.size();
     (0..size).try_for_each(|root| check_all(among, group, root, 1 + root % 3))?;
     let mut roots =
-        [size - 1, size / 2, size / 3, 2 * size / 3].into_iter().zip([0, 65, 2050, 8194]);
+        [size - 1, size / 2, size / 3, 2 * size / 3].into_iter().zip([0, 33, 1025, 4097]);
     roots.try_for_each(|(root, len)| check_all(among, group, root, len))
 }

@@ -13,7 +13,6 @@ use crate::memory::{Combiner, Side, SideRef};
 use crate::worker::WorkerGuard;
 use crate::{Address, Envelope, Error, ErrorKind, Group, Result};
 use smallvec::SmallVec;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// The state of one collective call. The algorithms name members by their positions in the group.
 pub(crate) struct Exchange<'a, 'w> {
@@ -68,7 +67,7 @@ impl<'w> WorkerGuard<'w> {
                 (group.id, position, group.size())
             }
         };
-        self.worker.has_followed.store(false, Relaxed);
+        self.worker.has_followed.store(None);
         let (call, members) =
             (self.collectives.begin(id, signature), Members(group.map(Group::ranks)));
         let mut exchange =
@@ -141,7 +140,9 @@ impl Exchange<'_, '_> {
         // More sends would each need a new bounce buffer.
         self.end_sends(MAX_CACHED_BUFFERS - 1)?;
         self.guard.send(signature.operation(), to, header, &Side::Slice(data))?;
-        self.sends.extend(self.guard.operations.newest.take().map(|op| (op, to.rank)));
+        let op = self.guard.operations.newest.take().expect("the send has a record");
+        self.guard.operations[op].is_discarded = false;
+        self.sends.push((op, to.rank));
         Ok(())
     }
 
@@ -152,7 +153,11 @@ impl Exchange<'_, '_> {
             let (op, rank) = self.sends[0];
             self.wait(op, rank)?;
             self.sends.remove(0);
+            let is_discarded = self.guard.operations[op].is_discarded;
             self.guard.operations.take_result(op)?;
+            if is_discarded {
+                return Err(self.await_doom(Awaited::Collective(rank)));
+            }
         }
         Ok(())
     }
@@ -215,19 +220,18 @@ impl Exchange<'_, '_> {
         let (Envelope { from: Address { rank, .. }, bytes, .. }, id) =
             (envelope, CallId(envelope.tag));
         let (own_rank, Call { id: own_id, signature }) = (self.guard.job.rank, self.call);
+        if own_id.is_before(id) {
+            return self.await_doom(Awaited::Reason(rank));
+        }
         let known = if id == own_id && theirs != signature { theirs } else { Signature(0) };
         let cause = AbandonCause::Differs(rank, known);
         let abandonment = Abandonment { rank: own_rank, signature, cause };
         self.guard.abandon(own_id, abandonment);
-        let (number, own_number) = (id.number(), own_id.number());
-        let detail = if id.is_before(own_id) {
-            self.guard.abandon(id, abandonment);
+        let detail = if id != own_id {
+            self.guard.abandon_earlier(id, rank);
             format!(
-                "in collective {number}, rank {rank} sent a message that this rank did not expect"
-            )
-        } else if id != own_id {
-            format!(
-                "rank {rank} has gone on to collective {number} with no message for collective {own_number}"
+                "in collective {}, rank {rank} sent a message that this rank did not expect",
+                id.number()
             )
         } else if known == Signature(0) {
             format!("rank {rank} has sent {bytes} bytes, and this rank expects {length}")
@@ -235,6 +239,15 @@ impl Exchange<'_, '_> {
             return self.error_of(abandonment);
         };
         mismatch(rank, &detail)
+    }
+
+    /// For a call that cannot succeed: waits for the notice that has the reason, since messages can
+    /// overtake notices.
+    #[cold]
+    fn await_doom(&mut self, awaited: Awaited<'_>) -> Error {
+        let (members, id) = (self.members, self.call.id);
+        let waited = self.guard.wait(awaited, |engine| members.is_doomed(engine, id));
+        waited.err().unwrap_or_else(|| self.doom())
     }
 
     /// The error of a call that is abandoned.
@@ -258,9 +271,7 @@ impl Exchange<'_, '_> {
                     ),
                     None => mismatch(
                         first,
-                        &format!(
-                            "rank {rank} has got a message from rank {other} that does not fit its call"
-                        ),
+                        &format!("the messages of rank {other} do not fit the call of rank {rank}"),
                     ),
                 };
             }
