@@ -1,7 +1,8 @@
 /* Times in MPI what src/bin/time_fabric.rs times in the fabric, with the same checks, and prints the
  * nanoseconds per operation. Its arguments are put, get, accumulate, ping-pong or a collective; the
  * bytes; and --slices for local buffers from malloc, where the default is MPI_Alloc_mem. The library
- * allocates the window in shared memory, as the fabric does. A collective's buffers are from malloc. */
+ * allocates the window in shared memory, as the fabric does. A collective's result goes to memory
+ * from malloc. */
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -60,10 +61,10 @@ static int receives(enum collective test, int rank, int root) {
     return test == SCATTER ? rank != root : test < GATHER || rank == root;
 }
 
-static int time_collective(enum collective test, int rank, int len, int count) {
+static int time_collective(enum collective test, int rank, int len, int count, int is_own) {
     int peer = 1 - rank, has_two_blocks = test == ALL_TO_ALL || test == SCATTER;
     int sent = has_two_blocks ? peer * len : 0, arrived = test == SCATTER ? 0 : peer * len;
-    uint64_t *from = (uint64_t *)allocate(16 * len, 1), *into = (uint64_t *)allocate(16 * len, 1);
+    uint64_t *from = (uint64_t *)allocate(16 * len, is_own), *into = (uint64_t *)allocate(16 * len, 1);
     double times[STRETCHES + 1] = {0};
     fill(rank, from, into, len);
     for (int step = -count / 10, next = 0; step < count; step++) {
@@ -97,13 +98,13 @@ int main(int argc, char **argv) {
     MPI_Init(NULL, NULL);
     require(argc > 2 && atoi(argv[2]) >= 8, "usage: mpi TEST BYTES [--slices]");
     int rank, bytes = atoi(argv[2]), len = bytes / 8, count = bytes > 4096 ? 1500 : 200000;
+    int is_own = argc > 3 && !strcmp(argv[3], "--slices"), stretch = count / STRETCHES;
     MPI_Comm_rank(world, &rank);
     for (enum collective test = 0; test < COLLECTIVES; test++)
-        if (!strcmp(argv[1], NAMES[test])) return time_collective(test, rank, len, count);
+        if (!strcmp(argv[1], NAMES[test])) return time_collective(test, rank, len, count, is_own);
     int is_put = !strcmp(argv[1], "put"), is_get = !strcmp(argv[1], "get");
     int is_ping_pong = !strcmp(argv[1], "ping-pong"), is_sum = !strcmp(argv[1], "accumulate");
     require(is_put || is_get || is_ping_pong || is_sum, "there is no such test");
-    int is_own = argc > 3 && !strcmp(argv[3], "--slices"), stretch = count / STRETCHES;
     double *from = allocate(bytes, is_own), *into = allocate(bytes, is_own), *exposed;
     double times[STRETCHES + 1] = {0};
     int peer = 1 - rank;

@@ -76,7 +76,7 @@ fn main() -> Result<()> {
         Test::Wake => wake(&job, endpoint)?,
         Test::Idle => idle(endpoint)?,
         Test::Allgather | Test::AllToAll | Test::Gather | Test::Scatter | Test::Reduce => {
-            collective(endpoint, &options)?
+            collective(&job, endpoint, &options)?
         }
         _ if options.slices => transfer::<Vec<f64>>(&job, endpoint, &options)?,
         _ => transfer::<Array<f64>>(&job, endpoint, &options)?,
@@ -219,9 +219,25 @@ fn transfer<E: Elements>(job: &Job, endpoint: &mut Endpoint, options: &Options) 
     Ok(seconds)
 }
 
+/// `into` has room for two blocks.
+fn move_blocks(
+    endpoint: &mut Endpoint,
+    test: Test,
+    root: usize,
+    from: impl Source<u64>,
+    into: &mut [u64],
+) -> ferroce_fabric::Result<()> {
+    match test {
+        Test::Allgather => endpoint.allgather(from, into),
+        Test::AllToAll => endpoint.all_to_all(from, into),
+        Test::Gather => endpoint.gather(root, from, into),
+        _ => endpoint.scatter(root, from, into.split_at_mut(into.len() / 2).0),
+    }
+}
+
 /// Each step checks the first element that has come from the peer, which is the step's number. One more
 /// step, on fresh buffers, checks every element.
-fn collective(endpoint: &mut Endpoint, options: &Options) -> Result<f64> {
+fn collective(job: &Job, endpoint: &mut Endpoint, options: &Options) -> Result<f64> {
     let ((len, count), test, rank) = (options.work()?, options.test, endpoint.rank());
     let (peer, has_two_blocks) = (1 - rank, matches!(test, Test::AllToAll | Test::Scatter));
     let values = |rank: usize| Vec::from_iter((1..=2 * len).map(|i| (2 * len * rank + i) as u64));
@@ -233,13 +249,19 @@ fn collective(endpoint: &mut Endpoint, options: &Options) -> Result<f64> {
         Test::Scatter => root == peer,
         _ => true,
     };
-    let mut call = |root, from: &mut [u64], into: &mut [u64]| match test {
-        Test::Allgather => endpoint.allgather(&from[..len], into),
-        Test::AllToAll => endpoint.all_to_all(from, into),
-        Test::Gather => endpoint.gather(root, &from[..len], into),
-        Test::Scatter => endpoint.scatter(root, from, &mut into[..len]),
-        _ => endpoint.reduce(root, &mut from[..len], Op::Sum),
+    // Without `--slices`, the source is this array. A reduction is in place, and so always on a slice.
+    let array = (!options.slices).then(|| job.array(2 * len)).transpose()?;
+    ensure!(array.is_none() || test != Test::Reduce, "a reduction needs --slices");
+    let sent_len = if has_two_blocks { 2 * len } else { len };
+    let mut call = |root, from: &mut [u64], into: &mut [u64]| match &array {
+        Some(array) => {
+            array.write(sent, &from[sent..=sent]);
+            move_blocks(endpoint, test, root, array.part(..sent_len), into)
+        }
+        None if test == Test::Reduce => endpoint.reduce(root, &mut from[..len], Op::Sum),
+        None => move_blocks(endpoint, test, root, &from[..sent_len], into),
     };
+    array.iter().for_each(|array| array.write(0, &values(rank)));
     let (mut from, mut into) = (values(rank), vec![0; 2 * len]);
     let seconds = typical(count, |step| {
         let (root, stamp) = (step % 2, step as u64 + 1);

@@ -53,17 +53,11 @@ impl Endpoint {
         tag: impl Into<Option<u64>>,
         into: impl Sink<T>,
     ) -> Result<Posted<'_, Envelope>> {
-        let (mut guard, mut into) = (self.worker.lock(), into.side().0);
         let filter = Filter { rank: from.into(), tag: tag.into() };
-        let (started, received) = match guard.try_blocking_recv(filter, &mut into) {
-            Ok(None) => (guard.receive(filter, &mut into), None),
-            Ok(received) => (Ok(()), received),
-            Err(error) => (Err(error), None),
-        };
-        drop(guard);
+        let received = self.worker.lock().receive(filter, &mut into.side().0);
+        let ended = received.map_err(|error| error.during(RECEIVE))?.map(Ended::Received);
         let read = |outcome: Outcome| outcome.envelope.expect("the receive has been matched");
-        self.posted(RECEIVE, started, read)
-            .map(|posted| Posted { ended: received.map(Ended::Received), ..posted })
+        Ok(Posted { endpoint: self, ended, read })
     }
 
     /// The envelope of the message that a [`receive`](Self::receive) with the same rank and tag would
@@ -201,7 +195,7 @@ impl WorkerGuard<'_> {
         self.finish_post(conn, op)
     }
 
-    /// Sends an eager message for whose completion nothing will wait, and returns true. Returns false
+    /// Sends a collective's eager message, for whose completion nothing will wait, and returns true. Returns false
     /// if the message is too long, or must be deferred.
     #[inline(always)]
     pub(super) fn try_send_unrecorded(
@@ -214,6 +208,9 @@ impl WorkerGuard<'_> {
             return Ok(false);
         }
         let conn = self.connection_to(to)?;
+        if self.send_by_ring(conn, header, payload) {
+            return Ok(true);
+        }
         let has_credits = self.take_credits(conn, Context::of(header), to.rank, payload.len())?;
         if has_credits {
             self.send_one_way(conn, header, payload);
@@ -300,34 +297,44 @@ impl WorkerGuard<'_> {
         Ok(StoredSide::Array { memory, job_id, offset: 0, length, shape: Shape::CONTIGUOUS })
     }
 
-    /// Waits for a message with no operation record, if the sink is a slice. With `None`, nothing
-    /// has been received and the caller must post a receive.
+    /// Waits for a message whose header has `key`, with no operation record, unless `is_futile` ends
+    /// the wait. With `None`, nothing has been received and the caller must post a receive.
     #[inline(always)]
-    fn try_blocking_recv(
+    pub(super) fn try_blocking_recv(
         &mut self,
-        filter: Filter,
+        (filter, key): (Filter, u32),
         into: &mut SideRef<'_>,
+        awaited: Awaited<'_>,
+        is_futile: impl Fn(&Engine) -> bool,
     ) -> Result<Option<Envelope>> {
-        if !self.job.shortcuts.contains(Shortcuts::FABRIC_BLOCKING_RECV)
-            || !into.is_slice()
-            || filter.rank.is_some_and(|rank| rank >= self.job.size())
-        {
+        if !self.job.shortcuts.contains(Shortcuts::FABRIC_BLOCKING_RECV) || is_futile(self) {
             return Ok(None);
         }
-        self.start_blocking_recv(filter);
+        self.start_blocking_recv(filter, key);
         let waited = self.lend(into, Engine::blocking_recv_sink, |guard| {
-            guard.wait(Awaited::Message(filter), |engine| !engine.is_blocking_recv_waiting())
+            guard.wait(awaited, |engine| !engine.is_blocking_recv_waiting() || is_futile(engine))
         });
         let received = self.end_blocking_recv();
         waited.map(|()| received)
     }
 
-    /// Posts a receive. If `into` is a slice, waits until the receive has ended.
-    #[inline]
-    fn receive(&mut self, filter: Filter, into: &mut SideRef<'_>) -> Result<()> {
-        self.check_side(into)?;
+    /// Receives for the program. With an envelope, the receive has ended and has no record.
+    #[inline(always)]
+    fn receive(&mut self, filter: Filter, into: &mut SideRef<'_>) -> Result<Option<Envelope>> {
         self.check_filter(filter)?;
         self.drop_probes_for(filter);
+        let (wanted, awaited) = ((filter, Context::Program as u32), Awaited::Message(filter));
+        let is_array = !into.is_slice();
+        match self.try_blocking_recv(wanted, into, awaited, |_| is_array)? {
+            None => self.post_receive(filter, into).map(|()| None),
+            received => Ok(received),
+        }
+    }
+
+    /// Posts a receive. If `into` is a slice, waits until the receive has ended.
+    #[inline]
+    fn post_receive(&mut self, filter: Filter, into: &mut SideRef<'_>) -> Result<()> {
+        self.check_side(into)?;
         let op = self.operations.begin(RECEIVE, UNBOUNDED_GROUP, filter.rank.unwrap_or(usize::MAX));
         let waited = self.fill_sink(op, into, |guard| {
             guard.post_recv(Context::Program, op, filter, Mode::Receive);

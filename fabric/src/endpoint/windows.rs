@@ -4,8 +4,8 @@ use super::collectives::Exchange;
 use crate::collective_call::{Collective, Signature};
 use crate::engine::{Awaited, FIRST_WINDOW, TargetWindow};
 use crate::job_info::JobInfo;
-use crate::memory::TargetMemory;
 use crate::memory::atomic_flags::TargetFlags;
+use crate::memory::{SideRef, TargetMemory};
 use crate::window::WindowState;
 use crate::worker::{Worker, WorkerGuard};
 use crate::{Array, Element, Endpoint, Error, ErrorKind, Op, Result, Window};
@@ -186,7 +186,7 @@ impl Exchange<'_, '_> {
     fn exchange_regions(&mut self, own: Option<RemoteSlice>) -> Result<Vec<Option<RemoteSlice>>> {
         let own = own.map_or([0; 4], |own| [1, own.addr(), own.len() as u64, own.rkey().0.into()]);
         let mut regions = vec![[0; 4]; self.guard.job.size()];
-        self.allgather(own.as_bytes(), regions.as_mut_bytes())?;
+        self.allgather(&SideRef::of(&own), regions.as_mut_bytes())?;
         let region = |[has_memory, addr, length, rkey]: [u64; 4]| {
             (has_memory == 1)
                 .then(|| RemoteSlice::new(addr, length as usize, RemoteKey(rkey as u32)))

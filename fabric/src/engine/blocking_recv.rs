@@ -3,7 +3,7 @@
 //! Such a call blocks until its message arrives. While the match queues are empty, the first
 //! message that passes the call's [`Filter`] must be the match, so an eager message that fits is
 //! copied straight into the slice. In every other case the call stops waiting here and posts an
-//! ordinary receive.
+//! ordinary receive. The receives of collectives take the same way.
 //!
 //! The shortcut saves about 35 ns a message. Without it, an 8-byte ping-pong takes 8 to 12% longer
 //! where the latency is 350 ns, and a third longer where the latency is 110 ns.
@@ -19,7 +19,8 @@ pub(super) struct BlockingRecv {
 
 enum State {
     Idle,
-    Waiting(Filter),
+    /// For a message that passes the filter, and has this `key` in its header.
+    Waiting(Filter, u32),
     Matched(Envelope),
 }
 
@@ -30,8 +31,8 @@ impl BlockingRecv {
 impl Engine {
     /// Starts waiting for a message. [`Self::end_blocking_recv`] must follow within the same call.
     #[inline(always)]
-    pub(crate) fn start_blocking_recv(&mut self, filter: Filter) {
-        self.blocking_recv.state = State::Waiting(filter);
+    pub(crate) fn start_blocking_recv(&mut self, filter: Filter, key: u32) {
+        self.blocking_recv.state = State::Waiting(filter, key);
     }
 
     /// Where the waiting call stores its slice.
@@ -43,10 +44,8 @@ impl Engine {
     /// Whether the blocking receive has no message yet, and may still take the next to arrive.
     #[inline(always)]
     pub(crate) fn is_blocking_recv_waiting(&self) -> bool {
-        matches!(self.blocking_recv.state, State::Waiting(..))
-            && self.tagged.is_empty(Context::Program)
-            && self.kept_probes.is_empty()
-            && self.failed.is_empty()
+        let State::Waiting(_, key) = self.blocking_recv.state else { return false };
+        self.tagged.is_empty(Context::of_key(key)) && self.failed.is_empty()
     }
 
     /// The envelope of the message that was received. With `None`, the caller must post a receive.
@@ -68,15 +67,16 @@ impl Engine {
         payload: &[u8],
     ) -> bool {
         if self.is_blocking_recv_waiting()
-            && let BlockingRecv { state: State::Waiting(filter), sink } = &mut self.blocking_recv
-            && Context::of(header) == Context::Program
+            && let BlockingRecv { state: State::Waiting(filter, key), sink } = &mut self.blocking_recv
+            && header.key == *key
             && header.code == 0
             && filter.matches(&envelope)
-            && payload.len() <= sink.len()
+            // A collective's message must fill its sink.
+            && (payload.len() == sink.len() || (payload.len() < sink.len() && *key == 0))
         {
             sink.write(0, payload);
             self.blocking_recv.state = State::Matched(envelope);
-            self.free_buffer_credit(conn, Context::Program, payload.len());
+            self.free_buffer_credit(conn, Context::of(header), payload.len());
             return true;
         }
         false

@@ -70,13 +70,14 @@ impl Engine {
         self.discard_unexpected(call);
     }
 
-    /// Abandons the current call, and tells the other members.
-    pub(crate) fn abandon_current(
+    /// Abandons a call of this endpoint, and tells the other members.
+    pub(crate) fn abandon_and_tell(
         &mut self,
+        call: Call,
         cause: AbandonCause,
         members: impl Iterator<Item = usize>,
     ) {
-        let (call, own) = (self.collectives.current, self.job.rank);
+        let own = self.job.rank;
         self.abandon(call.id, Abandonment { rank: own, signature: call.signature, cause });
         for rank in members.filter(|rank| *rank != own) {
             self.notify(rank, call, NoticeKind::Abandoned(cause));
@@ -95,14 +96,6 @@ impl Engine {
         self.notify(rank, self.collectives.current, NoticeKind::Overtaken);
     }
 
-    /// Abandons an earlier call, in which `rank` has sent a message that no receive has taken. That rank
-    /// may still be waiting for its send.
-    pub(crate) fn abandon_earlier(&mut self, id: CallId, rank: usize) {
-        let (signature, cause) = (Signature(0), AbandonCause::Differs(rank, Signature(0)));
-        self.abandon(id, Abandonment { rank: self.job.rank, signature, cause });
-        self.notify(rank, Call { id, signature }, NoticeKind::Abandoned(cause));
-    }
-
     fn notify(&self, rank: usize, call: Call, kind: NoticeKind) {
         self.control.send_notice(rank, Notice { endpoint: self.index as u8, call, kind });
     }
@@ -116,11 +109,16 @@ impl Engine {
             (NoticeKind::Waiting, Some(signature)) => {
                 self.notify(rank, Call { signature, ..call }, NoticeKind::Differs)
             }
-            (NoticeKind::Overtaken, _) => {
-                if self.collectives.abandonment(call.id).is_none() {
+            // Only another rank's abandonment is sure to have been told to all members.
+            (NoticeKind::Overtaken, _) => match self.collectives.abandonment(call.id) {
+                Some(known) if known.rank != self.job.rank => {}
+                Some(&Abandonment { signature, cause, .. }) => {
+                    self.notify(rank, Call { signature, ..call }, NoticeKind::Abandoned(cause))
+                }
+                None => {
                     self.notify(rank, Call { signature: Signature(0), ..call }, NoticeKind::Differs)
                 }
-            }
+            },
             // The call that waits finds the record, and tells the other members.
             (NoticeKind::Differs, Some(signature)) => {
                 let cause = AbandonCause::Differs(rank, call.signature);

@@ -6,6 +6,7 @@
 
 use super::connection::{CQES_PER_CONNECTION, Connection, INLINE_BYTES, RECEIVE_DEPTH, SEND_DEPTH};
 use super::flow::Flow;
+use super::mapped_ring::Rings;
 use super::message::MessageState;
 use super::{ConnectionId, Engine};
 use crate::control::Hello;
@@ -61,6 +62,7 @@ impl Engine {
             partial_rts: None,
             messages,
             flow: Flow::default(),
+            rings: Rings::default(),
         });
         self.directory.insert((number, lane), id);
         self.repost_receives(id);
@@ -172,7 +174,7 @@ impl Engine {
                 let reset = ferroce::QpAttributes::to(ferroce::QpState::Reset);
                 let is_done = conn.qp.take().is_none_or(|mut qp| qp.modify(&reset).is_ok());
                 conn.transfers.clear();
-                (conn.partial_rts, conn.flow) = (None, Flow::default());
+                (conn.partial_rts, conn.flow, conn.rings) = Default::default();
                 let slots = std::mem::take(&mut conn.messages).into_slots();
                 slots.filter(|_| is_done).for_each(|slot| self.staging.give_back(slot));
                 self.abort_all(id);

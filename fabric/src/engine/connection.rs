@@ -9,6 +9,7 @@
 //! 100 ns, and by 3% where it is 300 ns.
 
 use super::flow::Flow;
+use super::mapped_ring::Rings;
 use super::message::MessageState;
 use super::rendezvous::PartialRts;
 use super::staging::Slot;
@@ -64,6 +65,7 @@ pub(crate) struct Connection {
     pub(super) partial_rts: Option<PartialRts>,
     pub(super) messages: MessageState,
     pub(super) flow: Flow,
+    pub(super) rings: Rings,
 }
 
 /// What the engine must do when a posted work request completes.

@@ -74,6 +74,10 @@ pub(crate) enum Kind {
     /// Refuses the lock that operation `key` has asked for, because the holder, rank `word`, has
     /// failed.
     Denied,
+    /// Offers a [mapped ring](super::mapped_ring), with the remote key `key` at the address `word`.
+    Ring,
+    /// Wakes a receiver that waits for its ring.
+    Wake,
 }
 
 /// The start of every message. The fields are in host order, which is little-endian on both
@@ -122,8 +126,8 @@ pub(super) struct MessageState {
     acks_owed: usize,
     /// Whether an operation of the peer waits for one of those acknowledgements.
     is_ack_urgent: bool,
-    /// The engine's own requests (`Fin`, `Granted`, `Denied`, `Unlock`) that wait for a credit.
-    /// There is at most one for each operation.
+    /// The engine's own requests that wait for a credit, such as `Fin` and `Granted`. There is at
+    /// most one for each operation.
     waiting_for_credit: VecDeque<Header>,
     /// Messages for which the send queue had no room, with their lengths.
     backlog: VecDeque<(Slot, usize)>,
@@ -375,6 +379,7 @@ impl Engine {
         if matches!(header.kind, Kind::Ack | Kind::Reply | Kind::ErrorReply) {
             return;
         }
+        self.read_ring_before_request(conn);
         self.connections[conn].messages.acks_owed += 1;
         match header.kind {
             Kind::Eager => self.on_eager(conn, header, payload),
@@ -390,6 +395,8 @@ impl Engine {
             }
             Kind::FragmentReady => self.on_fragment_ready(conn, header),
             Kind::Accumulate | Kind::Fetch | Kind::Swap => self.on_atomic(conn, header, payload),
+            Kind::Ring => self.on_ring(conn, header),
+            Kind::Wake => {}
             Kind::Call => self.run_handler(conn, header.key, payload),
             Kind::Lock | Kind::Unlock => self.on_lock_request(conn, header),
             Kind::Denied => self.on_lock_denied(OpId(header.key), header.word as usize),

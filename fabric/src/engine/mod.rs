@@ -14,6 +14,8 @@ mod connect;
 mod connection;
 mod flow;
 mod locks;
+mod mapped_read;
+mod mapped_ring;
 mod message;
 mod operations;
 mod probes;
@@ -86,6 +88,9 @@ pub(crate) struct Engine {
     staging: staging::Staging,
     tagged: tagged::Tagged,
     blocking_recv: blocking_recv::BlockingRecv,
+    mapped_read: Option<mapped_read::MappedRead>,
+    /// The job-wide number of the endpoint whose ring each step reads.
+    watched_ring: Option<usize>,
     pub(crate) target: target::Target,
     /// The window locks that this endpoint holds.
     pub(crate) held_locks: Vec<HeldLock>,
@@ -99,6 +104,8 @@ pub(crate) struct Engine {
     note: Option<ToolNote>,
     /// How many published waits have ended or made progress.
     pub(crate) wait_serial: u64,
+    /// Rises with each CQE, and whenever data arrives through mapped memory.
+    pub(crate) arrivals: usize,
     /// Failed ranks whose operations the next step will fail.
     pending_failures: Vec<(usize, Error)>,
     /// The error of each failed rank, indexed by rank.
@@ -152,6 +159,8 @@ impl Engine {
             tagged: tagged::Tagged::default(),
             blocking_recv: blocking_recv::BlockingRecv::IDLE,
             target: target::Target::default(),
+            mapped_read: None,
+            watched_ring: None,
             held_locks: Vec::new(),
             releases: Vec::new(),
             kept_probes: Vec::new(),
@@ -159,6 +168,7 @@ impl Engine {
             limit: Limit::PerCall(job.call_timeout),
             note: ToolNote::new(device),
             wait_serial: 0,
+            arrivals: 0,
             pending_failures: Vec::new(),
             failures: vec![None; job.size()].into(),
             failed: Vec::new(),
@@ -174,7 +184,7 @@ impl Engine {
     /// Handles one batch of CQEs and posts whatever is due. Returns whether there was any work.
     #[inline]
     pub(crate) fn step(&mut self) -> bool {
-        let mut found = self.poll() > 0;
+        let mut found = self.read_watched_ring() || self.poll() > 0;
         if self.waker.take() {
             std::hint::cold_path();
             self.run_commands();
@@ -183,6 +193,9 @@ impl Engine {
         if self.target.has_mapped_accumulates() {
             self.apply_mapped_piece();
             found = true;
+        }
+        if self.mapped_read.is_some() {
+            found |= self.continue_mapped_read();
         }
         if !self.releases.is_empty() {
             self.release_flushed_locks();
@@ -205,6 +218,7 @@ impl Engine {
             self.on_fatal_error(error.into());
             0
         });
+        self.arrivals = self.arrivals.wrapping_add(count);
         for index in 0..count {
             let WorkCompletion { wr_id, status, byte_len, .. } = self.batch[index];
             let conn = ConnectionId((wr_id >> 1) as u32);
@@ -235,6 +249,7 @@ impl Engine {
 
     /// Arms the CQ to notify its channel. The caller must then take a step, to find earlier CQEs.
     pub(crate) fn arm(&mut self) {
+        self.ask_for_wake();
         if let Err(error) = self.cq.arm(Notify::Any) {
             self.on_fatal_error(error.into());
         }
@@ -349,6 +364,7 @@ impl Engine {
                 self.disconnect(rank);
                 self.forget_origin(rank);
                 self.operations.fail_all(rank, &error);
+                self.mapped_read.take_if(|read| self.operations.has_ended(read.op));
                 self.fail_receives(rank, &error);
                 self.grant_all_locks();
             }

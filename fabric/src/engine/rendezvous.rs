@@ -5,6 +5,7 @@
 //! the first fragment, and `FragmentReady` after each further fragment. Both ends then copy at the
 //! same time. Without the shortcut, a ping-pong of 128 KiB slices takes 22% longer.
 
+use super::connection::Connection;
 use super::{ConnectionId, Direction, Engine, Header, Kind, OpId, Transfer};
 use crate::memory::{Shape, SideRef, StoredSide};
 use ferroce::{RemoteKey, RemoteSlice, Shortcuts};
@@ -45,6 +46,14 @@ pub(super) struct PartialRts {
 impl PartialRts {
     pub(super) fn take_stalled(&mut self, op: OpId) -> Option<Transfer> {
         self.stalled.take_if(|transfer| transfer.op == op)
+    }
+}
+
+impl Connection {
+    /// How many bytes of the data of `rts` may be read already.
+    pub(super) fn ready_bytes(&self, rts: Rts) -> usize {
+        let partial = self.partial_rts.as_ref().filter(|partial| partial.rkey.0 == rts.rkey);
+        partial.map_or(rts.len(), |partial| (partial.end - rts.addr) as usize)
     }
 }
 
@@ -185,7 +194,9 @@ impl Engine {
     /// Starts reading the data of `rts` for `op`, which must have one outstanding event.
     pub(super) fn start_rendezvous_read(&mut self, op: OpId, conn: ConnectionId, rts: Rts) {
         self.accept_rts(op, conn, rts);
-        self.read_rest(op, conn, rts, 0);
+        if !self.start_mapped_read(op, conn, rts) {
+            self.read_rest(op, conn, rts, 0);
+        }
     }
 
     /// Has the end of `op` answer `rts`.

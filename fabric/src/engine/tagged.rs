@@ -23,7 +23,12 @@ pub(crate) enum Context {
 impl Context {
     #[inline(always)]
     pub(crate) fn of(header: Header) -> Self {
-        if header.key == Self::Program as u32 { Self::Program } else { Self::Collective }
+        Self::of_key(header.key)
+    }
+
+    #[inline(always)]
+    pub(super) fn of_key(key: u32) -> Self {
+        if key == Self::Program as u32 { Self::Program } else { Self::Collective }
     }
 }
 

@@ -44,7 +44,7 @@ impl Engine {
             let stalled = conn.partial_rts.as_mut().and_then(|partial| partial.take_stalled(op));
             queued.and_then(|index| conn.transfers.remove(index)).or(stalled).is_some()
         });
-        if was_queued {
+        if was_queued || self.mapped_read.take_if(|read| read.op == op).is_some() {
             self.complete_one(op);
         }
     }

@@ -77,6 +77,27 @@ impl<'a> SideRef<'a> {
         &scratch[..self.len()]
     }
 
+    /// The bytes `range` of a source that has no gaps.
+    #[inline(always)]
+    pub(crate) fn part(&self, range: Range<usize>) -> SideRef<'_> {
+        match *self {
+            Self::Array { memory, job_id, offset, length, shape } => {
+                assert!(range.end <= length && shape.is_contiguous(length));
+                let (offset, length) = (offset + range.start, range.len());
+                Side::Array { memory, job_id, offset, length, shape }
+            }
+            Self::Slice(bytes) => Side::Slice(&bytes[range]),
+            _ => unreachable!("only a source is divided"),
+        }
+    }
+
+    /// A copy of all the bytes of a source.
+    pub(crate) fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len()];
+        self.read(0, &mut bytes);
+        bytes
+    }
+
     /// All the bytes of a source, if they have no gaps.
     #[inline(always)]
     pub(crate) fn operands(&self) -> Option<Operands<'_>> {

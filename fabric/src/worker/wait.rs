@@ -20,8 +20,8 @@ struct Timers {
     deadline: Option<Instant>,
     /// The next reminder, and the interval before it.
     reminder: Option<(Instant, Duration)>,
-    /// Whether tools can see the wait.
-    is_published: bool,
+    /// The engine's count of arrivals when the wait was published, if tools can see the wait.
+    published_at: Option<usize>,
 }
 
 impl WorkerGuard<'_> {
@@ -77,7 +77,6 @@ impl WorkerGuard<'_> {
             let found = self.step();
             if found {
                 spin.restart();
-                self.withdraw_status(&mut timers);
                 if is_done(self) {
                     break true;
                 }
@@ -92,15 +91,15 @@ impl WorkerGuard<'_> {
                 break is_done(self);
             };
             if sleeps {
-                if self.sleep(left) {
-                    self.withdraw_status(&mut timers);
-                }
+                self.sleep(left);
                 if is_done(self) {
                     break true;
                 }
             }
         };
-        self.withdraw_status(&mut timers);
+        if timers.is_some_and(|timers| timers.published_at.is_some()) {
+            self.withdraw_status();
+        }
         has_succeeded
     }
 
@@ -115,19 +114,24 @@ impl WorkerGuard<'_> {
         sleeps: bool,
     ) -> Option<Duration> {
         let now = Instant::now();
-        let Timers { start, deadline, reminder, is_published } =
+        let Timers { start, deadline, reminder, published_at } =
             timers.get_or_insert_with(|| Timers {
                 start: now,
                 deadline: timeout.map_or_else(|| self.deadline(now), |time| now.checked_add(time)),
                 reminder: awaited.first_reminder().map(|interval| (now + interval, interval)),
-                is_published: false,
+                published_at: None,
             });
         if deadline.is_some_and(|deadline| deadline <= now) {
             return None;
         }
-        if !*is_published && (sleeps || now - *start >= CALL_SPIN) {
+        // Not all work is progress. The reminders of other ranks wake the engine too.
+        if published_at.take_if(|count| *count != self.arrivals).is_some() {
+            self.withdraw_status();
+            *start = now;
+        }
+        if published_at.is_none() && (sleeps || now - *start >= CALL_SPIN) {
             self.publish_status(Some(awaited));
-            *is_published = true;
+            *published_at = Some(self.arrivals);
         }
         if let Some((due, interval)) = reminder.as_mut().filter(|(due, _)| *due <= now) {
             self.remind(awaited);
@@ -139,19 +143,14 @@ impl WorkerGuard<'_> {
     }
 
     /// Shows tools that the wait has ended, or has made progress.
-    #[inline(always)]
-    fn withdraw_status(&mut self, timers: &mut Option<Timers>) {
-        if let Some(timers) = timers.as_mut().filter(|timers| timers.is_published) {
-            std::hint::cold_path();
-            (timers.is_published, timers.start) = (false, Instant::now());
-            self.wait_serial += 1;
-            self.publish_status(None);
-        }
+    #[cold]
+    fn withdraw_status(&mut self) {
+        self.wait_serial += 1;
+        self.publish_status(None);
     }
 
-    /// Returns whether the engine has found work.
     #[cold]
-    fn sleep(&mut self, timeout: Duration) -> bool {
+    fn sleep(&mut self, timeout: Duration) {
         let worker = self.worker;
         let channel = worker.channel.try_lock().unwrap_or_else(|_| {
             // The progress thread is asleep on the channel, and would consume the notification.
@@ -159,13 +158,12 @@ impl WorkerGuard<'_> {
             worker.channel.lock().unwrap()
         });
         self.arm();
-        let found = self.step() || {
+        if !self.step() {
             if let Err(error) = worker.waker.sleep(&channel, timeout) {
                 self.on_fatal_error(error);
             }
-            self.step()
-        };
+            self.step();
+        }
         worker.is_program_active.store(true, Relaxed);
-        found
     }
 }

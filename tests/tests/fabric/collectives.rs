@@ -1,9 +1,10 @@
 //! The collectives among all ranks. `jobs.rs` checks each of them on 1 to 16 ranks.
 
-use crate::harness::{cases, is_signalled, pattern, refused, signal};
+use crate::harness::{await_signal, cases, is_signalled, pattern, refused, signal};
 use crate::serial::check_every_algorithm;
 use ferroce_fabric::ErrorKind::{InvalidInput, Mismatch};
-use ferroce_fabric::{Endpoint, ErrorKind, Job, Lock, Op, Result};
+use ferroce_fabric::{Endpoint, ErrorKind, Job, Lock, Op, Progress, Result};
+use std::time::Duration;
 
 cases! {
     they_work_for_one_rank: 1;
@@ -11,10 +12,14 @@ cases! {
     sixteen_ranks_do_all_of_it: 16;
     every_algorithm_gives_the_serial_result: 7;
     the_endpoints_own_methods_span_the_job: 3;
+    a_source_may_be_an_array_with_or_without_gaps: 6;
+    messages_of_all_sizes_stay_in_order_while_a_root_runs_ahead: 2;
+    a_small_message_wakes_a_rank_that_sleeps: 2, |job| job.progress(Progress::Blocking);
     buffers_of_the_wrong_length_are_refused: 2;
     ranks_that_disagree_are_told: 2;
     one_rank_that_disagrees_fails_the_call_on_all: 5;
     ranks_that_both_wait_for_the_other_as_the_root_are_told: 2;
+    a_rank_that_goes_on_without_sending_is_found_out: 3;
     a_message_that_no_call_has_expected_fails_the_next_call: 2;
 }
 
@@ -138,21 +143,76 @@ fn the_endpoints_own_methods_span_the_job(job: &Job, endpoint: &mut Endpoint) ->
     if own == 0 { endpoint.among(&all).barrier() } else { endpoint.barrier() }
 }
 
+fn a_source_may_be_an_array_with_or_without_gaps(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    let (own, size) = (job.rank(), job.size());
+    for (len, stride) in [(3, 1), (3, 2), (33_000, 1), (9000, 3)] {
+        let array = job.array::<u8>(1 + stride * size * len)?;
+        array.write(0, &pattern(own, array.len()));
+        let blocks = |count| array.part(1..1 + stride * count * len).strided(1, stride);
+        let block = |from, index: usize| {
+            let all = pattern(from, array.len()).into_iter().skip(1).step_by(stride);
+            all.skip(index * len).take(len)
+        };
+        let from_each = |index| Vec::from_iter((0..size).flat_map(|from| block(from, index)));
+        let mut all = vec![0; size * len];
+        endpoint.all_to_all(blocks(size), &mut all)?;
+        assert!(all == from_each(own));
+        endpoint.allgather(blocks(1), &mut all)?;
+        assert!(all == from_each(0));
+        all.fill(0);
+        endpoint.gather(4, blocks(1), &mut all)?;
+        assert!(own != 4 || all == from_each(0));
+        endpoint.scatter(1, blocks(size), &mut all[..len])?;
+        assert!(all[..len].iter().copied().eq(block(1, own)));
+    }
+    Ok(())
+}
+
+/// On one host the small messages take a ring while it has room, and the others the queue pair.
+fn messages_of_all_sizes_stay_in_order_while_a_root_runs_ahead(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    let mut seed = [fastrand::u64(..)];
+    endpoint.broadcast(0, &mut seed)?;
+    let mut random = fastrand::Rng::with_seed(seed[0]);
+    for call in 0..1500 {
+        let limit = [8, 8, 8, 8, 232, 300, 300, 12_000]
+            [random.usize(..if call % 500 < 400 { 7 } else { 8 })];
+        let (root, expected) = (call / 100 % 2, pattern(call, random.usize(..=limit)));
+        let mut data = if job.rank() == root { expected.clone() } else { vec![0; expected.len()] };
+        endpoint.broadcast(root, &mut data)?;
+        assert!(data == expected, "call {call} with the seed {seed:?}");
+    }
+    Ok(())
+}
+
+/// A lost wake-up would last until the next reminder, and those of all rounds far beyond the deadline.
+fn a_small_message_wakes_a_rank_that_sleeps(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    endpoint.within(Duration::from_secs(60), |endpoint| {
+        (0..800u64).try_for_each(|round| {
+            let root = round as usize % 2;
+            let mut data = [if job.rank() == root { round } else { 0 }];
+            endpoint.broadcast(root, &mut data).map(|()| assert_eq!(data, [round]))
+        })
+    })
+}
+
 fn buffers_of_the_wrong_length_are_refused(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
     let (own, two, three) = (job.rank(), &mut [0u8; 2], &mut [0u8; 3]);
     let words = "`into` has 3 elements, and needs 1 for each of the 2 ranks";
     refused(endpoint.gather(own, &[1], three), InvalidInput, words);
     refused(endpoint.allgather(&[1], three), InvalidInput, words);
-    refused(endpoint.all_to_all(two, three), InvalidInput, words);
-    refused(endpoint.all_to_all(three, two), InvalidInput, "`from` has 3 elements");
-    refused(endpoint.scatter(own, three, two), InvalidInput, "cannot scatter: `from` has 3");
+    refused(endpoint.all_to_all(&*two, three), InvalidInput, words);
+    refused(endpoint.all_to_all(&*three, two), InvalidInput, "`from` has 3 elements");
+    refused(endpoint.scatter(own, &*three, two), InvalidInput, "cannot scatter: `from` has 3");
     refused(endpoint.reduce(2, two, Op::Sum), InvalidInput, "there is no rank 2");
     for (sent, received, words) in [
         (&[2][..], &[1, 2][..], "`send_counts` has 1 counts, for 2 ranks"),
         (&[1, 1], &[1, usize::MAX], "and `into` has 3 elements"),
         (&[1, 1], &[3, 0], "this rank sends itself 1 elements"),
     ] {
-        refused(endpoint.all_to_all_varying(two, sent, three, received), InvalidInput, words);
+        refused(endpoint.all_to_all_varying(&*two, sent, three, received), InvalidInput, words);
     }
     endpoint.barrier()
 }
@@ -200,9 +260,27 @@ fn a_message_that_no_call_has_expected_fails_the_next_call(
 ) -> Result<()> {
     endpoint.broadcast(job.rank(), &mut [0u8])?;
     signal(&format!("sent {}", job.rank()));
-    crate::harness::await_signal(&format!("sent {}", 1 - job.rank()));
+    await_signal(&format!("sent {}", 1 - job.rank()));
     refused(endpoint.barrier(), Mismatch, "is in another collective call");
     // A rank that had heard of the failure first has yet to meet the message that waits there.
     endpoint.barrier().unwrap_or_else(|error| assert_eq!(error.kind(), Mismatch));
+    endpoint.barrier()
+}
+
+/// Rank 1 sends its block to rank 2, so its first message to rank 0 is that of the broadcast.
+fn a_rank_that_goes_on_without_sending_is_found_out(
+    job: &Job,
+    endpoint: &mut Endpoint,
+) -> Result<()> {
+    if job.rank() == 0 {
+        (1..3).for_each(|rank| await_signal(&format!("gathered {rank}")));
+        let error = refused(endpoint.gather(0, &[0u8], &mut [0; 3]), Mismatch, "do not fit");
+        assert_eq!(error.rank(), Some(1));
+    } else {
+        endpoint.gather(2 * (job.rank() % 2), &[0u8], &mut [])?;
+        signal(&format!("gathered {}", job.rank()));
+    }
+    // Rank 2 meets the stray block, unless it has heard of the failure first.
+    endpoint.broadcast(1, &mut [0u8]).unwrap_or_else(|error| assert_eq!(error.kind(), Mismatch));
     endpoint.barrier()
 }

@@ -128,7 +128,8 @@ impl Drop for Fixture {
 
 fn explain(arguments: &str) -> (Option<i32>, String) {
     let output = Command::new(env!("CARGO_BIN_EXE_ferroce"))
-        .args(["explain", "-w", "40ms"])
+        .arg("explain")
+        .args((!arguments.contains("-w")).then_some("-w40ms"))
         .args(arguments.split(' '))
         .output()
         .unwrap();
@@ -197,8 +198,9 @@ fn through_a_launcher() {
     launcher.read_line();
     let pid = launcher.0.id();
     eventually(|| {
+        // Waiting ranks remind each other twice a second, which must not count as progress.
         let ((status, text), (_, json)) =
-            (explain(&pid.to_string()), explain(&format!("{pid} --json")));
+            (explain(&format!("{pid} -w700ms")), explain(&format!("{pid} --json")));
         let awaited = |line| {
             let rank = &serde_json::from_str::<Value>(line).ok()?["ranks"][0];
             rank["rank"].as_u64().zip(rank["waits_for_rank"].as_u64())

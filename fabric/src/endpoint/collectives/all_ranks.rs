@@ -4,8 +4,9 @@
 //! each block is sent only once to each member that needs the block.
 
 use super::blocks::Blocks;
-use super::{Exchange, LARGE_BLOCK_BYTES, distances};
+use super::{Exchange, LARGE_BLOCK_BYTES, distances, rotated};
 use crate::Result;
+use crate::memory::SideRef;
 use std::ops::Range;
 
 /// Bruck's all-to-all forwards each block up to log n times, so it serves only blocks up to this
@@ -26,19 +27,19 @@ impl Exchange<'_, '_> {
     }
 
     #[inline]
-    pub(crate) fn allgather(&mut self, from: &[u8], into: &mut [u8]) -> Result<()> {
+    pub(crate) fn allgather(&mut self, from: &SideRef<'_>, into: &mut [u8]) -> Result<()> {
         let blocks = Blocks::of(from.len());
         if self.size <= 3 {
-            (1..self.size).try_for_each(|step| self.send(self.before(step), from))?;
-            into[blocks.at(self.position)].copy_from_slice(from);
+            (1..self.size).try_for_each(|step| self.send_side(self.before(step), from))?;
+            from.read(0, &mut into[blocks.at(self.position)]);
             return self.receive_blocks(into, blocks);
         }
         if from.len() >= LARGE_BLOCK_BYTES {
-            into[blocks.at(self.position)].copy_from_slice(from);
+            from.read(0, &mut into[blocks.at(self.position)]);
             return self.ring_allgather(into, blocks);
         }
         // The blocks collect in the order of the members from this one on, and double in each round.
-        into[blocks.at(0)].copy_from_slice(from);
+        from.read(0, &mut into[blocks.at(0)]);
         for distance in distances(self.size) {
             let count = distance.min(self.size - distance);
             self.send(self.before(distance), &into[blocks.span(0..count)])?;
@@ -58,7 +59,12 @@ impl Exchange<'_, '_> {
 
     /// `from` and `into` have one block of `block` bytes for each member.
     #[inline]
-    pub(super) fn all_to_all(&mut self, from: &[u8], into: &mut [u8], block: usize) -> Result<()> {
+    pub(super) fn all_to_all(
+        &mut self,
+        from: &SideRef<'_>,
+        into: &mut [u8],
+        block: usize,
+    ) -> Result<()> {
         let blocks = Blocks::of(block);
         if self.size < BRUCK_MEMBERS || block > BRUCK_BLOCK_BYTES {
             return self.pairwise((from, |to| blocks.at(to)), (into, |from| blocks.at(from)));
@@ -66,7 +72,7 @@ impl Exchange<'_, '_> {
         // Block `index` of `held` has `index` members to travel. Each round moves the blocks whose
         // index has one bit set.
         let (size, own) = (self.size, self.position * block);
-        let (mut held, mut message) = ([&from[own..], &from[..own]].concat(), Vec::new());
+        let (mut held, mut message) = (rotated(from, own), Vec::new());
         for distance in distances(size) {
             let moved = (0..size).filter(|index| index & distance != 0);
             message.clear();
@@ -88,16 +94,16 @@ impl Exchange<'_, '_> {
     #[inline(always)]
     pub(super) fn pairwise(
         &mut self,
-        (from, sent): (&[u8], impl Fn(usize) -> Range<usize>),
+        (from, sent): (&SideRef<'_>, impl Fn(usize) -> Range<usize>),
         (into, received): (&mut [u8], impl Fn(usize) -> Range<usize>),
     ) -> Result<()> {
         let size = self.size;
         let send = |this: &mut Self, step: usize| {
             let to = this.after(step);
-            this.send(to, &from[sent(to)])
+            this.send_side(to, &from.part(sent(to)))
         };
         (1..size.min(1 + SENDS_AHEAD)).try_for_each(|step| send(self, step))?;
-        into[received(self.position)].copy_from_slice(&from[sent(self.position)]);
+        from.read(sent(self.position).start, &mut into[received(self.position)]);
         for step in 1..size {
             let source = self.before(step);
             self.receive(source, &mut into[received(source)])?;

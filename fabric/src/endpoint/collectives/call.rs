@@ -6,7 +6,7 @@
 use crate::collective_call::{AbandonCause, Call, CallId, Signature};
 use crate::engine::{
     Abandonment, Awaited, Context, Engine, Filter, Header, Kind, MAX_CACHED_BUFFERS, Mode, OpId,
-    Recipient, UNBOUNDED_GROUP,
+    PAYLOAD_BYTES, Recipient, UNBOUNDED_GROUP,
 };
 use crate::group::WHOLE_JOB;
 use crate::memory::{Combiner, Side, SideRef};
@@ -129,17 +129,25 @@ impl Exchange<'_, '_> {
     }
 
     /// Starts a send. `data` has been copied when this returns.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, to: usize, data: &[u8]) -> Result<()> {
+        self.send_side(to, &Side::Slice(data))
+    }
+
+    /// As [`Self::send`], but the receiver reads a large array in place.
+    #[inline]
+    pub(super) fn send_side(&mut self, to: usize, data: &SideRef<'_>) -> Result<()> {
         self.check()?;
         let (to, Call { id, signature }) = (self.address(to), self.call);
         let header = Header::new(Kind::Eager, signature.0, id.0);
-        if self.guard.try_send_unrecorded(to, header, data)? {
+        if let Side::Slice(bytes) = data
+            && self.guard.try_send_unrecorded(to, header, bytes)?
+        {
             return Ok(());
         }
         // More sends would each need a new bounce buffer.
         self.end_sends(MAX_CACHED_BUFFERS - 1)?;
-        self.guard.send(signature.operation(), to, header, &Side::Slice(data))?;
+        self.guard.send(signature.operation(), to, header, data)?;
         let op = self.guard.operations.newest.take().expect("the send has a record");
         self.guard.operations[op].is_discarded = false;
         self.sends.push((op, to.rank));
@@ -184,12 +192,29 @@ impl Exchange<'_, '_> {
         self.receive_into(from, &mut Side::Combined(own, how))
     }
 
+    #[inline]
     fn receive_into(&mut self, from: usize, into: &mut SideRef<'_>) -> Result<()> {
+        let (rank, members, Call { id, signature }) =
+            (self.members.rank(from), self.members, self.call);
+        let (filter, is_large) =
+            (Filter { rank: Some(rank), tag: Some(id.0) }, into.len() > PAYLOAD_BYTES);
+        let is_futile = |engine: &Engine| is_large || members.is_doomed(engine, id);
+        let (wanted, awaited) = ((filter, signature.0), Awaited::Collective(rank));
+        let peer = self.address(from);
+        self.guard.watch_ring(Some(peer));
+        let received = match self.guard.try_blocking_recv(wanted, into, awaited, is_futile) {
+            Ok(None) => self.post_receive(rank, filter, into),
+            other => other.map(drop),
+        };
+        self.guard.watch_ring(None);
+        received
+    }
+
+    #[inline(never)]
+    fn post_receive(&mut self, rank: usize, filter: Filter, into: &mut SideRef<'_>) -> Result<()> {
         self.check()?;
-        let (rank, length, Call { id, signature }) =
-            (self.members.rank(from), into.len(), self.call);
+        let (length, members, Call { id, signature }) = (into.len(), self.members, self.call);
         let op = self.guard.operations.open(signature.operation(), UNBOUNDED_GROUP, rank, 0);
-        let (filter, members) = (Filter { rank: Some(rank), tag: Some(id.0) }, self.members);
         let waited = self.guard.lend(
             into,
             |engine| &mut engine.operations[op].local,
@@ -228,7 +253,8 @@ impl Exchange<'_, '_> {
         let abandonment = Abandonment { rank: own_rank, signature, cause };
         self.guard.abandon(own_id, abandonment);
         let detail = if id != own_id {
-            self.guard.abandon_earlier(id, rank);
+            // Other members may still be in that call.
+            self.abandon_and_tell(Call { id, signature: Signature(0) }, cause);
             format!(
                 "in collective {}, rank {rank} sent a message that this rank did not expect",
                 id.number()
@@ -257,7 +283,7 @@ impl Exchange<'_, '_> {
             AbandonCause::Differs(other, theirs) => {
                 let calls = [(rank, signature), (other, theirs)];
                 let mut differing = calls.into_iter().filter(|(rank, _)| *rank != own_rank);
-                let first = differing.clone().next().map_or(rank, |(rank, _)| rank);
+                let blamed = if other == own_rank { rank } else { other };
                 return match differing.find(|(_, call)| *call != own && call.0 != 0) {
                     Some((rank, call)) if call.reads_like(own) => mismatch(
                         rank,
@@ -270,7 +296,7 @@ impl Exchange<'_, '_> {
                         &format!("rank {rank} has called {call}, and this rank {own}"),
                     ),
                     None => mismatch(
-                        first,
+                        blamed,
                         &format!("the messages of rank {other} do not fit the call of rank {rank}"),
                     ),
                 };
@@ -283,10 +309,15 @@ impl Exchange<'_, '_> {
         Error::new(kind, cause).with_rank(rank).following()
     }
 
+    fn abandon_and_tell(&mut self, call: Call, cause: AbandonCause) {
+        let Self { members, size, .. } = *self;
+        self.guard.abandon_and_tell(call, cause, (0..size).map(|position| members.rank(position)));
+    }
+
     /// Ends a call that has failed. Unless the other members learn of the cause anyway, tells them.
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
-        let Self { members, size, call, .. } = *self;
+        let call = self.call;
         for (op, _) in self.sends.drain(..) {
             self.guard.operations.set_recipient(op, Recipient::Nobody);
         }
@@ -298,7 +329,7 @@ impl Exchange<'_, '_> {
             (None, _) => Some(AbandonCause::Failed),
         };
         if let Some(cause) = cause {
-            self.guard.abandon_current(cause, (0..size).map(|position| members.rank(position)));
+            self.abandon_and_tell(call, cause);
         }
         self.guard.worker.note_collective_error(&error);
         error.during(call.signature.operation())

@@ -11,7 +11,8 @@ mod whole_job;
 pub(crate) use call::Exchange;
 
 use crate::collective_call::{Collective, Signature};
-use crate::{Element, Endpoint, Error, Group, Op, Result};
+use crate::memory::{Side, SideRef};
+use crate::{Element, Endpoint, Error, Group, Op, Result, Source};
 use zerocopy::IntoBytes;
 
 /// From this length of a member's block on, the bytes that an algorithm moves matter more than its
@@ -22,6 +23,9 @@ const LARGE_BLOCK_BYTES: usize = 32 << 10;
 ///
 /// A root is a rank of the job. A buffer with one block for each member has the blocks in the order of
 /// [`Group::ranks`]. If a call fails, the elements that the call was to fill are unspecified.
+///
+/// A [`Source`] is free when its call has succeeded. After a failure, another member may still be
+/// reading an [`Array`](crate::Array).
 #[derive(Debug)]
 pub struct Collectives<'a> {
     endpoint: &'a mut Endpoint,
@@ -59,6 +63,21 @@ impl Collectives<'_> {
         self.endpoint.worker.lock().collective(self.group, signature, work)
     }
 
+    /// As `run`, for a call with a source. `work` gets a source with no gaps.
+    #[inline(always)]
+    fn run_from(
+        &mut self,
+        signature: Signature,
+        from: SideRef<'_>,
+        work: impl FnOnce(&mut Exchange<'_, '_>, &SideRef<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let packed = from.operands().is_none().then(|| from.to_vec());
+        self.run(signature, |call| {
+            call.guard.check_side(&from)?;
+            work(call, &packed.as_deref().map_or(from, Side::Slice))
+        })
+    }
+
     /// As [`Endpoint::barrier`], among the members.
     pub fn barrier(&mut self) -> Result<()> {
         self.run(Signature::of(Collective::Barrier), |call| call.barrier())
@@ -73,59 +92,75 @@ impl Collectives<'_> {
 
     /// As [`Endpoint::gather`], among the members.
     #[inline]
-    pub fn gather<T: Element>(&mut self, root: usize, from: &[T], into: &mut [T]) -> Result<()> {
-        self.run(signature::<T>(Collective::Gather, root, from.len()), |call| {
+    pub fn gather<T: Element>(
+        &mut self,
+        root: usize,
+        from: impl Source<T>,
+        into: &mut [T],
+    ) -> Result<()> {
+        let (from, len) = side_and_len(from);
+        self.run_from(signature::<T>(Collective::Gather, root, len), from, |call, from| {
             let root = call.position_of(root)?;
             if root == call.position {
-                call.check_blocks("into", into.len(), from.len())?;
+                call.check_blocks("into", into.len(), len)?;
             }
-            call.gather(root, from.as_bytes(), into.as_mut_bytes())
+            call.gather(root, from, into.as_mut_bytes())
         })
     }
 
     /// As [`Endpoint::scatter`], among the members.
     #[inline]
-    pub fn scatter<T: Element>(&mut self, root: usize, from: &[T], into: &mut [T]) -> Result<()> {
-        self.run(signature::<T>(Collective::Scatter, root, into.len()), |call| {
+    pub fn scatter<T: Element>(
+        &mut self,
+        root: usize,
+        from: impl Source<T>,
+        into: &mut [T],
+    ) -> Result<()> {
+        let (from, len) = side_and_len(from);
+        self.run_from(signature::<T>(Collective::Scatter, root, into.len()), from, |call, from| {
             let root = call.position_of(root)?;
             if root == call.position {
-                call.check_blocks("from", from.len(), into.len())?;
+                call.check_blocks("from", len, into.len())?;
             }
-            call.scatter(root, from.as_bytes(), into.as_mut_bytes())
+            call.scatter(root, from, into.as_mut_bytes())
         })
     }
 
     /// As [`Endpoint::allgather`], among the members.
     #[inline]
-    pub fn allgather<T: Element>(&mut self, from: &[T], into: &mut [T]) -> Result<()> {
-        self.run(signature::<T>(Collective::Allgather, 0, from.len()), |call| {
-            call.check_blocks("into", into.len(), from.len())?;
-            call.allgather(from.as_bytes(), into.as_mut_bytes())
+    pub fn allgather<T: Element>(&mut self, from: impl Source<T>, into: &mut [T]) -> Result<()> {
+        let (from, len) = side_and_len(from);
+        self.run_from(signature::<T>(Collective::Allgather, 0, len), from, |call, from| {
+            call.check_blocks("into", into.len(), len)?;
+            call.allgather(from, into.as_mut_bytes())
         })
     }
 
     /// As [`Endpoint::all_to_all`], among the members.
     #[inline]
-    pub fn all_to_all<T: Element>(&mut self, from: &[T], into: &mut [T]) -> Result<()> {
-        self.run(signature::<T>(Collective::AllToAll, 0, from.len()), |call| {
-            let block = from.len().div_ceil(call.size);
-            call.check_blocks("from", from.len(), block)?;
+    pub fn all_to_all<T: Element>(&mut self, from: impl Source<T>, into: &mut [T]) -> Result<()> {
+        let (from, len) = side_and_len(from);
+        self.run_from(signature::<T>(Collective::AllToAll, 0, len), from, |call, from| {
+            let block = len.div_ceil(call.size);
+            call.check_blocks("from", len, block)?;
             call.check_blocks("into", into.len(), block)?;
-            call.all_to_all(from.as_bytes(), into.as_mut_bytes(), block * size_of::<T>())
+            call.all_to_all(from, into.as_mut_bytes(), block * size_of::<T>())
         })
     }
 
     /// As [`Endpoint::all_to_all_varying`], among the members.
     pub fn all_to_all_varying<T: Element>(
         &mut self,
-        from: &[T],
+        from: impl Source<T>,
         send_counts: &[usize],
         into: &mut [T],
         receive_counts: &[usize],
     ) -> Result<()> {
-        self.run(signature::<T>(Collective::AllToAllVarying, 0, 0), |call| {
-            let sent = call.offsets("send_counts", send_counts, "from", from)?;
-            let received = call.offsets("receive_counts", receive_counts, "into", into)?;
+        let (from, len) = side_and_len(from);
+        self.run_from(signature::<T>(Collective::AllToAllVarying, 0, 0), from, |call, from| {
+            let sent = call.offsets::<T>("send_counts", send_counts, "from", len)?;
+            let received =
+                call.offsets::<T>("receive_counts", receive_counts, "into", into.len())?;
             let [sends, expects] = [send_counts, receive_counts].map(|all| all[call.position]);
             if sends != expects {
                 let cause =
@@ -133,7 +168,7 @@ impl Collectives<'_> {
                 return Err(Error::invalid(cause));
             }
             call.pairwise(
-                (from.as_bytes(), |to| sent[to]..sent[to + 1]),
+                (from, |to| sent[to]..sent[to + 1]),
                 (into.as_mut_bytes(), |from| received[from]..received[from + 1]),
             )
         })
@@ -158,6 +193,20 @@ impl Collectives<'_> {
 #[inline(always)]
 fn signature<T: Element>(collective: Collective, root: usize, len: usize) -> Signature {
     Signature::of(collective).elements::<T>().arguments(root, len)
+}
+
+#[inline(always)]
+fn side_and_len<'a, T: Element>(source: impl Source<T> + 'a) -> (SideRef<'a>, usize) {
+    let side = source.side().0;
+    let len = side.len() / size_of::<T>();
+    (side, len)
+}
+
+/// A copy of `from` that starts with the byte at `start`, and wraps around.
+fn rotated(from: &SideRef<'_>, start: usize) -> Vec<u8> {
+    let mut bytes = from.to_vec();
+    bytes.rotate_left(start);
+    bytes
 }
 
 /// The powers of two below `limit`.
@@ -197,15 +246,15 @@ impl Exchange<'_, '_> {
         )))
     }
 
-    /// Where each member's block starts in `buffer`, in bytes, and then the buffer's end.
+    /// Where each member's block starts in a buffer of `len` elements, in bytes, and then the buffer's end.
     fn offsets<T>(
         &self,
         counts_name: &str,
         counts: &[usize],
         buffer_name: &str,
-        buffer: &[T],
+        len: usize,
     ) -> Result<Vec<usize>> {
-        let (size, given, len) = (self.size, counts.len(), buffer.len());
+        let (size, given) = (self.size, counts.len());
         let sum: u128 = counts.iter().map(|count| *count as u128).sum();
         if given != size {
             let cause = format_args!("`{counts_name}` has {given} counts, for {size} ranks");

@@ -5,8 +5,9 @@
 //! would only copy the blocks again.
 
 use super::blocks::Blocks;
-use super::{Exchange, LARGE_BLOCK_BYTES, distances};
+use super::{Exchange, LARGE_BLOCK_BYTES, distances, rotated};
 use crate::Result;
+use crate::memory::{Side, SideRef};
 use std::ops::Range;
 
 /// A member's node in the binomial tree of a root. Nodes are numbered from the root on, and each
@@ -71,7 +72,7 @@ impl Exchange<'_, '_> {
         if self.size > 4 && self.has_large_blocks(data.len()) {
             let blocks = Blocks::dividing(data.len(), 1, self.size);
             match self.position == root {
-                true => self.send_blocks(data, blocks)?,
+                true => self.send_blocks(&Side::Slice(data), blocks)?,
                 false => self.receive(root, &mut data[blocks.at(self.position)])?,
             }
             return self.ring_allgather(data, blocks);
@@ -83,10 +84,10 @@ impl Exchange<'_, '_> {
 
     /// Sends each other member its block.
     #[inline(always)]
-    fn send_blocks(&mut self, from: &[u8], blocks: Blocks) -> Result<()> {
+    fn send_blocks(&mut self, from: &SideRef<'_>, blocks: Blocks) -> Result<()> {
         (1..self.size).try_for_each(|step| {
             let to = self.after(step);
-            self.send(to, &from[blocks.at(to)])
+            self.send_side(to, &from.part(blocks.at(to)))
         })
     }
 
@@ -101,20 +102,25 @@ impl Exchange<'_, '_> {
 
     /// Only the root uses `into`.
     #[inline]
-    pub(super) fn gather(&mut self, root: usize, from: &[u8], into: &mut [u8]) -> Result<()> {
+    pub(super) fn gather(
+        &mut self,
+        root: usize,
+        from: &SideRef<'_>,
+        into: &mut [u8],
+    ) -> Result<()> {
         let (tree, blocks, block) = (self.tree(root), Blocks::of(from.len()), from.len());
         match tree.parent() {
             None if self.is_direct(block) => {
-                into[blocks.at(root)].copy_from_slice(from);
+                from.read(0, &mut into[blocks.at(root)]);
                 self.receive_blocks(into, blocks)
             }
-            Some(_) if self.is_direct(block) => self.send(root, from),
+            Some(_) if self.is_direct(block) => self.send_side(root, from),
             None => {
                 self.gather_subtree(tree, from, into)?;
                 into.rotate_right(root * block);
                 Ok(())
             }
-            Some(parent) if tree.is_leaf() => self.send(parent, from),
+            Some(parent) if tree.is_leaf() => self.send_side(parent, from),
             Some(parent) => {
                 let subtree = &mut vec![0; tree.len() * block];
                 self.gather_subtree(tree, from, subtree)?;
@@ -124,8 +130,8 @@ impl Exchange<'_, '_> {
     }
 
     /// Fills `subtree` with the blocks of this node's subtree, in the order of the nodes.
-    fn gather_subtree(&mut self, tree: Tree, own: &[u8], subtree: &mut [u8]) -> Result<()> {
-        subtree[..own.len()].copy_from_slice(own);
+    fn gather_subtree(&mut self, tree: Tree, own: &SideRef<'_>, subtree: &mut [u8]) -> Result<()> {
+        own.read(0, &mut subtree[..own.len()]);
         tree.children().try_for_each(|(child, nodes)| {
             self.receive(child, &mut subtree[Blocks::of(own.len()).span(nodes)])
         })
@@ -133,16 +139,21 @@ impl Exchange<'_, '_> {
 
     /// Only the root uses `from`.
     #[inline]
-    pub(super) fn scatter(&mut self, root: usize, from: &[u8], into: &mut [u8]) -> Result<()> {
+    pub(super) fn scatter(
+        &mut self,
+        root: usize,
+        from: &SideRef<'_>,
+        into: &mut [u8],
+    ) -> Result<()> {
         let (tree, blocks, block) = (self.tree(root), Blocks::of(into.len()), into.len());
         let subtree = match tree.parent() {
             None if self.is_direct(block) => {
                 self.send_blocks(from, blocks)?;
-                into.copy_from_slice(&from[blocks.at(root)]);
+                from.read(root * block, into);
                 return Ok(());
             }
             Some(_) if self.is_direct(block) => return self.receive(root, into),
-            None => [&from[root * block..], &from[..root * block]].concat(),
+            None => rotated(from, root * block),
             Some(parent) if tree.is_leaf() => return self.receive(parent, into),
             Some(parent) => {
                 let mut subtree = vec![0; tree.len() * block];

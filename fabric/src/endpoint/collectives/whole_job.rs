@@ -1,7 +1,7 @@
 //! The collective calls among all ranks of the job.
 
 use super::Collectives;
-use crate::{Element, Endpoint, Op, Result};
+use crate::{Element, Endpoint, Op, Result, Source};
 
 impl Endpoint {
     #[inline(always)]
@@ -22,13 +22,23 @@ impl Endpoint {
 
     /// Copies the `from` of each rank to that rank's block of the root's `into`. The other ranks'
     /// `into` is not used, and may be empty.
-    pub fn gather<T: Element>(&mut self, root: usize, from: &[T], into: &mut [T]) -> Result<()> {
+    pub fn gather<T: Element>(
+        &mut self,
+        root: usize,
+        from: impl Source<T>,
+        into: &mut [T],
+    ) -> Result<()> {
         self.among_all().gather(root, from, into)
     }
 
     /// Copies each rank's block of the root's `from` to that rank's `into`. The other ranks' `from`
     /// is not used, and may be empty.
-    pub fn scatter<T: Element>(&mut self, root: usize, from: &[T], into: &mut [T]) -> Result<()> {
+    pub fn scatter<T: Element>(
+        &mut self,
+        root: usize,
+        from: impl Source<T>,
+        into: &mut [T],
+    ) -> Result<()> {
         self.among_all().scatter(root, from, into)
     }
 
@@ -44,13 +54,13 @@ impl Endpoint {
     ///     Ok(())
     /// }).unwrap();
     /// ```
-    pub fn allgather<T: Element>(&mut self, from: &[T], into: &mut [T]) -> Result<()> {
+    pub fn allgather<T: Element>(&mut self, from: impl Source<T>, into: &mut [T]) -> Result<()> {
         self.among_all().allgather(from, into)
     }
 
     /// Copies block `j` of rank `i`'s `from` to block `i` of rank `j`'s `into`. All blocks have one
     /// length.
-    pub fn all_to_all<T: Element>(&mut self, from: &[T], into: &mut [T]) -> Result<()> {
+    pub fn all_to_all<T: Element>(&mut self, from: impl Source<T>, into: &mut [T]) -> Result<()> {
         self.among_all().all_to_all(from, into)
     }
 
@@ -59,7 +69,7 @@ impl Endpoint {
     /// rank `j`'s `receive_counts[i]`; an `all_to_all` of the send counts gives the receive counts.
     pub fn all_to_all_varying<T: Element>(
         &mut self,
-        from: &[T],
+        from: impl Source<T>,
         send_counts: &[usize],
         into: &mut [T],
         receive_counts: &[usize],

@@ -189,7 +189,7 @@ impl Job {
         let subject = match cycle.len() {
             0 => return self.diagnose_end(last, chain.len() > 1),
             1 => format!("rank {last}"),
-            ..=MAX_DESCRIBED => format!("ranks {}", numbers.join(", ")),
+            2..=MAX_DESCRIBED => format!("ranks {}", numbers.join(", ")),
             more => format!("{more} ranks"),
         };
         Some(match self.deadlocked.contains(&last) {
