@@ -70,7 +70,9 @@ fn a_rank_that_gives_up_fails_the_others_and_its_error_is_returned() {
 
 #[test]
 fn each_collective_gives_the_serial_result_on_1_to_16_ranks() {
-    for ranks in 1..=16 {
+    // The checker delays every message, and 6 ranks reach every algorithm.
+    let most = if env::var_os("FERROCE_CHECK").is_some() { 6 } else { 16 };
+    for ranks in 1..=most {
         let check = |job: &Job| {
             let all = job.group(0..ranks)?;
             serial::check_every_algorithm(&mut job.endpoint(0)?.among(&all), &all)

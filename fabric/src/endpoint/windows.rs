@@ -87,9 +87,7 @@ impl Endpoint {
             (Signature::of(Collective::CreateWindow).elements::<T>(), Arc::new(()));
         self.check_first(signature)?;
         let job = &self.worker.job;
-        let allocated = allocate(job).map_err(|error| error.during(signature.operation()));
-        let local = allocated.as_ref().map(|(local, _)| local.clone()).map_err(Error::clone);
-        let (id, regions) = self.worker.lock().collective(None, signature, |call| {
+        let (id, local, regions) = self.worker.lock().collective(None, signature, |call| {
             let users = call.free_unused_windows()?;
             let is_free = |id: &usize| users.get(*id).is_none_or(Option::is_none);
             let id = (FIRST_WINDOW as usize..).find(is_free).expect("the range has no end");
@@ -97,21 +95,26 @@ impl Endpoint {
             // window.
             let windows = &mut call.guard.target.windows;
             windows.resize_with(windows.len().max(id + 1), || None);
-            windows[id] = allocated.ok().map(|(local, flags)| {
-                let part = TargetMemory::new::<T>(local.memory, flags);
-                TargetWindow::new(part, Arc::downgrade(&token))
+            let local = allocate(job).map(|(local, flags)| {
+                let part = TargetMemory::new::<T>(local.memory.clone(), flags);
+                windows[id] = Some(TargetWindow::new(part, Arc::downgrade(&token)));
+                local
             });
             let own = local.as_ref().ok().map(|local| local.memory.remote());
-            Ok((id as u32, call.exchange_regions(own)?))
+            Ok((id as u32, local, call.exchange_regions(own)?))
         })?;
-        let local = local?;
+        let fail = |error: Error| {
+            self.worker.note_collective_error(&error);
+            error.during(signature.operation())
+        };
+        let local = local.map_err(fail)?;
         let region = |(rank, region): (usize, Option<RemoteSlice>)| {
             let cause = format_args!("rank {rank} has no memory for its part");
-            let lacking = || Error::new(ErrorKind::Device, cause).with_rank(rank).following();
-            region.ok_or_else(|| lacking().during(signature.operation()))
+            region.ok_or_else(|| {
+                fail(Error::new(ErrorKind::Device, cause).with_rank(rank).following())
+            })
         };
-        let regions: Result<_> = regions.into_iter().enumerate().map(region).collect();
-        let regions = regions.inspect_err(|error| self.worker.note_collective_error(error))?;
+        let regions = regions.into_iter().enumerate().map(region).collect::<Result<_>>()?;
         let mappable = if job.maps_windows() { job.size() } else { 0 };
         let mapped = (0..mappable).map(|_| OnceLock::new()).collect();
         let (lock_token, workers) = (Arc::new(()), self.workers.clone());

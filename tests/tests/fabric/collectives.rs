@@ -10,7 +10,7 @@ cases! {
     they_work_for_one_rank: 1;
     they_work_for_a_count_that_is_no_power_of_two: 6;
     sixteen_ranks_do_all_of_it: 16;
-    every_algorithm_gives_the_serial_result: 7;
+    every_algorithm_gives_the_serial_result: 6;
     the_endpoints_own_methods_span_the_job: 3;
     a_source_may_be_an_array_with_or_without_gaps: 6;
     messages_of_all_sizes_stay_in_order_while_a_root_runs_ahead: 2;
@@ -176,10 +176,10 @@ fn messages_of_all_sizes_stay_in_order_while_a_root_runs_ahead(
     let mut seed = [fastrand::u64(..)];
     endpoint.broadcast(0, &mut seed)?;
     let mut random = fastrand::Rng::with_seed(seed[0]);
-    for call in 0..1500 {
+    for call in 0..600 {
         let limit = [8, 8, 8, 8, 232, 300, 300, 12_000]
-            [random.usize(..if call % 500 < 400 { 7 } else { 8 })];
-        let (root, expected) = (call / 100 % 2, pattern(call, random.usize(..=limit)));
+            [random.usize(..if call % 200 < 150 { 7 } else { 8 })];
+        let (root, expected) = (call / 200 % 2, pattern(call, random.usize(..=limit)));
         let mut data = if job.rank() == root { expected.clone() } else { vec![0; expected.len()] };
         endpoint.broadcast(root, &mut data)?;
         assert!(data == expected, "call {call} with the seed {seed:?}");

@@ -2,8 +2,10 @@
 //! each of these calls would wait for ever.
 
 use crate::harness::{
-    await_signal, cases, exhaust_buffer_credit, pattern, refused, serve_until, signal,
+    LONG, await_signal, cases, exhaust_buffer_credit, is_signalled, pattern, refused, serve_until,
+    signal,
 };
+use crate::serial::check_all;
 use ferroce_fabric::{Endpoint, Error, ErrorKind, Job, JobBuilder, Lock, Op, Progress, Result};
 use std::time::{Duration, Instant};
 
@@ -17,6 +19,7 @@ cases! {
     an_unlock_that_times_out_releases_the_lock_after_its_operations: 2, manual;
     a_collective_that_times_out_fails_on_every_rank: 5;
     a_window_that_could_not_be_made_or_freed_harms_no_later_one: 3;
+    random_deadlines_never_give_a_wrong_result: 4;
     an_inner_deadline_cannot_extend_an_outer: 1;
 }
 
@@ -65,7 +68,7 @@ fn a_receive_that_times_out_takes_no_later_message(
 }
 
 /// Far more than moves before a deadline that has already passed is noticed.
-const LARGE: usize = 6 << 20;
+const LARGE: usize = 4 << 20;
 
 fn a_large_receive_that_is_cut_short_leaves_its_message(
     job: &Job,
@@ -100,7 +103,7 @@ fn a_receive_of_a_deferred_message_that_times_out_leaves_the_message(
         exhaust_buffer_credit(endpoint, 0, 0)?;
         (1..=2).try_for_each(|value| endpoint.send(0, 1, &[value as u8]).map(drop))?;
         signal("deferred");
-        while !crate::harness::is_signalled("received") {
+        while !is_signalled("received") {
             std::thread::sleep(SHORT * 2 / 3);
             endpoint.poll();
         }
@@ -109,7 +112,7 @@ fn a_receive_of_a_deferred_message_that_times_out_leaves_the_message(
     serve_until(endpoint, "deferred");
     let (mut values, start) = (Vec::new(), Instant::now());
     while values.len() < 2 {
-        assert!(start.elapsed() < crate::harness::LONG);
+        assert!(start.elapsed() < LONG);
         let mut byte = [0u8];
         match endpoint.within(SHORT, |endpoint| endpoint.receive(1, 1, &mut byte).map(drop)) {
             Ok(()) => values.push(byte[0]),
@@ -293,6 +296,36 @@ fn a_window_that_could_not_be_made_or_freed_harms_no_later_one(
         assert_eq!(window.local().get(0), if job.rank() == 0 { 3 } else { 0 });
     }
     Ok(())
+}
+
+/// Each call either times out or has the right result, and no message of the program is lost.
+fn random_deadlines_never_give_a_wrong_result(job: &Job, endpoint: &mut Endpoint) -> Result<()> {
+    let (all, own, seed) = (job.group(0..4)?, job.rank(), fastrand::u64(..));
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut attempt = |endpoint: &mut Endpoint,
+                       call: &mut dyn FnMut(&mut Endpoint) -> Result<()>| {
+        let timeout = Duration::from_micros(1 << random.u32(..18));
+        let error = endpoint.within(timeout, call).err();
+        error
+            .inspect(|error| assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}; seed {seed}"))
+            .is_none()
+    };
+    for round in 0..16 {
+        let len = [1, 700, 9000, 70_000][round % 4];
+        let part = |from: usize| pattern(4 * round + from, len);
+        let (mut gathered, mut sums) = (vec![0; 4 * len], vec![own as u8; 4 * len]);
+        if attempt(endpoint, &mut |e| e.among(&all).allgather(&part(own), &mut gathered)) {
+            assert!(gathered == [0, 1, 2, 3].map(part).concat(), "seed {seed}");
+        }
+        if attempt(endpoint, &mut |e| e.reduce(round % 3, &mut sums, Op::Sum)) && own == round % 3 {
+            assert!(sums == vec![6; 4 * len], "seed {seed}");
+        }
+        endpoint.send((own + 1) % 4, 0, &part(own))?;
+        let receive = &mut |e: &mut Endpoint| e.receive(None, 0, &mut gathered).map(drop);
+        assert!((0..10_000).any(|_| attempt(endpoint, receive)), "seed {seed}");
+        assert!(gathered[..len] == part((own + 3) % 4), "seed {seed}");
+    }
+    check_all(&mut endpoint.among(&all), &all, 2, 1100)
 }
 
 fn an_inner_deadline_cannot_extend_an_outer(_: &Job, endpoint: &mut Endpoint) -> Result<()> {

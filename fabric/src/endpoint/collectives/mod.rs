@@ -25,7 +25,7 @@ const LARGE_BLOCK_BYTES: usize = 32 << 10;
 /// [`Group::ranks`]. If a call fails, the elements that the call was to fill are unspecified.
 ///
 /// A [`Source`] is free when its call has succeeded. After a failure, another member may still be
-/// reading an [`Array`](crate::Array).
+/// reading an [`Array`](crate::Array), until the group has passed a barrier.
 #[derive(Debug)]
 pub struct Collectives<'a> {
     endpoint: &'a mut Endpoint,
