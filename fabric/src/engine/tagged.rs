@@ -113,6 +113,10 @@ struct MatchQueues {
     posted: VecDeque<PostedRecv>,
     /// The number of the next receive to enter `posted`.
     next_number: u64,
+    /// The filter of the newest receive, if that receive has been withdrawn and no scan has advanced since.
+    /// A receive with the same filter takes over the number, and so the scan. Otherwise a program that
+    /// retries faster than the sender answers would never get a deferred message.
+    withdrawn: Option<Filter>,
     unexpected: VecDeque<Unexpected>,
     /// The connections whose senders may have deferred messages.
     deferring: Vec<ConnectionId>,
@@ -159,10 +163,17 @@ impl Tagged {
 
     /// Removes `op` from the posted receives, and returns whether it was there.
     pub(super) fn unpost(&mut self, op: OpId) -> bool {
-        self.queues.iter_mut().any(|MatchQueues { posted, .. }| {
+        self.queues.iter_mut().any(|MatchQueues { posted, next_number, withdrawn, .. }| {
             let index = posted.iter().rposition(|posted| posted.op == op);
-            index.and_then(|index| posted.remove(index)).is_some()
+            let Some(receive) = index.and_then(|index| posted.remove(index)) else { return false };
+            *withdrawn = (receive.number + 1 == *next_number).then_some(receive.filter);
+            true
         })
+    }
+
+    /// A scan has passed messages that a withdrawn receive might have matched.
+    pub(super) fn forget_withdrawn(&mut self, context: Context) {
+        self.queues[context as usize].withdrawn = None;
     }
 }
 
@@ -171,8 +182,8 @@ impl Engine {
     /// one outstanding event.
     #[inline]
     pub(crate) fn post_recv(&mut self, context: Context, op: OpId, filter: Filter, mode: Mode) {
-        let MatchQueues { unexpected, next_number, .. } = &self.tagged.queues[context as usize];
-        let receive = PostedRecv { op, filter, mode, number: *next_number };
+        let unexpected = &self.tagged.queues[context as usize].unexpected;
+        let receive = PostedRecv { op, filter, mode, number: 0 };
         if let Some(index) =
             unexpected.iter().position(|message| receive.matches(&message.envelope))
         {
@@ -191,7 +202,8 @@ impl Engine {
             self.operations.fail(op, error);
         } else {
             let queues = &mut self.tagged.queues[context as usize];
-            queues.posted.push_back(receive);
+            queues.next_number -= u64::from(queues.withdrawn.take() == Some(filter));
+            queues.posted.push_back(PostedRecv { number: queues.next_number, ..receive });
             queues.next_number += 1;
             for index in 0..queues.deferring.len() {
                 let conn = self.tagged.deferring(context)[index];

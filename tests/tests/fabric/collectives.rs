@@ -259,12 +259,17 @@ fn a_message_that_no_call_has_expected_fails_the_next_call(
     endpoint: &mut Endpoint,
 ) -> Result<()> {
     endpoint.broadcast(job.rank(), &mut [0u8])?;
-    signal(&format!("sent {}", job.rank()));
-    await_signal(&format!("sent {}", 1 - job.rank()));
-    refused(endpoint.barrier(), Mismatch, "is in another collective call");
-    // A rank that had heard of the failure first has yet to meet the message that waits there.
+    // A rank may pass the barrier before it hears that the other rank has failed there.
+    let result = endpoint.barrier();
+    let mut failures = [u8::from(result.is_err())];
+    if result.is_err() {
+        refused(result, Mismatch, "is in another collective call");
+    }
+    // A rank that had heard of the failure first may have yet to meet the message that waits there.
     endpoint.barrier().unwrap_or_else(|error| assert_eq!(error.kind(), Mismatch));
-    endpoint.barrier()
+    endpoint.allreduce(&mut failures, Op::Sum)?;
+    assert!(failures[0] > 0);
+    Ok(())
 }
 
 /// Rank 1 sends its block to rank 2, so its first message to rank 0 is that of the broadcast.

@@ -94,7 +94,7 @@ fn a_large_receive_that_is_cut_short_leaves_its_message(
     Ok(())
 }
 
-/// Rank 1 takes one step after each of rank 0's attempts, so some attempt ends in each phase of the match.
+/// Rank 1 answers more slowly than rank 0 gives up, so some attempt ends in each phase of the match.
 fn a_receive_of_a_deferred_message_that_times_out_leaves_the_message(
     job: &Job,
     endpoint: &mut Endpoint,
@@ -104,7 +104,7 @@ fn a_receive_of_a_deferred_message_that_times_out_leaves_the_message(
         (1..=2).try_for_each(|value| endpoint.send(0, 1, &[value as u8]).map(drop))?;
         signal("deferred");
         while !is_signalled("received") {
-            std::thread::sleep(SHORT * 2 / 3);
+            std::thread::sleep(SHORT);
             endpoint.poll();
         }
         return Ok(());
@@ -114,7 +114,7 @@ fn a_receive_of_a_deferred_message_that_times_out_leaves_the_message(
     while values.len() < 2 {
         assert!(start.elapsed() < LONG);
         let mut byte = [0u8];
-        match endpoint.within(SHORT, |endpoint| endpoint.receive(1, 1, &mut byte).map(drop)) {
+        match endpoint.within(SHORT / 8, |endpoint| endpoint.receive(1, 1, &mut byte).map(drop)) {
             Ok(()) => values.push(byte[0]),
             Err(error) => assert_eq!((error.kind(), byte), (ErrorKind::TimedOut, [0])),
         }

@@ -93,6 +93,7 @@ impl Engine {
         payload: &[u8],
     ) -> Option<()> {
         let (context, from) = (Context::of(header), self.connections[conn].peer);
+        self.tagged.forget_withdrawn(context);
         let listed = <[ListedEnvelope]>::ref_from_bytes(payload).ok()?;
         let inbound = &mut self.connections[conn].flow.inbound[context as usize];
         let recv_limit = inbound.scan.take()?.recv_limit;
