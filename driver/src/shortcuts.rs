@@ -52,7 +52,7 @@ bitflags::bitflags! {
         const PACING = 1 << 19;
         /// One fence serves both for a post's lock and for its hazard.
         const EARLY_HAZARD = 1 << 20;
-        /// The fabric reaches the windows of ranks on this host by loads and stores.
+        /// The fabric reaches the windows and messages of ranks on this host by loads and stores.
         const FABRIC_MAPPED_WINDOWS = 1 << 21;
     }
 }
