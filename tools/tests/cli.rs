@@ -196,7 +196,7 @@ fn every_variable_in_the_manual_is_known() {
     let rows =
         manual.lines().filter_map(|line| line.strip_prefix("| `FERROCE_")?.split('`').next());
     let names: Vec<_> = rows.map(|name| (format!("FERROCE_{name}"), "")).collect();
-    assert_eq!(names.len(), 26, "all but the one that `run` sets for itself");
+    assert_eq!(names.len(), 27, "all but the one that `run` sets for itself");
     let output = ferroce("devices").envs(names).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
