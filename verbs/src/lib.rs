@@ -56,6 +56,8 @@ mod refused;
 mod request;
 mod server;
 mod shared_receive_queue;
+#[doc(hidden)]
+pub mod tool_note;
 pub mod transfer;
 mod watched;
 

@@ -35,7 +35,8 @@ pub(crate) enum Kind {
     Reply,
     /// As `Reply`, but the payload is the text of an error.
     ErrorReply,
-    /// A tagged message with its data. `key` is the context, and `word` the tag.
+    /// A tagged message with its data. `word` is the tag. `key` is 0 for the program's message,
+    /// and the call's signature for a collective's.
     Eager,
     /// As `Eager`, but the payload is an RTS.
     Rts,
@@ -52,7 +53,7 @@ pub(crate) enum Kind {
     Matched,
     /// The data of the newest RTS may be read up to the address `word`.
     FragmentReady,
-    /// The data of the RTS of operation `key` has been read.
+    /// The data of the RTS of operation `key` has been read or, if `code` is 1, is discarded.
     Fin,
     /// Combines the payload with window `key`, at byte offset `word`.
     Accumulate,
@@ -66,13 +67,17 @@ pub(crate) enum Kind {
     Call,
     /// Asks for the lock of window `key`, for the operation `word`.
     Lock,
-    /// Releases the lock of window `key`.
+    /// Releases the lock of window `key`, or withdraws the request for that lock.
     Unlock,
     /// Grants the lock that operation `key` has asked for.
     Granted,
     /// Refuses the lock that operation `key` has asked for, because the holder, rank `word`, has
     /// failed.
     Denied,
+    /// Offers a [mapped ring](super::mapped_ring), with the remote key `key` at the address `word`.
+    Ring,
+    /// Wakes a receiver that waits for its ring.
+    Wake,
 }
 
 /// The start of every message. The fields are in host order, which is little-endian on both
@@ -121,8 +126,8 @@ pub(super) struct MessageState {
     acks_owed: usize,
     /// Whether an operation of the peer waits for one of those acknowledgements.
     is_ack_urgent: bool,
-    /// The engine's own requests (`Fin`, `Granted`, `Denied`) that wait for a credit. There is at
-    /// most one for each operation of the peer.
+    /// The engine's own requests that wait for a credit, such as `Fin` and `Granted`. There is at
+    /// most one for each operation.
     waiting_for_credit: VecDeque<Header>,
     /// Messages for which the send queue had no room, with their lengths.
     backlog: VecDeque<(Slot, usize)>,
@@ -186,10 +191,10 @@ impl Engine {
 
     /// Sends a request for whose acknowledgement no operation waits.
     pub(crate) fn send_one_way(&mut self, conn: ConnectionId, header: Header, payload: &[u8]) {
-        self.connections[conn].messages.unacknowledged.push_back(None);
         self.send_message(conn, header, None, payload.len(), |bytes| {
             bytes.copy_from_slice(payload)
         });
+        self.connections[conn].messages.unacknowledged.push_back(None);
     }
 
     /// Sends a request whose CQE ends `op`, which must have one outstanding event.
@@ -374,6 +379,7 @@ impl Engine {
         if matches!(header.kind, Kind::Ack | Kind::Reply | Kind::ErrorReply) {
             return;
         }
+        self.read_ring_before_request(conn);
         self.connections[conn].messages.acks_owed += 1;
         match header.kind {
             Kind::Eager => self.on_eager(conn, header, payload),
@@ -389,12 +395,15 @@ impl Engine {
             }
             Kind::FragmentReady => self.on_fragment_ready(conn, header),
             Kind::Accumulate | Kind::Fetch | Kind::Swap => self.on_atomic(conn, header, payload),
+            Kind::Ring => self.on_ring(conn, header),
+            Kind::Wake => {}
             Kind::Call => self.run_handler(conn, header.key, payload),
             Kind::Lock | Kind::Unlock => self.on_lock_request(conn, header),
             Kind::Denied => self.on_lock_denied(OpId(header.key), header.word as usize),
             Kind::Ack | Kind::Reply | Kind::ErrorReply => unreachable!("answers are handled above"),
             Kind::Fin | Kind::Granted => {
                 self.connections[conn].rendezvous_accumulate.take_if(|op| op.0 == header.key);
+                self.operations[OpId(header.key)].is_discarded = header.code != 0;
                 self.operations.complete_one(OpId(header.key));
             }
         }

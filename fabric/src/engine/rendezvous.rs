@@ -5,6 +5,7 @@
 //! the first fragment, and `FragmentReady` after each further fragment. Both ends then copy at the
 //! same time. Without the shortcut, a ping-pong of 128 KiB slices takes 22% longer.
 
+use super::connection::Connection;
 use super::{ConnectionId, Direction, Engine, Header, Kind, OpId, Transfer};
 use crate::memory::{Shape, SideRef, StoredSide};
 use ferroce::{RemoteKey, RemoteSlice, Shortcuts};
@@ -40,6 +41,20 @@ pub(super) struct PartialRts {
     end: u64,
     /// The transfer, if it has reached `end` and waits for the next fragment.
     stalled: Option<Transfer>,
+}
+
+impl PartialRts {
+    pub(super) fn take_stalled(&mut self, op: OpId) -> Option<Transfer> {
+        self.stalled.take_if(|transfer| transfer.op == op)
+    }
+}
+
+impl Connection {
+    /// How many bytes of the data of `rts` may be read already.
+    pub(super) fn ready_bytes(&self, rts: Rts) -> usize {
+        let partial = self.partial_rts.as_ref().filter(|partial| partial.rkey.0 == rts.rkey);
+        partial.map_or(rts.len(), |partial| (partial.end - rts.addr) as usize)
+    }
 }
 
 impl Rts {
@@ -179,13 +194,15 @@ impl Engine {
     /// Starts reading the data of `rts` for `op`, which must have one outstanding event.
     pub(super) fn start_rendezvous_read(&mut self, op: OpId, conn: ConnectionId, rts: Rts) {
         self.accept_rts(op, conn, rts);
-        self.read_rest(op, conn, rts, 0);
+        if !self.start_mapped_read(op, conn, rts) {
+            self.read_rest(op, conn, rts, 0);
+        }
     }
 
     /// Has the end of `op` answer `rts`.
     pub(super) fn accept_rts(&mut self, op: OpId, conn: ConnectionId, rts: Rts) {
         self.mark_lanes_ready(conn, rts.lanes as usize);
-        self.operations[op].fin_to = Some((conn, OpId(rts.op)));
+        self.operations[op].fin_to = Some((conn, rts));
     }
 
     /// Starts reading the data of an accepted RTS from byte `posted` on.
@@ -203,8 +220,13 @@ impl Engine {
     /// Tells the sender that the data of its RTS has been read.
     #[inline(never)]
     pub(super) fn send_fin(&mut self, op: OpId) {
-        if let Some((conn, sender_op)) = self.operations[op].fin_to.take() {
-            self.queue_one_way(conn, Header::new(Kind::Fin, sender_op.0, 0));
+        if let Some((conn, rts)) = self.operations[op].fin_to.take() {
+            self.queue_one_way(conn, Header::new(Kind::Fin, rts.op, 0));
         }
+    }
+
+    /// Tells the sender that the data of its RTS will never be read.
+    pub(super) fn discard_rts(&mut self, conn: ConnectionId, rts: Rts) {
+        self.queue_one_way(conn, Header::new(Kind::Fin, rts.op, 0).code(1));
     }
 }

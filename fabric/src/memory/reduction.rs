@@ -5,6 +5,7 @@
 //! each vector in assembly, as the copies of `ExposedMemory` do. The processor defines the outcome
 //! of a race between such an access and an atomic of any size: each byte is old or new.
 
+use super::combiner::{element, for_each};
 use super::vector::{Narrow, Vector};
 use super::{Element, Op};
 use ferroce::{ExposedMemory, MappedMemory};
@@ -75,9 +76,29 @@ impl<'a> Operands<'a> {
     }
 }
 
-#[inline(always)]
-fn element<T: Element>(bytes: &[u8]) -> T {
-    T::read_from_bytes(bytes).expect("it has an element's size")
+/// Fills `into` from byte `offset` of mapped memory. AMD's `rep movsb` is many times slower if the
+/// destination lies a few bytes above the source within a page, as a large `Vec` lies above an array.
+pub(crate) fn copy_from_mapped(from: &MappedMemory, offset: usize, into: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        let operands = Operands::of_mapped(from).part(offset..offset + into.len());
+        // SAFETY: the processor has AVX2.
+        let copied = unsafe { copy_by_avx2(operands, into) };
+        return from.read(offset + copied, &mut into[copied..]);
+    }
+    from.read(offset, into);
+}
+
+/// Copies whole vectors, and returns how many bytes those were.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn copy_by_avx2(from: Operands<'_>, into: &mut [u8]) -> usize {
+    let (vectors, _) = into[..from.len].as_chunks_mut();
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        // SAFETY: the vector lies within `from`.
+        *vector = unsafe { super::vector::Avx2::load(from.start, index * size_of_val(vector)) };
+    }
+    size_of_val(vectors)
 }
 
 /// As `TargetMemory::apply`, for the elements at `start`, by one compare-and-swap for each.
@@ -190,15 +211,11 @@ unsafe fn by_vectors<V: Vector, T: Element>(
     operands: Operands<'_>,
     f: &impl Fn(T, T) -> T,
 ) -> usize {
-    let (width, size) = (size_of::<V>(), size_of::<T>());
+    let width = size_of::<V>();
     for at in (0..operands.len / width).map(|index| index * width) {
         // SAFETY: the vector lies within the operands.
         let (mut values, others) = unsafe { (V::load(to, at), V::load(operands.start, at)) };
-        let pairs =
-            values.as_mut_bytes().chunks_exact_mut(size).zip(others.as_bytes().chunks_exact(size));
-        for (value, operand) in pairs {
-            value.copy_from_slice(f(element(value), element(operand)).as_bytes());
-        }
+        for_each(values.as_mut_bytes(), others.as_bytes(), f);
         // SAFETY: as above.
         unsafe { values.store(to, at) };
     }

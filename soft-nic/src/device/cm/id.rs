@@ -264,7 +264,7 @@ impl CmId {
             let route =
                 self.device.inner.route(CONNECT, ours.ip(), &GlobalRoute::new(peer.ip().into(), 0));
             let remedy = format!(
-                "check that `ping` reaches the peer, and that no firewall drops UDP port {PORT}"
+                "check that the peer's port is up, that `ping` reaches the peer, and that no firewall drops UDP port {PORT}"
             );
             let gone = route.and_then(|route| route.check_address(CONNECT)).err();
             gone.unwrap_or_else(|| {
