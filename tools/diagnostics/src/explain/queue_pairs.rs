@@ -180,7 +180,7 @@ impl<'a> Snapshots<'a> {
 
     fn not_ready(&self, _: &Qp, qp: &Qp) -> Option<Verdict> {
         let is_awaited = self.is_awaited_alone(qp);
-        let connect = "take it through INIT and RTR to RTS, and check what each of those calls and each post returns";
+        let connect = "connect the queue pair, through a listener or by taking it through INIT and RTR to RTS, and check what each of those calls and each post returns";
         let (what, remedy) = match qp.state {
             QpState::Reset | QpState::Init | QpState::ReadyToReceive if qp.posted_early => {
                 ("a post to its send queue has been refused", connect)
