@@ -35,6 +35,15 @@ pub enum ErrorKind {
 }
 
 /// Why an operation failed.
+///
+/// ```
+#[doc = include_str!("doc_setup/two_ranks.rs.in")]
+/// let window = endpoint.window::<u32>(2)?;
+/// let error = endpoint.put(&[1, 2, 3], window.at(1, 0)).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::InvalidInput);
+/// assert!(error.to_string().contains("needs elements 0..3, and rank 1 has 2"), "{error}");
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 

@@ -14,6 +14,17 @@ pub(crate) const WHOLE_JOB: u64 = 0;
 ///
 /// The list identifies the group: groups with the same ranks in the same order are one group,
 /// however often and on whichever rank they are made.
+///
+/// ```
+#[doc = include_str!("doc_setup/two_ranks.rs.in")]
+/// let reversed = job.group([1, 0])?;
+/// assert_eq!(reversed.position(), Some(1 - rank));
+///
+/// let mut ranks = [0; 2];
+/// endpoint.among(&reversed).allgather(&[rank as u32], &mut ranks)?;
+/// assert_eq!(ranks, [1, 0]); // The blocks are in the group's order.
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct Group {
     ranks: Arc<[usize]>,

@@ -13,6 +13,9 @@
 //! - Every operation reports how it ended: see [`Posted`].
 //! - When a rank dies, every operation that involves the rank fails with an [`Error`] that names
 //!   it.
+//!
+//! Most examples hide their set-up: they run on both ranks of `Job::builder().run(2, ..)`. There,
+//! `job` is the [`Job`], `endpoint` is endpoint 0, `rank` is this rank, and `peer` is the other rank.
 
 // Each module imports only from those to its right:
 // job > endpoint > window > worker > engine > control > memory > job_info, and then the leaves.

@@ -15,6 +15,18 @@ use std::sync::{Arc, OnceLock};
 /// [`Endpoint::free_window`](crate::Endpoint::free_window) frees a window at once. Dropping a window
 /// instead does not wait. Once every rank has dropped the window and its operations have
 /// ended, the memory is freed when the next window is made or freed, or else with the job.
+///
+/// ```
+#[doc = include_str!("doc_setup/two_ranks.rs.in")]
+/// let window = endpoint.window::<u32>(4 + rank)?; // The ranks' lengths may differ.
+/// assert_eq!(window.len_at(peer), Some(4 + peer));
+///
+/// endpoint.put(&[7, 8], window.at(peer, 0).strided(1, 2))?;
+/// endpoint.fence(&window)?;
+/// assert_eq!(window.local().to_vec()[..4], [7, 0, 8, 0]);
+/// endpoint.free_window(window)?;
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Window<T> {
     pub(crate) state: Arc<WindowState>,
@@ -129,7 +141,7 @@ impl<T: Element> Window<T> {
         let end = index.saturating_add(extent / size_of::<T>());
         match self.len_at(rank) {
             Some(len) => Error::invalid(format_args!(
-                "it reaches for elements {index}..{end}, and rank {rank} has {len} in the window"
+                "the operation needs elements {index}..{end}, and rank {rank} has {len} in the window"
             )),
             None => Error::no_rank(rank, self.state.regions.len()),
         }

@@ -31,7 +31,7 @@ impl ControlSocket {
     pub(crate) fn bind(device: &Device) -> Result<Self> {
         let ip = device.addr().ok_or_else(|| {
             let name = &device.info().name;
-            let cause = format_args!("a rank's device lacks UD, so the job needs IP, and {name} has no address; give its interface one");
+            let cause = format_args!("a rank's device lacks UD, so the job needs IP, and {name} has no address; give the interface of {name} an IP address");
             Error::new(ErrorKind::Device, cause)
         })?;
         let socket = UdpSocket::bind((ip, 0)).map_err(failed)?;

@@ -18,6 +18,17 @@ impl Endpoint {
     ///
     /// Each element changes atomically against the accumulates and the other three atomics of any
     /// rank. The atomics of one endpoint take effect at a target in the order of the calls.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<f64>(2)?;
+    /// endpoint.accumulate(&[0.5, 2.0], window.at(0, 0), Op::Sum)?; // Both ranks add at rank 0.
+    /// endpoint.fence(&window)?;
+    /// if rank == 0 {
+    ///     assert_eq!(window.local().to_vec(), [1.0, 4.0]);
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[inline(always)]
     pub fn accumulate<T: Element>(
         &mut self,
@@ -69,6 +80,15 @@ impl Endpoint {
     }
 
     /// Combines one element with `operand`. The result is the element's previous value.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<u64>(1)?;
+    /// let next_task = window.at(peer, 0);
+    /// assert_eq!(endpoint.fetch_and_op(1, next_task, Op::Sum)?.wait()?, 0);
+    /// assert_eq!(endpoint.fetch_and_op(1, next_task, Op::Sum)?.wait()?, 1);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn fetch_and_op<T: Element>(
         &mut self,
         operand: T,
@@ -92,6 +112,17 @@ impl Endpoint {
 
     /// Replaces one element with `new` if the element has the bits of `expected`. The result is the
     /// element's previous value.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<u64>(1)?;
+    /// let owner = window.at(peer, 0);
+    /// assert_eq!(endpoint.compare_and_swap(owner, 0, 7)?.wait()?, 0);
+    /// // The element is no longer 0, so the second swap changes nothing.
+    /// assert_eq!(endpoint.compare_and_swap(owner, 0, 8)?.wait()?, 7);
+    /// assert_eq!(endpoint.fetch_and_op(0, owner, Op::Keep)?.wait()?, 7);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn compare_and_swap<T: Element>(
         &mut self,
         at: Remote<'_, T>,

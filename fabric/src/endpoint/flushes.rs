@@ -9,6 +9,16 @@ const FLUSH: &str = "flush";
 
 impl Endpoint {
     /// Waits until this endpoint's operations on the window at `rank` have completed.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let (window, mut value) = (endpoint.window::<u32>(1)?, [0]);
+    /// endpoint.put(&[7], window.at(peer, 0))?;
+    /// endpoint.flush(&window, peer)?; // Without the flush, the get could overtake the put.
+    /// endpoint.get(window.at(peer, 0), &mut value)?.wait()?;
+    /// assert_eq!(value, [7]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[inline(always)]
     pub fn flush<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
         if self.mapped.is_flushed(&self.worker, window, rank) {
@@ -37,6 +47,17 @@ impl Endpoint {
 
     /// [`flush_all`](Self::flush_all), and then a [`barrier`](Self::barrier). When the fence
     /// returns, whatever any rank did to the window before the fence is visible everywhere.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<u32>(2)?;
+    /// for target in 0..job.size() {
+    ///     endpoint.put(&[10 + rank as u32], window.at(target, rank))?;
+    /// }
+    /// endpoint.fence(&window)?;
+    /// assert_eq!(window.local().to_vec(), [10, 11]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn fence<T: Element>(&mut self, window: &Window<T>) -> Result<()> {
         let mut guard = self.worker.lock();
         let passed = guard.collective(None, Signature::of(Collective::Fence), |call| {

@@ -16,6 +16,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 /// dropped instead, the operation continues. A failure is then returned by the next flush of the
 /// operation's window, by its [scope](Endpoint::scope), or at the latest by
 /// [`Job::finish`](crate::Job::finish).
+///
+/// ```
+#[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+/// let window = endpoint.window::<u64>(1)?;
+/// endpoint.accumulate(&[5], window.at(peer, 0), Op::Sum)?; // Dropped: the operation continues.
+/// let posted = endpoint.fetch_and_op(0, window.at(peer, 0), Op::Keep)?;
+/// assert_eq!(posted.wait()?, 5);
+/// # Ok(()) }).unwrap();
+/// ```
 pub struct Posted<'a, R> {
     pub(crate) endpoint: &'a mut Endpoint,
     /// `None` for an operation that has a record, which is then the newest of its engine.
@@ -46,11 +55,31 @@ impl<R> Posted<'_, R> {
     }
 
     /// A handle with which to [wait](Endpoint::wait) for the operation later.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let array = job.array::<u32>(1)?;
+    /// let request = endpoint.receive(peer, 7, &array)?.request();
+    /// endpoint.send(peer, 7, &[42u32])?;
+    /// assert_eq!(endpoint.wait(request)?.from.rank, peer);
+    /// assert_eq!(array.get(0), 42);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn request(self) -> Request<R> {
         Request { op: self.lock_record().1, read: self.read, worker: self.endpoint.worker.clone() }
     }
 
     /// Makes [`Endpoint::next_completion`] report the operation, with `tag`.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<u32>(1)?;
+    /// endpoint.put(&[1], window.at(peer, 0))?.to_queue(42);
+    /// let completion = endpoint.next_completion(Duration::MAX).expect("the put ends");
+    /// completion.check()?;
+    /// assert_eq!(completion.tag(), 42);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn to_queue(self, tag: u64) {
         if let (mut guard, Some(op)) = self.lock_record() {
             guard.operations.set_recipient(op, Recipient::Queue(tag));
@@ -58,6 +87,8 @@ impl<R> Posted<'_, R> {
     }
 
     /// Makes `counter` count the operation when it ends.
+    ///
+    /// [`Counter`] has an example.
     ///
     /// # Panics
     /// If the counter is another endpoint's.
@@ -92,7 +123,7 @@ impl WorkerGuard<'_> {
 
 /// A handle for [`Endpoint::wait`] and [`Endpoint::test`]. Dropping a request has the same effect
 /// as dropping a [`Posted`].
-#[must_use = "wait for it, or do without a request"]
+#[must_use = "pass the request to `Endpoint::wait`, or do not call `request`"]
 pub struct Request<R> {
     pub(crate) op: Option<OpId>,
     pub(crate) read: fn(Outcome) -> R,
@@ -107,6 +138,17 @@ impl<R> Drop for Request<R> {
 
 /// Counts an endpoint's operations as they end. Clones share the counts, and any thread may read
 /// them.
+///
+/// ```
+#[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+/// let (window, counter) = (endpoint.window::<u32>(3)?, endpoint.counter());
+/// for index in 0..3 {
+///     endpoint.put(&[1], window.at(peer, index))?.to_counter(&counter);
+/// }
+/// endpoint.wait_counter(&counter, 3)?;
+/// assert_eq!((counter.succeeded(), counter.failed()), (3, 0));
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Counter {
     pub(crate) count: Arc<CounterState>,

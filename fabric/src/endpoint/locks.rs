@@ -36,7 +36,7 @@ impl Endpoint {
     pub fn unlock<T: Element>(&mut self, window: &Window<T>, rank: usize) -> Result<()> {
         let mut guard = self.worker.lock();
         let index = guard.find_lock(&window.state, rank);
-        let index = index.ok_or_else(|| Error::invalid("this endpoint does not hold it"));
+        let index = index.ok_or_else(|| Error::invalid("this endpoint does not hold the lock"));
         index.and_then(|index| guard.unlock(index)).map_err(|error| error.during(UNLOCK))
     }
 
@@ -127,7 +127,7 @@ impl WorkerGuard<'_> {
         self.check_job(window.local.job_id, "window")?;
         let id = window.state.id;
         if self.find_lock(&window.state, rank).is_some() {
-            return Err(Error::invalid("this endpoint holds it already"));
+            return Err(Error::invalid("this endpoint already holds the lock"));
         }
         let conn = self.connection_to(rank.into())?;
         self.wait(Awaited::Flush(id, Some(rank)), |engine| !engine.is_releasing(id, rank))?;

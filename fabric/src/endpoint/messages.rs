@@ -28,6 +28,19 @@ impl Endpoint {
     /// A receiver keeps up to 512 KiB of one sender's messages that have no receive yet. Beyond that
     /// limit the call still returns, but the message stays here and completes only when the
     /// receiver has made room or has a receive for it. So wait for sends to keep pace with a receiver.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// if rank == 0 {
+    ///     endpoint.send(1, 7, &[1u32, 2, 3])?.wait()?;
+    /// } else {
+    ///     let mut values = [0u32; 4];
+    ///     let envelope = endpoint.receive(0, None, &mut values)?.wait()?;
+    ///     assert_eq!((envelope.from.rank, envelope.tag, envelope.bytes), (0, 7, 12));
+    ///     assert_eq!(values, [1, 2, 3, 0]);
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[inline(always)]
     pub fn send<T: Element>(
         &mut self,
@@ -46,6 +59,8 @@ impl Endpoint {
     /// When a rank fails, the waiting receives from any rank fail too. If none is waiting, the next
     /// receive from any rank that finds no message fails. A receive into a slice that
     /// [times out](Self::within) leaves its message for a later receive.
+    ///
+    /// [`send`](Self::send) has an example.
     #[inline(always)]
     pub fn receive<T: Element>(
         &mut self,
@@ -99,6 +114,14 @@ impl Endpoint {
     /// message has matched the receive already, [waits](Self::wait) for that message and returns its
     /// envelope. So no message is lost.
     ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let array = job.array::<u8>(8)?;
+    /// let request = endpoint.receive(peer, 99, &array)?.request();
+    /// assert_eq!(endpoint.cancel(request)?, None); // The peer has sent nothing.
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
     /// # Panics
     /// If the request is another endpoint's.
     #[track_caller]
@@ -116,6 +139,8 @@ impl Endpoint {
     /// The handler runs on whichever thread drives the endpoint, and the endpoint does nothing else
     /// meanwhile. The handler must therefore not use the endpoint or wait for it. A panic in the
     /// handler fails only that call.
+    ///
+    /// [`call`](Self::call) has an example.
     pub fn handle(
         &mut self,
         id: u32,
@@ -127,6 +152,15 @@ impl Endpoint {
 
     /// An active message: runs a peer's [handler](Self::handle) on up to 8 KiB. The result is the
     /// handler's answer.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// const SHOUT: u32 = 1;
+    /// endpoint.handle(SHOUT, |_caller, payload| payload.to_ascii_uppercase());
+    /// endpoint.barrier()?; // The peer has its handler too.
+    /// assert_eq!(endpoint.call(peer, SHOUT, b"hello")?.wait()?, b"HELLO");
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn call(
         &mut self,
         to: impl Into<Address>,

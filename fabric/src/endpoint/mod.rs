@@ -34,6 +34,16 @@ use std::time::{Duration, Instant};
 /// A call that starts an operation waits only for the first connection to the peer, and for room in
 /// that connection's queues. When an endpoint is dropped its operations continue, and the job can
 /// hand the endpoint out again.
+///
+/// ```
+#[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+/// // Each of two ranks writes to the other's part of a window.
+/// let window = endpoint.window::<u64>(1)?;
+/// endpoint.put(&[rank as u64 + 10], window.at(peer, 0))?;
+/// endpoint.fence(&window)?;
+/// assert_eq!(window.local().get(0), peer as u64 + 10);
+/// # Ok(()) }).unwrap();
+/// ```
 pub struct Endpoint {
     pub(crate) worker: Arc<Worker>,
     pub(crate) workers: Arc<[Arc<Worker>]>,
@@ -92,15 +102,14 @@ impl Endpoint {
     /// is never accessed after its call has returned.
     ///
     /// ```
-    /// use ferroce_fabric::{ErrorKind, Job};
-    /// use std::time::Duration;
-    ///
-    /// let job = Job::join().unwrap();
-    /// let error = job.endpoint(0).unwrap().within(Duration::from_millis(10), |endpoint| {
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// // No rank sends this message, so the receive can only time out.
+    /// let error = endpoint.within(Duration::ZERO, |endpoint| {
     ///     endpoint.receive(0, 99, &mut [0u8; 8])?.wait()
     /// }).unwrap_err();
     /// assert_eq!(error.kind(), ErrorKind::TimedOut);
     /// assert!(error.to_string().contains("a message from rank 0 with tag 99"));
+    /// # Ok(()) }).unwrap();
     /// ```
     pub fn within<R>(&mut self, timeout: Duration, work: impl FnOnce(&mut Self) -> R) -> R {
         struct OuterLimit(Arc<Worker>, Limit);
@@ -193,6 +202,21 @@ impl Endpoint {
     /// flight.
     ///
     /// If `work` fails or panics, or the wait times out, the operations continue outside any scope.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<u32>(2)?;
+    /// endpoint.scope(|endpoint| {
+    ///     endpoint.put(&[1], window.at(peer, 0))?;
+    ///     endpoint.put(&[2], window.at(peer, 1))?;
+    ///     Ok(())
+    /// })?;
+    /// // Both puts have completed, so this message cannot overtake them.
+    /// endpoint.send(peer, 0, &[1u8])?;
+    /// endpoint.receive(peer, 0, &mut [0u8])?.wait()?;
+    /// assert_eq!(window.local().to_vec(), [1, 2]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn scope<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         struct OpenScope(Option<Arc<Worker>>);
 

@@ -16,6 +16,15 @@ const GET: &str = "get";
 
 impl Endpoint {
     /// Copies `from` into a window. The put has completed when the elements are at the target.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<u32>(4)?;
+    /// endpoint.put(&[7, 8], window.at(peer, 1))?.wait()?;
+    /// endpoint.barrier()?; // The peer's put has completed too.
+    /// assert_eq!(window.local().to_vec(), [0, 7, 8, 0]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[inline(always)]
     pub fn put<T: Element>(
         &mut self,
@@ -31,6 +40,18 @@ impl Endpoint {
     }
 
     /// Fills `into` from a window.
+    ///
+    /// ```
+    #[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+    /// let window = endpoint.window::<u32>(3)?;
+    /// window.local().write(0, &[1, 2, 3]);
+    /// endpoint.barrier()?; // The peer has written its elements too.
+    ///
+    /// let mut values = [0; 2];
+    /// endpoint.get(window.at(peer, 1), &mut values)?.wait()?;
+    /// assert_eq!(values, [2, 3]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[inline(always)]
     pub fn get<T: Element>(
         &mut self,

@@ -64,6 +64,8 @@ impl Endpoint {
     /// As [`free_window`](Self::free_window), and returns the memory that this rank has given to
     /// [`window_over`](Self::window_over).
     ///
+    /// [`window_over`](Self::window_over) has an example.
+    ///
     /// # Errors
     /// Also fails if the memory is not an `M`, or if a clone of [`Window::local`] or an unfinished
     /// operation still uses the memory. The memory is then dropped with its last user.

@@ -53,7 +53,10 @@ pub(super) fn decode_all(texts: &[String], device: &Device) -> Result<(Vec<RankA
         };
         check(rank, text)?;
         let other_version = || {
-            refuse(ErrorKind::Mismatch, "runs another version of Ferroce; build all ranks with one")
+            refuse(
+                ErrorKind::Mismatch,
+                "runs another version of Ferroce; build all ranks with the same version",
+            )
         };
         let [PROTOCOL_VERSION, endpoints, lanes, loopback_scope, random, address] =
             text.split(',').collect::<Vec<_>>()[..]

@@ -30,6 +30,18 @@ const FINISH: &str = "finish the job";
 ///
 /// Every rank ends with [`finish`](Self::finish). Dropping the job instead leaves at once, which
 /// the other ranks see as a failure.
+///
+/// ```
+/// use ferroce_fabric::{Job, Op};
+///
+/// // With no launcher, this process is the job's only rank.
+/// let job = Job::join()?;
+/// let mut ranks = [1u64];
+/// job.endpoint(0)?.allreduce(&mut ranks, Op::Sum)?;
+/// assert_eq!(ranks, [job.size() as u64]);
+/// job.finish()?;
+/// # Ok::<(), ferroce_fabric::Error>(())
+/// ```
 pub struct Job {
     control: Arc<Control>,
     workers: Arc<[Arc<Worker>]>,

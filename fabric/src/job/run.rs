@@ -12,6 +12,14 @@ impl JobBuilder {
     ///
     /// Returns the results of this process's ranks. If some fail, returns the first error that does
     /// not follow from another rank's failure.
+    ///
+    /// ```
+    /// use ferroce_fabric::{Job, Result};
+    ///
+    /// let places = Job::builder().run(2, |job| -> Result<_> { Ok((job.rank(), job.size())) })?;
+    /// assert_eq!(places, [(0, 2), (1, 2)]);
+    /// # Ok::<(), ferroce_fabric::Error>(())
+    /// ```
     pub fn run<T: Send, E: From<Error> + Send>(
         self,
         ranks: usize,

@@ -15,6 +15,15 @@ const MAX_FAILURE_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 /// Joins a job. A setting that is not given here comes from the `FERROCE_*` variable of the same
 /// name, or else has a default. The ranks of a job may have different settings.
+///
+/// ```
+/// use ferroce_fabric::{Job, Progress};
+///
+/// let job = Job::builder().endpoints(2).progress(Progress::Blocking).join()?;
+/// assert_eq!((job.endpoints(), job.progress()), (2, Progress::Blocking));
+/// job.finish()?;
+/// # Ok::<(), ferroce_fabric::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct JobBuilder {

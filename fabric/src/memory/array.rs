@@ -21,6 +21,17 @@ const WINDOW_OFFSET: usize = 2048;
 ///
 /// An operation may change the elements at any moment, so they are copied in and out and never
 /// borrowed. A copy that races with a write sees, in each byte, the old value or the new.
+///
+/// ```
+#[doc = include_str!("../doc_setup/two_ranks.rs.in")]
+/// let (window, array) = (endpoint.window::<u32>(2)?, job.array::<u32>(4)?);
+/// array.write(0, &[1, 2]);
+/// // Each operation uses the array in place, until the operation has completed.
+/// endpoint.put(array.part(..2), window.at(peer, 0))?.wait()?;
+/// endpoint.get(window.at(peer, 0), array.part(2..))?.wait()?;
+/// assert_eq!(array.to_vec(), [1, 2, 1, 2]);
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Array<T> {
     pub(crate) memory: ExposedMemory,

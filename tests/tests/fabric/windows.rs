@@ -243,9 +243,9 @@ fn a_shared_lock_is_held_by_many(_: &Job, endpoint: &mut Endpoint) -> Result<()>
 fn a_lock_is_not_taken_or_released_twice(_: &Job, endpoint: &mut Endpoint) -> Result<()> {
     let window = endpoint.window::<u8>(0)?;
     endpoint.lock(&window, 0, Lock::Exclusive)?;
-    refused(endpoint.lock(&window, 0, Lock::Shared), InvalidInput, "holds it already");
+    refused(endpoint.lock(&window, 0, Lock::Shared), InvalidInput, "already holds the lock");
     endpoint.unlock(&window, 0)?;
-    refused(endpoint.unlock(&window, 0), InvalidInput, "does not hold it");
+    refused(endpoint.unlock(&window, 0), InvalidInput, "does not hold the lock");
     Ok(())
 }
 
