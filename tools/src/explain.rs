@@ -24,7 +24,7 @@ Examples:
   ferroce explain 4711 --json | jq .findings
 
 It sees programs on the soft NIC, in Rust or under `ferroce run`; `ferroce top` lists them. For a
-launcher, it looks at the processes that it has started. The exit status is 1 if it finds a cause.";
+launcher, explain looks at that process's descendants. The exit status is 1 if it finds a cause.";
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
