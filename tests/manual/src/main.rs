@@ -3,8 +3,6 @@
 //! With `SNIPPET` set, this program runs the manual's whole Rust program of that name. Otherwise it
 //! writes each snippet to a file in the current folder.
 
-#[cfg(test)]
-mod links;
 mod pages;
 
 use pages::{Page, Snippet};
@@ -18,12 +16,5 @@ fn main() {
     }
     for Snippet { name, language, code } in Page::all().iter().flat_map(Page::snippets) {
         fs::write(format!("{name}.{language}"), code).unwrap();
-    }
-}
-
-#[test]
-fn each_snippet_has_a_language_that_is_checked() {
-    for Snippet { name, language, .. } in Page::all().iter().flat_map(Page::snippets) {
-        assert!(["rust", "c", "sh", "shell", "text"].contains(&&*language), "{name}: {language:?}");
     }
 }

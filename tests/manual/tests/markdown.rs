@@ -1,6 +1,10 @@
-//! Checks that each link within the repository leads to a file and a heading, and that each page has a link.
+//! Checks the manual's links, and the languages of its snippets.
 
-use crate::pages::Page;
+#[expect(dead_code)]
+#[path = "../src/pages.rs"]
+mod pages;
+
+use pages::{Page, Snippet};
 use pulldown_cmark::{Event, Tag, TagEnd};
 use std::path::PathBuf;
 
@@ -60,5 +64,12 @@ fn every_link_leads_somewhere_and_every_page_has_a_link() {
             "nothing links to {}",
             page.path.display()
         );
+    }
+}
+
+#[test]
+fn each_snippet_has_a_language_that_is_checked() {
+    for Snippet { name, language, .. } in Page::all().iter().flat_map(Page::snippets) {
+        assert!(["rust", "c", "sh", "shell", "text"].contains(&&*language), "{name}: {language:?}");
     }
 }
