@@ -33,7 +33,9 @@ def start(first):
 
 
 def checksum(memory, offsets):
-    return zlib.crc32(b"".join(memory[at : at + n] for at, n in zip(offsets, LENGTHS, strict=True)))
+    return zlib.crc32(
+        b"".join(memory[at : at + n] for at, n in zip(offsets, LENGTHS, strict=True))
+    )
 
 
 def target(line):
