@@ -57,10 +57,9 @@ fn a_finding_is_a_value_of_its_own_device_and_comes_once() {
     let [finding] = &let_two_reads_overlap(&device)[..] else { panic!("not exactly one finding") };
     assert_eq!((finding.kind, finding.wr_id, finding.seed), (FindingKind::Overlap, Some(7), 5));
     let (_, frames) = &finding.backtraces[0];
-    assert!(
-        frames[0].starts_with("check::") && frames.concat().contains("let_two_reads_overlap"),
-        "{finding}"
-    );
+    // With line tables alone, only its file shows where an inlined function is from.
+    let is_here = frames[0].starts_with("check::") || frames[0].contains(file!());
+    assert!(is_here && frames.concat().contains("let_two_reads_overlap"), "{finding}");
     assert!(device.take_findings().is_empty() && other.take_findings().is_empty());
     assert!(device.reason().contains("seed of its checker is 5"), "{}", device.reason());
 }
