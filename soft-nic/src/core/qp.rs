@@ -276,6 +276,11 @@ impl<P: DataPath> Qp<P> {
         }
     }
 
+    /// Whether a thread is in a turn of the send queue at this moment.
+    pub(super) fn is_being_driven(&self) -> bool {
+        self.send_queue.is_locked()
+    }
+
     /// Returns once the send queue is done with the keys that it has checked.
     pub(super) fn quiesce_send_queue(&self) {
         self.send_queue.lock().outstanding.keys.quiesce();

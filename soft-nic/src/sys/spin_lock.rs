@@ -35,6 +35,10 @@ impl<T> SpinLock<T> {
         if self.held.swap(true, Acquire) { None } else { Some(Guard(self, PhantomData)) }
     }
 
+    pub(crate) fn is_locked(&self) -> bool {
+        self.held.load(Relaxed)
+    }
+
     /// For a thread that takes the lock again and again, and would otherwise starve those in `lock`.
     #[inline]
     pub(crate) fn try_lock_behind_waiters(&self) -> Option<Guard<'_, T>> {

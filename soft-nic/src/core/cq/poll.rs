@@ -240,7 +240,12 @@ impl<P: DataPath> Cq<P> {
         let (mut timeout, is_unpolled) = (None, &self.record.is_unpolled);
         if self.has_stalled.load(Relaxed) {
             // Pollers clear this flag. While they do, they keep time for the stalled QPs.
-            let is_alone = is_unpolled.swap(1, SeqCst) != 0 || self.is_armed();
+            let is_alone = is_unpolled.load(Relaxed) != 0 || self.is_armed();
+            // A thread that is in a long post may not poll for a while, and needs no help. The flag would
+            // have each reply wake this thread, which may then take that thread's core.
+            if is_alone || !self.stalled.lock().iter().any(|qp| qp.is_being_driven()) {
+                is_unpolled.store(1, Relaxed);
+            }
             fence(SeqCst);
             let due = self.resume_stalled(Caller::ProgressThread);
             timeout = due.map(|due| if is_alone { due } else { tick });
