@@ -12,6 +12,7 @@ use std::time::Duration;
 
 const WAKER: u64 = u64::MAX;
 const TIMER: u64 = u64::MAX - 1;
+const ONE_SHOT: EpollFlags = EpollFlags::EPOLLIN.union(EpollFlags::EPOLLONESHOT);
 
 /// The descriptor is readable while [`ready`](Self::ready) has something to report.
 #[derive(Debug)]
@@ -75,6 +76,16 @@ impl Poller {
     /// removed, even if a forked child keeps the descriptor open.
     pub(crate) fn add_edge_triggered(&self, source: impl AsFd, token: u64) -> Result<()> {
         self.control(source, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token))
+    }
+
+    /// Reports `token` once, when `source` is readable, and again only after [`rearm`](Self::rearm). Such
+    /// a source need not be removed either.
+    pub(crate) fn add_one_shot(&self, source: impl AsFd, token: u64) -> Result<()> {
+        self.control(source, EpollEvent::new(ONE_SHOT, token))
+    }
+
+    pub(crate) fn rearm(&self, source: impl AsFd, token: u64) {
+        _ = self.epoll.modify(source, &mut EpollEvent::new(ONE_SHOT, token));
     }
 
     fn control(&self, source: impl AsFd, event: EpollEvent) -> Result<()> {

@@ -6,21 +6,14 @@
 
 use super::established::Shared;
 use super::{Connection, ConnectionEnd};
+use crate::poller::{Poller, Ready};
 use ferroce_driver::contract::CONNECT;
 use ferroce_driver::{Error, QpNumber, Result};
-use nix::errno::Errno;
-use nix::poll::PollTimeout;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
-use std::{io, process, thread};
-
-const STOP: u64 = u64::MAX;
-const QUERY: u64 = u64::MAX - 1;
+use std::{iter, process, thread};
 
 /// How often the thread queries queue pairs, and how many at a time. On an adapter each query is a
 /// command to the firmware.
@@ -30,10 +23,8 @@ const QUERIES: usize = 64;
 pub(crate) struct CmThread(Arc<WatchList>);
 
 struct WatchList {
-    epoll: Epoll,
-    stop: EventFd,
-    /// Runs while a connection is open.
-    timer: TimerFd,
+    /// The timer runs while a connection is open, and the waker stops the thread.
+    poller: Poller,
     connections: Mutex<Connections>,
     /// The process that started the thread. A forked child shares the descriptors, and must not
     /// stop its parent's thread.
@@ -49,10 +40,8 @@ struct Connections {
     to_query: VecDeque<Weak<Shared>>,
 }
 
-/// The events to wait for. They are one-shot, because a forked child may keep a descriptor in the
-/// epoll set after this process has closed the descriptor.
-fn interest(fd: BorrowedFd<'_>) -> EpollEvent {
-    EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, fd.as_raw_fd() as u64)
+fn token(fd: BorrowedFd<'_>) -> u64 {
+    fd.as_raw_fd() as u64
 }
 
 fn upgrade(connection: Option<&Weak<Shared>>) -> Option<Connection> {
@@ -61,19 +50,11 @@ fn upgrade(connection: Option<&Weak<Shared>>) -> Option<Connection> {
 
 impl CmThread {
     pub(crate) fn start() -> Result<Self> {
-        let start = || -> io::Result<_> {
-            let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-            let stop = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
-            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
-            epoll.add(&stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
-            epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, QUERY))?;
-            let (connections, process) = (Mutex::default(), process::id());
-            let watched = Arc::new(WatchList { epoll, stop, timer, connections, process });
-            let this = Self(watched.clone());
-            thread::Builder::new().name("ferroce-cm".into()).spawn(move || watched.run())?;
-            Ok(this)
-        };
-        start().map_err(|error| Error::system(CONNECT, "starting a thread", error))
+        let (poller, connections) = (Poller::new(CONNECT)?, Mutex::default());
+        let watched = Arc::new(WatchList { poller, connections, process: process::id() });
+        let this = Self(watched.clone());
+        let spawned = thread::Builder::new().name("ferroce-cm".into()).spawn(move || watched.run());
+        spawned.map(|_| this).map_err(|error| Error::system(CONNECT, "starting a thread", error))
     }
 
     pub(super) fn watch(
@@ -86,16 +67,14 @@ impl CmThread {
         if all.by_queue_pair.len() == all.by_queue_pair.capacity() {
             all.by_queue_pair.retain(|_, connection| connection.strong_count() > 0);
         }
-        all.by_descriptor.insert(interest(fd).data(), weak.clone());
+        all.by_descriptor.insert(token(fd), weak.clone());
         all.by_queue_pair.insert(qp, weak.clone());
         all.to_query.push_back(weak);
         if all.to_query.len() == 1 {
-            self.0.start_timer();
+            self.0.poller.set_timer(QUERY_INTERVAL);
         }
-        self.0
-            .epoll
-            .add(fd, interest(fd))
-            .map_err(|error| Error::system(CONNECT, "epoll_ctl", error))
+        // A forked child may keep the descriptor in the epoll set after this process has closed it.
+        self.0.poller.add_one_shot(fd, token(fd))
     }
 
     /// Ends the connection of `qp`, if the queue pair has one and has failed. `cause` is asked why.
@@ -106,10 +85,6 @@ impl CmThread {
 }
 
 impl WatchList {
-    fn start_timer(&self) {
-        _ = self.timer.set(Expiration::OneShot(QUERY_INTERVAL.into()), TimerSetTimeFlags::empty());
-    }
-
     fn query_some(&self) {
         let count = self.connections.lock().unwrap().to_query.len().min(QUERIES);
         for _ in 0..count {
@@ -121,22 +96,20 @@ impl WatchList {
             to_query.extend(queried.filter(|_| open.is_some()));
         }
         if !self.connections.lock().unwrap().to_query.is_empty() {
-            self.start_timer();
+            self.poller.set_timer(QUERY_INTERVAL);
         }
     }
 
     fn run(&self) {
-        let mut event = [EpollEvent::empty()];
-        loop {
-            match self.epoll.wait(&mut event, PollTimeout::NONE).map(|n| (n, event[0].data())) {
-                Ok((0, _)) | Err(Errno::EINTR) => {}
-                Ok((_, STOP)) | Err(_) => return,
-                Ok((_, QUERY)) => self.query_some(),
-                Ok((_, fd)) => {
+        for ready in iter::repeat_with(|| self.poller.ready(true)).flatten() {
+            match ready {
+                Ready::Waker => return,
+                Ready::Timer => self.query_some(),
+                Ready::Descriptor(fd) => {
                     let found = upgrade(self.connections.lock().unwrap().by_descriptor.get(&fd));
                     if let Some(connection) = found {
                         connection.handle_events();
-                        connection.with_descriptor(|fd| self.epoll.modify(fd, &mut interest(fd)));
+                        connection.with_descriptor(|fd| self.poller.rearm(fd, token(fd)));
                     }
                 }
             }
@@ -147,7 +120,7 @@ impl WatchList {
 impl Drop for CmThread {
     fn drop(&mut self) {
         if process::id() == self.0.process {
-            _ = self.0.stop.write(1);
+            self.0.poller.waker().wake();
         }
     }
 }
