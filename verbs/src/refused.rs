@@ -32,9 +32,8 @@ impl Refused {
 
     /// Adds one more request to the refused requests.
     #[cold]
-    pub(crate) fn and(mut self, tag: u64, memory: Memory) -> Self {
-        self.0.1.push((tag, memory));
-        self
+    pub(crate) fn and(self, tag: u64, memory: Memory) -> Self {
+        self.and_all([(tag, memory)])
     }
 
     #[cold]

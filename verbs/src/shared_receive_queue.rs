@@ -10,8 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 
 const POST: &str = "post a receive";
-/// The most receives that go to the device in one call.
-const BATCH: usize = 32;
+const BATCH: usize = inflight::POST_BATCH as usize;
 
 /// A shared receive queue (SRQ), whose receives any of its queue pairs can use. Each receive
 /// completes on the completion queue of the queue pair that used the receive.

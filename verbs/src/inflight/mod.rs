@@ -26,6 +26,9 @@ use crate::memory::{PackedMemory, ReadSink};
 use ferroce_driver::{Operation, Status};
 use std::sync::atomic;
 
+/// The most WRs that go to the device in one post.
+pub(crate) const POST_BATCH: u32 = 32;
+
 /// The state of one posted WR. Each slot has its own cache line.
 #[repr(align(64))]
 pub(crate) struct Slot {

@@ -1,13 +1,10 @@
 //! What a send queue and a receive queue have in common: staging a batch of work requests (WRs)
 //! with their slots, posting the batch, and taking back the WRs that the device refuses.
 
-use crate::inflight::{RefusedWr, Reservation, SLOW_PATH, Slot, WrInfo};
+use crate::inflight::{POST_BATCH, RefusedWr, Reservation, SLOW_PATH, Slot, WrInfo};
 use crate::{Memory, Refused, raw};
 use ferroce_driver::contract::PostError;
 use ferroce_driver::{Error, QpAttributes, QpNumber, QpState, Reserve, Result, Sge, Status};
-
-/// The most requests that go to the device in one call.
-const BATCH: u32 = 32;
 
 pub(super) struct WorkQueue<R> {
     pub(super) slots: Reservation,
@@ -22,7 +19,7 @@ impl<R: Copy> WorkQueue<R> {
     /// All-zero bytes must be a valid `R`.
     pub(super) unsafe fn new(slots: Reservation, sges_each: u32) -> Result<Self> {
         let (batch, sges_each) =
-            (slots.writer.depth().min(BATCH) as usize, sges_each.max(1) as usize);
+            (slots.writer.depth().min(POST_BATCH) as usize, sges_each.max(1) as usize);
         let (requests, sges) = (Reserve::new(batch)?, Reserve::new(batch * sges_each)?);
         Ok(Self { slots, requests, sges, sges_each })
     }
@@ -30,7 +27,7 @@ impl<R: Copy> WorkQueue<R> {
     /// Whether a batch of `staged` requests must be posted before another request is added.
     #[inline(always)]
     pub(super) fn is_batch_full(&self, staged: u32) -> bool {
-        staged >= BATCH
+        staged >= POST_BATCH
     }
 
     /// The WR and the SGL for the request that follows `staged` others. `None` if no slot is free.
@@ -39,7 +36,7 @@ impl<R: Copy> WorkQueue<R> {
         &mut self,
         staged: u32,
     ) -> Option<(&mut R, &mut [Sge], &mut Reservation)> {
-        if !self.slots.writer.is_free(staged) || staged >= BATCH {
+        if !self.slots.writer.is_free(staged) || staged >= POST_BATCH {
             return None;
         }
         // SAFETY: there is a WR with `sges_each` SGEs for each slot, up to the size of a batch.

@@ -9,9 +9,9 @@ use super::jobs::{Burst, Work};
 use super::stream::Fragment;
 use super::wire::{self, End, Header, Join, SEND_BYTES};
 use crate::{
-    Access, Buffer, Completion, CompletionChannel, CompletionQueue, Connection, ConnectionEnd,
-    ConnectionRequest, Device, Error, ErrorKind, ExposedMemory, Notify, ProtectionDomain, QueueId,
-    QueuePair, Request, Result, Status,
+    Access, Buffer, Completion, CompletionChannel, CompletionQueue, Connection, ConnectionRequest,
+    Device, Error, ErrorKind, ExposedMemory, Notify, ProtectionDomain, QueueId, QueuePair, Request,
+    Result, Status,
 };
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -91,6 +91,10 @@ pub(super) struct Failure {
 pub(super) enum Arrival<'a> {
     Done(Burst),
     Send(Header, &'a [u8]),
+}
+
+pub(super) fn aborted(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::ConnectionAborted, "", cause)
 }
 
 impl Rail {
@@ -268,12 +272,8 @@ impl Rail {
             }
             has_any = true;
         }
-        end.inspect(|end| self.fail(Self::explain(end)));
+        end.inspect(|end| self.fail(aborted(end)));
         has_any
-    }
-
-    fn explain(end: &ConnectionEnd) -> Error {
-        Error::new(ErrorKind::ConnectionAborted, "", end)
     }
 
     fn complete(&mut self, done: Completion, report: &mut impl FnMut(Arrival<'_>)) {
@@ -320,7 +320,7 @@ impl Rail {
             let error = error.with_remedy("check that the peer still has the region");
             self.failure = Some(Failure { error, culprit: Some(self.failed_bursts) });
         } else if done.status() == Status::FLUSHED {
-            self.fail(self.connection.end().as_ref().map_or(error, Self::explain));
+            self.fail(self.connection.end().as_ref().map_or(error, aborted));
         } else if self.failure.as_ref().is_none_or(|known| known.culprit.is_none()) {
             self.failure = Some(Failure { error, culprit: None });
         }

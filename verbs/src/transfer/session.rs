@@ -3,7 +3,7 @@
 use super::RailStatus;
 use super::jobs::{Jobs, Lost};
 use super::peer::{BACKLOG, Shared};
-use super::rail::{self, Arrival, Rail};
+use super::rail::{self, Arrival, Rail, aborted};
 use super::slot::Slot;
 use super::stream::{Receiver, Sender};
 use super::wire::{Header, Join, Message, RailId};
@@ -58,10 +58,6 @@ pub(super) struct Session {
     leaving_until: Option<Instant>,
     pub(super) has_been_up: bool,
     pub(super) has_ended: bool,
-}
-
-fn aborted(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::ConnectionAborted, "", cause)
 }
 
 impl Session {
@@ -223,9 +219,7 @@ impl Session {
     pub(super) fn advance(&mut self, now: Instant) -> bool {
         let (has_completions, mut messages, is_peer_leaving) = self.poll();
         self.jobs.on_acknowledged(self.sender.acknowledged());
-        let mut jobs = std::mem::take(&mut self.jobs);
-        jobs.expire(now, || self.obstacle());
-        self.jobs = jobs;
+        self.jobs.expire(now, || Self::obstacle(&self.shared, &self.sender));
         self.watch_rails(now);
         self.close_failed_rails();
         // The acknowledgement goes first, because the program may exit as soon as it has the message.
@@ -243,7 +237,7 @@ impl Session {
             let (addr, timeout) = (self.shared.addr, self.context.settings.reconnect_timeout);
             self.end(Err(aborted(format_args!(
                 "{addr} has been unreachable for {timeout:?}{}",
-                self.obstacle()
+                Self::obstacle(&self.shared, &self.sender)
             ))));
         } else {
             self.dial(now);
@@ -443,8 +437,8 @@ impl Session {
     }
 
     /// What holds up the connection, as the end of a sentence.
-    fn obstacle(&self) -> String {
-        let rails = self.shared.state.look(|state| state.rails.clone());
+    fn obstacle(shared: &Shared, sender: &Sender) -> String {
+        let rails = shared.state.look(|state| state.rails.clone());
         let down = Vec::from_iter(rails.iter().filter(|rail| !rail.is_up));
         match down.iter().find_map(|rail| rail.last_error.as_ref()) {
             Some(error) => format!(
@@ -453,7 +447,7 @@ impl Session {
                 rails.len(),
                 error.explanation()
             ),
-            None if self.sender.is_peer_full() => {
+            None if sender.is_peer_full() => {
                 format!("; the peer's program has left {BACKLOG} notifications waiting")
             }
             None => String::new(),
