@@ -55,7 +55,7 @@ pub use crate::core::address::{check_reach, is_here};
 pub use crate::core::event_queue::EventQueue;
 pub use check::{Check, CheckSettings, Finding, FindingKind, before_free, parse_kinds};
 pub use device::config::{Config, parse_chance, parse_device_count, parse_period, parse_time};
-pub use device::plan::find_device;
+pub use device::plan::{find_device, parse_calls, parse_events};
 pub use device::settings::Settings;
 pub use device::{
     AddressHandle, Channel, CompletionQueue, Connection, Device, Listener, ProtectionDomain,

@@ -40,7 +40,7 @@ pub fn find_device(typed: &str, names: &[String]) -> Result<usize> {
 }
 
 /// Reads a list such as `port-down soft1 at 2s; qp-fatal soft0 after 100 requests`, for the devices `names`.
-pub(super) fn parse_events(text: &str, names: &[String]) -> Result<Vec<ScheduledEvent>> {
+pub fn parse_events(text: &str, names: &[String]) -> Result<Vec<ScheduledEvent>> {
     let parse = |item: &str| {
         const FORM: &str = "write 'port-down soft1 at 2s', or 'port-down soft1 after 100 requests'";
         let lower = item.to_lowercase();
@@ -68,7 +68,7 @@ pub(super) fn parse_events(text: &str, names: &[String]) -> Result<Vec<Scheduled
 }
 
 /// Reads a list such as `reg_mr:3; post_send:1%`.
-pub(super) fn parse_calls(text: &str) -> Result<Vec<CallFailure>> {
+pub fn parse_calls(text: &str) -> Result<Vec<CallFailure>> {
     let parse = |item: &str| {
         const FORM: &str =
             "write reg_mr:3 for the third call, or reg_mr:1% for a share of the calls";

@@ -10,7 +10,7 @@ use crate::device_flags::NetworkFlags;
 use anyhow::{Context, Result};
 use check_flags::CheckFlags;
 use clap::{Args, ValueEnum};
-use ferroce_soft_nic::{Calls, Config, Profile, parse_device_name};
+use ferroce_soft_nic::{Calls, Config, Profile, parse_calls, parse_device_name, parse_events};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -76,6 +76,12 @@ fn parse_name(text: &str) -> Result<String, &'static str> {
     if text.trim().is_empty() { Ok(String::new()) } else { parse_device_name(text) }
 }
 
+/// Exits with the status of a usage error if `parsed` is an error. A test that expects its program to fail
+/// must not take a misspelt flag for that failure.
+fn flag_value<T>(flag: &str, parsed: ferroce::Result<T>) -> T {
+    parsed.unwrap_or_else(|error| crate::wrong_usage("run", &format!("{flag}: {error}")))
+}
+
 /// Returns the path list `name` with `ours` in it exactly once. In `LD_PRELOAD` the user's own
 /// entries stay first, as sanitizers require.
 fn with_path(name: &'static str, ours: &Path, is_first: bool) -> (&'static str, OsString) {
@@ -124,21 +130,20 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
         devices: network.devices,
         addrs: network.addrs(),
         c_name: name.clone(),
-        inject: inject.clone(),
-        fail: fail.clone(),
+        // A flag replaces its variable, and is read below.
+        inject: inject.as_ref().map(|_| String::new()),
+        fail: fail.as_ref().map(|_| String::new()),
         ..Config::default()
     };
     from_variables.fill_addrs()?;
     from_variables.fill()?;
-    let flags = [("--inject", "FERROCE_INJECT", &inject), ("--fail", "FERROCE_FAIL", &fail)];
-    let settings = from_variables.settings(None, None).inspect_err(|error| {
-        // A test that expects its program to fail must not take a misspelt flag for that failure.
-        for (flag, variable, _) in flags.iter().filter(|(.., given)| given.is_some()) {
-            if let Some(cause) = error.explanation().strip_prefix(variable) {
-                crate::wrong_usage("run", &format!("{flag}{cause}"));
-            }
-        }
-    })?;
+    let mut settings = from_variables.settings(None, None)?;
+    if let Some(text) = &inject {
+        settings.plan.events = flag_value("--inject", parse_events(text, &settings.names()));
+    }
+    if let Some(text) = &fail {
+        settings.plan.calls = flag_value("--fail", parse_calls(text));
+    }
     let resolve = |typed: &Path| {
         Profile::built_in(typed).map_or_else(|| path::absolute(typed), |name| Ok(name.into()))
     };
