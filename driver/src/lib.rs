@@ -1,5 +1,5 @@
-//! The contract between Ferroce's API and a device, the plain types that cross the contract, and
-//! the driver for the devices that rdma-core serves.
+//! The contract between Ferroce's API and a device, the plain types that cross the contract, the copies
+//! on registered memory that both sides make, and the driver for the devices that rdma-core serves.
 //!
 //! This crate is internal and may change in any release. Programs depend on `ferroce`.
 
@@ -9,9 +9,11 @@ compile_error!("Ferroce builds for Linux on x86-64 and aarch64; elsewhere, use a
 pub mod abi;
 mod access;
 mod attributes;
+mod cache_bypass;
 mod common_errors;
 mod completion;
 pub mod contract;
+pub mod copy;
 mod departures;
 mod device_info;
 mod error;
@@ -35,6 +37,7 @@ mod waiting;
 
 pub use access::{Access, HUGE_PAGE_BYTES, WindowType, check_iova, page_size};
 pub use attributes::{Capacity, Counters, QpAttributes, QpState, Transport};
+pub use cache_bypass::CacheBypass;
 pub use common_errors::check_multicast;
 pub use completion::{CompletionFlags, Notify, Operation, Status, WorkCompletion};
 pub use departures::Departures;

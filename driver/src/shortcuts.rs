@@ -54,6 +54,8 @@ bitflags::bitflags! {
         const EARLY_HAZARD = 1 << 20;
         /// The fabric reaches the windows and messages of ranks on this host by loads and stores.
         const FABRIC_MAPPED_WINDOWS = 1 << 21;
+        /// A copy for a reader on a distant core goes past the caches.
+        const CACHE_BYPASS = 1 << 22;
     }
 }
 

@@ -79,7 +79,7 @@ pub use ferroce_driver::{
     Result, Status, Transport, WindowType,
 };
 #[doc(hidden)]
-pub use ferroce_driver::{ErrorDescription, Shortcuts, parse_address, parse_number};
+pub use ferroce_driver::{CacheBypass, ErrorDescription, Shortcuts, parse_address, parse_number};
 #[cfg(feature = "soft-nic")]
 pub use ferroce_soft_nic::{Check, Finding, FindingKind, InjectedEvent, VerbsCall};
 #[cfg(feature = "soft-nic")]

@@ -198,12 +198,12 @@ impl WorkerGuard<'_> {
             let op = self.operations.begin(name, target.window, target.rank);
             (self.operations[op].local, self.operations[op].has_bounce_buffer) =
                 (local, !is_in_place);
-            if !is_in_place {
-                self.fill_bounce_buffer(op, from, 0..length);
-            }
             let header = Header::new(Kind::AccumulateRts, target.window, target.offset as u64)
                 .code(reduce_op as u8);
-            self.send_rts(conn, header, op, lanes);
+            match is_in_place {
+                true => self.send_rts(conn, header, op, lanes),
+                false => self.copy_and_send_rts(conn, header, op, lanes, from),
+            }
             return Ok(());
         }
         let op = self.operations.begin(name, target.window, target.rank);

@@ -316,7 +316,7 @@ impl WorkerGuard<'_> {
             (true, false) => self.copy_and_send_rts(conn, header, op, lanes, from),
             (false, _) => {
                 if !is_in_place {
-                    self.fill_bounce_buffer(op, from, 0..length);
+                    self.fill_bounce_buffer(conn, op, from, 0..length);
                 }
                 self.defer(conn, header, op, Unsent::Rts(lanes));
             }

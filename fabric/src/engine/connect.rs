@@ -11,8 +11,8 @@ use super::message::MessageState;
 use super::{ConnectionId, Engine};
 use crate::control::Hello;
 use crate::{Address, Result};
-use ferroce::DeviceKind;
 use ferroce::raw::QueuePair;
+use ferroce::{CacheBypass, DeviceKind};
 use std::collections::VecDeque;
 
 impl Engine {
@@ -60,6 +60,7 @@ impl Engine {
             transfers: VecDeque::new(),
             rendezvous_accumulate: None,
             partial_rts: None,
+            bypass: CacheBypass::new(self.job.shortcuts),
             messages,
             flow: Flow::default(),
             rings: Rings::default(),

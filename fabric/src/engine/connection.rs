@@ -17,7 +17,7 @@ use super::{Engine, OpId, Transfer};
 use crate::Address;
 use crate::memory::RemoteRange;
 use ferroce::raw::{LocalKey, Opcode, QueuePair, SendFlags, SendRequest, Sge};
-use ferroce::{Access, MappedMemory, RemoteSlice, Shortcuts};
+use ferroce::{Access, CacheBypass, MappedMemory, RemoteSlice, Shortcuts};
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
@@ -63,6 +63,8 @@ pub(crate) struct Connection {
     /// The accumulate whose operands the peer is reading. Later atomics wait, to stay in order.
     pub(super) rendezvous_accumulate: Option<OpId>,
     pub(super) partial_rts: Option<PartialRts>,
+    /// For the bounce buffers that the peer reads.
+    pub(super) bypass: CacheBypass,
     pub(super) messages: MessageState,
     pub(super) flow: Flow,
     pub(super) rings: Rings,

@@ -8,7 +8,6 @@
 use super::rendezvous::Rts;
 use super::{CHUNK_BYTES, ConnectionId, Engine, OpId};
 use crate::memory::Side;
-use crate::memory::reduction::copy_from_mapped;
 use ferroce::{Access, MappedMemory};
 
 /// A reduction copies this much at a time before it combines, so that the copy stays in the L1 cache.
@@ -43,14 +42,14 @@ impl Engine {
         // Bytes count only if the source is still valid after they have been copied.
         match &mut self.operations[op].local {
             Side::SliceMut(into) => {
-                copy_from_mapped(source, start, &mut into[start..end]);
+                source.read(start, &mut into[start..end]);
                 read.copied = if source.is_valid() { end } else { start };
             }
             combined => {
                 let mut copy = [0; COMBINED_BYTES];
                 for position in (start..end).step_by(COMBINED_BYTES) {
                     let copy = &mut copy[..COMBINED_BYTES.min(end - position)];
-                    copy_from_mapped(source, position, copy);
+                    source.read(position, copy);
                     if !source.is_valid() {
                         break;
                     }

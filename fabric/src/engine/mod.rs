@@ -191,8 +191,7 @@ impl Engine {
             found = true;
         }
         if self.target.has_mapped_accumulates() {
-            self.apply_mapped_piece();
-            found = true;
+            found |= self.apply_mapped_piece();
         }
         if self.mapped_read.is_some() {
             found |= self.continue_mapped_read();

@@ -7,7 +7,7 @@
 
 use super::connection::Connection;
 use super::{ConnectionId, Direction, Engine, Header, Kind, OpId, Transfer};
-use crate::memory::{Shape, SideRef, StoredSide};
+use crate::memory::{Shape, Side, SideRef, StoredSide};
 use ferroce::{RemoteKey, RemoteSlice, Shortcuts};
 use std::ops::Range;
 use std::slice;
@@ -96,7 +96,7 @@ impl Engine {
         let size = length.div_ceil(limit).next_multiple_of(MIN_FRAGMENT_BYTES);
         for start in (0..length).step_by(size) {
             let end = length.min(start + size);
-            self.fill_bounce_buffer(op, from, start..end);
+            self.fill_bounce_buffer(conn, op, from, start..end);
             if start == 0 {
                 let ready_bytes =
                     if end == length { ALL_READY } else { end.min(ALL_READY as usize - 1) as u32 };
@@ -110,7 +110,13 @@ impl Engine {
 
     /// Copies a range of `from` into the operation's bounce buffer. The peer must not have been
     /// told that this range is ready.
-    pub(crate) fn fill_bounce_buffer(&self, op: OpId, from: &SideRef<'_>, range: Range<usize>) {
+    pub(crate) fn fill_bounce_buffer(
+        &mut self,
+        conn: ConnectionId,
+        op: OpId,
+        from: &SideRef<'_>,
+        range: Range<usize>,
+    ) {
         let StoredSide::Array { memory, .. } = &self.operations[op].local else {
             unreachable!("a bounce buffer is an array")
         };
@@ -118,7 +124,13 @@ impl Engine {
         // SAFETY: the range is within the bounce buffer, and the peer has not been told to read it.
         let into =
             unsafe { slice::from_raw_parts_mut(memory.as_ptr().add(range.start), range.len()) };
-        from.read(range.start, into);
+        match from {
+            Side::Slice(bytes) => {
+                let bypass = &mut self.connections[conn].bypass;
+                bypass.copy(into.len(), |stores| stores.copy_slice(&bytes[range], into));
+            }
+            _ => from.read(range.start, into),
+        }
     }
 
     fn send_partial_rts(

@@ -75,6 +75,7 @@ impl Engine {
         let op = self.operations.begin_for(self.connections[conn].peer.rank);
         self.operations[op].reduction =
             Some((window.part.clone(), header.word as usize, reduce_op));
+        self.track_fragments(conn, rts);
         self.accept_rts(op, conn, rts);
         match self.map(conn, rts.remote(), Access::REMOTE_READ) {
             Some(operands) => {
@@ -85,18 +86,25 @@ impl Engine {
         }
     }
 
-    /// Applies one chunk of a mapped accumulate. The accumulates take turns, as transfers do.
+    /// Applies one chunk of a mapped accumulate, and returns whether any origin had a chunk ready. The
+    /// accumulates take turns, as transfers do.
     #[inline(never)]
-    pub(super) fn apply_mapped_piece(&mut self) {
-        let Some(mut next) = self.target.mapped_accumulates.pop_front() else { return };
+    pub(super) fn apply_mapped_piece(&mut self) -> bool {
+        let (queue, connections) = (&mut self.target.mapped_accumulates, &self.connections);
+        let ready_bytes = |one: &MappedAccumulate| connections[one.conn].ready_bytes(one.rts);
+        let first_ready = queue.iter().position(|one| ready_bytes(one) > one.applied);
+        let Some(mut next) = first_ready.and_then(|index| queue.remove(index)) else {
+            return false;
+        };
         let MappedAccumulate { op, conn, rts, applied, .. } = next;
+        next.applied = ready_bytes(&next).min(applied + CHUNK_BYTES);
         if !next.operands.is_valid() {
             // The read fails, and says why.
-            return self.read_rest(op, conn, rts, applied);
+            self.read_rest(op, conn, rts, applied);
+            return true;
         }
         let (window, offset, reduce_op) =
             self.operations[op].reduction.as_ref().expect("it is an accumulate");
-        next.applied = rts.len().min(applied + CHUNK_BYTES);
         let operands = Operands::of_mapped(&next.operands).part(applied..next.applied);
         window.apply(offset + applied, *reduce_op, operands, &[], &mut []);
         self.connections[conn].bytes += (next.applied - applied) as u64;
@@ -104,6 +112,7 @@ impl Engine {
             true => self.target.mapped_accumulates.push_back(next),
             false => self.complete_one(op),
         }
+        true
     }
 
     /// Lets go of all that a failed rank was doing to this rank's windows.

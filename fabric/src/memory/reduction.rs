@@ -76,31 +76,6 @@ impl<'a> Operands<'a> {
     }
 }
 
-/// Fills `into` from byte `offset` of mapped memory. AMD's `rep movsb` is many times slower if the
-/// destination lies a few bytes above the source within a page, as a large `Vec` lies above an array.
-pub(crate) fn copy_from_mapped(from: &MappedMemory, offset: usize, into: &mut [u8]) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        let operands = Operands::of_mapped(from).part(offset..offset + into.len());
-        // SAFETY: the processor has AVX2.
-        let copied = unsafe { copy_by_avx2(operands, into) };
-        return from.read(offset + copied, &mut into[copied..]);
-    }
-    from.read(offset, into);
-}
-
-/// Copies whole vectors, and returns how many bytes those were.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn copy_by_avx2(from: Operands<'_>, into: &mut [u8]) -> usize {
-    let (vectors, _) = into[..from.len].as_chunks_mut();
-    for (index, vector) in vectors.iter_mut().enumerate() {
-        // SAFETY: the vector lies within `from`.
-        *vector = unsafe { super::vector::Avx2::load(from.start, index * size_of_val(vector)) };
-    }
-    size_of_val(vectors)
-}
-
 /// As `TargetMemory::apply`, for the elements at `start`, by one compare-and-swap for each.
 ///
 /// # Safety

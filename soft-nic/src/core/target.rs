@@ -14,6 +14,7 @@ use crate::roce::Payload;
 use crate::shm::debug_state::{ErrorSource, Work};
 use crate::sys::copy::{Atomic, Unconditional};
 use crate::wc_error::{Cause, WcError};
+use ferroce_driver::copy::Stores;
 use ferroce_driver::{
     Access, CompletionFlags, Event, GRH_BYTES, NetworkHeader, Opcode, QpNumber, QpState, Status,
     Transport,
@@ -102,9 +103,15 @@ impl<P: DataPath> Target<'_, '_, P> {
     }
 
     /// Checks a fragment and carries it out. `data` is the fragment's payload or, for a read or an
-    /// atomic, the place for its result. `data` must lie within the request.
+    /// atomic, the place for its result. `data` must lie within the request. A read stores its
+    /// result with `stores`.
     #[inline]
-    pub(crate) fn execute(&mut self, fragment: &Fragment, data: IoVec<'_>) -> Result<(), Nak> {
+    pub(crate) fn execute(
+        &mut self,
+        fragment: &Fragment,
+        data: IoVec<'_>,
+        stores: Stores,
+    ) -> Result<(), Nak> {
         let &Fragment { opcode, offset, length, is_last, extra, solicited, .. } = fragment;
         let outcome = is_last.then(|| Outcome::of_message(opcode, length, extra, solicited));
         match opcode {
@@ -122,12 +129,12 @@ impl<P: DataPath> Target<'_, '_, P> {
             Opcode::WRITE_WITH_IMMEDIATE => {
                 fragment.access().check_qp(self.qp().access())?;
                 self.receiver.claim().ok_or(Nak::NoReceive)?;
-                self.one_sided(fragment, data)?;
+                self.one_sided(fragment, data, stores)?;
                 outcome.map_or(Ok(()), |outcome| self.receive_in_place(0, outcome))
             }
             _ => {
                 fragment.access().check_qp(self.qp().access())?;
-                self.one_sided(fragment, data)
+                self.one_sided(fragment, data, stores)
             }
         }
     }
@@ -148,7 +155,7 @@ impl<P: DataPath> Target<'_, '_, P> {
     }
 
     #[inline]
-    fn one_sided(&self, fragment: &Fragment, data: IoVec<'_>) -> Result<(), Nak> {
+    fn one_sided(&self, fragment: &Fragment, data: IoVec<'_>, stores: Stores) -> Result<(), Nak> {
         let &Fragment { opcode, offset, length, address, operands, .. } = fragment;
         if !opcode.is_write() && !opcode.fetches() {
             return Err(Nak::Invalid(Cause::UnknownOpcode));
@@ -164,7 +171,7 @@ impl<P: DataPath> Target<'_, '_, P> {
         }
         let memory = self.locate(fragment)?.slice(offset as usize, data.len());
         let copied = if opcode == Opcode::READ {
-            memory.copy_to(data, Unconditional)
+            memory.copy_to(data, stores)
         } else if opcode.is_write() {
             data.write_to(memory, Unconditional)
         } else {

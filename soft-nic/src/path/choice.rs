@@ -34,6 +34,7 @@ enum PathKind {
 }
 
 /// How a QP will be connected by its step to RTR.
+#[expect(clippy::large_enum_variant, reason = "a plan lives on the stack for one call")]
 pub(crate) enum Plan {
     /// The step does not connect the QP.
     None,

@@ -6,11 +6,10 @@
 //! about which the compiler assumes nothing, and for which x86-64 and aarch64 define the outcome:
 //! each byte is old or new, and a store changes no other byte. The accesses are relaxed.
 
+use ferroce_driver::copy::memmove;
 use std::arch::asm;
 
-/// From this length on, `rep movsb` is faster than a loop over words: 1.25 times as fast at 512
-/// bytes, and 4 times as fast at 4 KiB.
-#[cfg(target_arch = "x86_64")]
+/// From this length on, `memmove` is faster than a loop over words.
 const LONG: usize = 512;
 
 /// Fills `into` from the shared bytes at `from`.
@@ -55,13 +54,9 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize, shared: *const u8) {
         // SAFETY: passed on from the caller.
         return unsafe { copy_word(from, to) };
     }
-    #[cfg(target_arch = "x86_64")]
     if length >= LONG {
         // SAFETY: passed on from the caller.
-        return unsafe {
-            asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _,
-                inout("rcx") length => _, options(nostack, preserves_flags));
-        };
+        return unsafe { memmove(from, to, length) };
     }
     let head = (shared.addr().wrapping_neg() % 8).min(length);
     let words = (length - head) / 8;

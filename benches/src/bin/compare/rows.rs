@@ -387,7 +387,7 @@ fn fabric() -> Vec<Row> {
         mpi("8 B ping-pong, own memory", "ping-pong 8 --slices", Target::None),
         mpi("1 MiB put and flush, own memory", "put 1048576 --slices", Target::None),
         mpi("1 MiB get and flush, own memory", "get 1048576 --slices", AtMost(1.05)),
-        mpi("1 MiB accumulate and flush, own memory", "accumulate 1048576 --slices", Target::None),
+        mpi("1 MiB accumulate and flush, own memory", "accumulate 1048576 --slices", AtMost(1.2)),
         mpi("1 MiB ping-pong, own memory", "ping-pong 1048576 --slices", AtMost(1.0)),
         mpi("1 MiB put and flush, library memory", "put 1048576", Target::None),
         mpi("1 MiB get and flush, library memory", "get 1048576", Target::None),

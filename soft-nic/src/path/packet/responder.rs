@@ -12,6 +12,7 @@ use crate::path::{AnyResponder, Paths, Qp, Target};
 use crate::roce::Payload;
 use crate::roce::congestion::{CnpSender, Throttle, cost};
 use crate::roce::responder::{Memory, RESULT_BURST, RoceResponder};
+use ferroce_driver::copy::Stores;
 use ferroce_driver::{Opcode, Psn, QpAttributes, QpState};
 use std::sync::Arc;
 use std::time::Instant;
@@ -55,14 +56,14 @@ impl Packet<'_> {
 impl Memory for Target<'_, '_> {
     #[inline(always)]
     fn store(&mut self, fragment: &Fragment, from: &[u8]) -> Result<(), Nak> {
-        self.execute(fragment, from.into())
+        self.execute(fragment, from.into(), Stores::Cached)
     }
 
     #[inline]
     fn fetch(&mut self, fragment: &Fragment, into: &mut Payload<'_>) -> Result<(), Nak> {
         match fragment.opcode {
             Opcode::READ => self.read(fragment, into),
-            _ => self.execute(fragment, (&mut *into.bytes).into()),
+            _ => self.execute(fragment, (&mut *into.bytes).into(), Stores::Cached),
         }
     }
 

@@ -12,7 +12,6 @@ use crate::path::{Outstanding, Qp};
 use crate::roce::may_start;
 use crate::shm::ring::Cursor;
 use crate::shm::sleep::Urgency;
-use crate::sys::copy::Unconditional;
 use crate::sys::prefetch::prefetch;
 use crate::wc_error::{Cause, WcError};
 use ferroce_driver::{SendFlags, Status, Transport};
@@ -177,8 +176,11 @@ impl RemoteQp {
         else {
             return Ok(false);
         };
-        let (chunk, slot, fetches) =
-            (Chunk { position, length, offset }, self.slot(), wqe.opcode.fetches());
+        let (chunk, slot, fetches) = (
+            Chunk { position, length, offset },
+            self.producer.next().slot(&self.ring.slots),
+            wqe.opcode.fetches(),
+        );
         let is_streamed = self.bounce.is_streamed();
         match is_streamed {
             true => self.prefetch_slots(),
@@ -191,7 +193,11 @@ impl RemoteQp {
         message::describe_chunk(slot, wqe, chunk);
         if !fetches {
             let data = place.bytes(&self.ring, slot, chunk).ok_or(MALFORMED)?;
-            wqe.sgl.gather(offset as usize, data, Unconditional)?;
+            self.bypass.copy(
+                data.len(),
+                #[inline(always)]
+                move |stores| wqe.sgl.gather(offset as usize, data, stores),
+            )?;
         }
         let (sequence, ends_request) = (self.producer.next().slot, length as usize == rest);
         let header = message::header(wqe, flags);

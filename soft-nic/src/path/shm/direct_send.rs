@@ -167,7 +167,8 @@ impl RemoteQp {
             return Ok(false);
         };
         let to = self.ring.data(position, length).ok_or(Obstacle::Bounce)?;
-        wqe.sgl.gather(0, to.into(), Unconditional).or(Err(Obstacle::Bounce))?;
+        let gather = |stores| wqe.sgl.gather(0, to.into(), stores);
+        self.bypass.copy(to.len(), gather).or(Err(Obstacle::Bounce))?;
         message::describe_chunk(self.slot(), wqe, Chunk { position, length, offset: 0 });
         self.publish(wqe, Flags::empty(), Some((position, length)));
         Ok(true)

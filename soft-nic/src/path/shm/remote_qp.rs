@@ -19,7 +19,7 @@ use crate::shm::segment::ArenaCache;
 use crate::shm::sleep::Urgency;
 use crate::sys::prefetch::prefetch_for_write;
 use crate::wc_error::Cause;
-use ferroce_driver::{Psn, QpNumber, QpState, Shortcuts, Transport};
+use ferroce_driver::{CacheBypass, Psn, QpNumber, QpState, Shortcuts, Transport};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -44,6 +44,8 @@ pub(super) struct RemoteQp {
     pub(super) ring: MessageRing,
     pub(super) is_ring_populated: bool,
     pub(super) producer: Producer,
+    /// For the payloads that go into the ring's data area.
+    pub(super) bypass: CacheBypass,
     pub(super) open_slot: OpenSlot,
     pub(super) receives: PeerReceives,
     /// Encloses the peer's addresses of the receives whose payloads may still be in the ring.
@@ -105,6 +107,7 @@ impl RemoteQp {
         let this = Self {
             scope: Scope { pd: context.pd.load(Relaxed), qp: context.serial.load(Relaxed) },
             producer: Producer::at(start),
+            bypass: CacheBypass::new(shortcuts),
             open_slot: OpenSlot::default(),
             undelivered: NO_ADDRESSES,
             copied: 0,

@@ -15,7 +15,7 @@ use crate::shm::ring::{Cursor, DATA_BYTES, Slot};
 use crate::shm::sleep::Urgency;
 use crate::sys::prefetch::prefetch;
 use crate::wc_error::Cause;
-use ferroce_driver::{Opcode, Psn, QpNumber, Shortcuts, Transport};
+use ferroce_driver::{CacheBypass, Opcode, Psn, QpNumber, Shortcuts, Transport};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -34,6 +34,8 @@ pub(crate) struct ShmResponder {
     ring: MessageRing,
     block: Arc<Block>,
     state: Consumer,
+    /// For the results of reads.
+    bypass: CacheBypass,
 }
 
 #[derive(Default)]
@@ -66,7 +68,8 @@ impl ShmResponder {
         let slots = (qp.capacity.receive_depth + WINDOW).next_power_of_two();
         let (block, ring) = MessageRing::allocate(&qp.nic.heap, slots)?;
         ring.head.sender.psn.store(psn.0, Relaxed);
-        Ok(Self { ring, block: Arc::new(block), state: Consumer::default() })
+        let bypass = CacheBypass::new(qp.device.shortcuts);
+        Ok(Self { ring, block: Arc::new(block), state: Consumer::default(), bypass })
     }
 
     /// Shows the ring to the QP `peer`. The epoch begins afterwards.
@@ -83,7 +86,7 @@ impl ShmResponder {
     /// that is not withdrawn.
     #[inline(never)]
     fn drain(&mut self, target: &mut Target<'_, '_>, caller: Option<Caller>) -> Served {
-        let (Self { ring, state, .. }, mut served) = (self, Served::All);
+        let (Self { ring, state, bypass, .. }, mut served) = (self, Served::All);
         let (slots, start, mut has_replied) = (&*ring.slots, state.cursor, false);
         let mut is_last_batch = false;
         while !state.is_stopped
@@ -124,7 +127,7 @@ impl ShmResponder {
                 if caller.is_none() && !state.are_withdrawn {
                     break;
                 }
-                state.take_bounced(ring, target, header, slot);
+                state.take_bounced(ring, target, (header, slot), bypass);
                 has_replied = true;
                 // Rule S41: a send's reply must be there before this process's program can answer.
                 if state.settled == 0 || !message::is_one_sided(header) {
@@ -349,8 +352,8 @@ impl Consumer {
         &mut self,
         ring: &MessageRing,
         target: &mut Target<'_, '_>,
-        header: u32,
-        slot: &Slot,
+        (header, slot): (u32, &Slot),
+        bypass: &mut CacheBypass,
     ) {
         (self.bounced, self.settled) = (self.bounced.wrapping_add(1), self.settled - 1);
         let Some(Message { fragment, data, extent }) = Message::read(ring, header, slot) else {
@@ -368,8 +371,10 @@ impl Consumer {
             self.is_discarding = false;
             replies.failure.store(0, Relaxed);
         }
+        let result_bytes = if fragment.opcode == Opcode::READ { data.len() } else { 0 };
         if !self.is_discarding
-            && let Err(nak) = target.execute(&fragment, data)
+            && let Err(nak) =
+                bypass.copy(result_bytes, |stores| target.execute(&fragment, data, stores))
         {
             self.is_discarding = true;
             self.is_stopped = target.refuse(nak, Some(fragment.opcode));

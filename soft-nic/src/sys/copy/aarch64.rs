@@ -71,17 +71,6 @@ pub(super) unsafe fn store_release<const BYTES: usize>(to: *mut u8, value: u64) 
     }
 }
 
-#[inline(always)]
-pub(super) unsafe fn memmove(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: passed on from the caller, and the call keeps to the C convention.
-    unsafe {
-        asm!(
-            "blr {}", in(reg) libc::memmove as *const (),
-            in("x0") to, in("x1") from, in("x2") length, clobber_abi("C"),
-        );
-    }
-}
-
 /// Runs the lines as an rseq critical section while the permit is not zero, and gives `None` if
 /// they did not finish. The section may restart before any line, so only the last line may have an
 /// effect that cannot be repeated.

@@ -10,6 +10,7 @@ mod arch;
 mod restartable;
 
 pub(crate) use arch::load;
+use ferroce_driver::copy::{Stores, memmove};
 pub(crate) use restartable::Restartable;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -64,6 +65,34 @@ impl Storer for Unconditional {
                 word.compare_exchange(compare, swap, SeqCst, SeqCst).unwrap_or_else(|old| old)
             }
         })
+    }
+}
+
+/// Unconditional stores, of which a copy makes this kind.
+impl Storer for Stores {
+    /// The two sides must not overlap.
+    #[inline(always)]
+    unsafe fn copy(self, from: *const u8, to: *mut u8, length: usize) -> Option<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self {
+                Self::Cached => copy(from, to, length),
+                Self::NonTemporal => Self::copy(self, from, to, length),
+            }
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    unsafe fn store<const BYTES: usize>(self, to: *mut u8, value: u64) -> Option<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { Unconditional.store::<BYTES>(to, value) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic(self, to: *mut u64, operation: Atomic) -> Option<u64> {
+        // SAFETY: passed on from the caller.
+        unsafe { Unconditional.atomic(to, operation) }
     }
 }
 
@@ -124,7 +153,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     unsafe {
         match length {
             8..=16 => by_ends::<8>(from, to, length),
-            17.. => arch::memmove(from, to, length),
+            17.. => memmove(from, to, length),
             4..8 => by_ends::<4>(from, to, length),
             2..4 => by_ends::<2>(from, to, length),
             1 => arch::store::<1>(to, load::<1>(from)),

@@ -2,21 +2,16 @@
 //! bytes that it names.
 
 use super::{Atomic, Restartable};
+use ferroce_driver::copy::x86::{Instructions, best_instructions};
 use std::arch::asm;
-use std::arch::x86_64::{__cpuid, _mm_sfence, _mm256_zeroupper};
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
+use std::arch::x86_64::{_mm_sfence, _mm256_zeroupper};
 
 /// The signature that must precede an rseq abort handler. glibc registers every thread with this
 /// value.
 pub(super) const RSEQ_SIG: u32 = 0x5305_3053;
 
-/// From this length on, aligning the stores pays, and `rep movsb` beats a loop on Intel's processors.
+/// From this length on, aligning the stores pays.
 const LONG_BYTES: usize = 2048;
-/// From this length on, `rep movsb` beats a loop by a fifth on AMD's Zen 5. Earlier Zens are slow at that
-/// instruction for some alignments.
-const ZEN_5_REP_MOVSB_BYTES: usize = 32 << 10;
-const ZEN_5_FAMILY: u32 = 0x1a;
 /// From this length on, a copy would only push other data out of the cache.
 const NON_TEMPORAL_BYTES: usize = 16 << 20;
 
@@ -68,17 +63,6 @@ pub(super) unsafe fn store<const BYTES: usize>(to: *mut u8, value: u64) {
 
 // On x86, every store has release ordering.
 pub(super) use store as store_release;
-
-#[inline(always)]
-pub(super) unsafe fn memmove(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: passed on from the caller, and the call keeps to the C convention.
-    unsafe {
-        asm!(
-            "call {}", in(reg) libc::memmove as *const (),
-            in("rdi") to, in("rsi") from, in("rdx") length, clobber_abi("C"),
-        );
-    }
-}
 
 /// Runs the lines as an rseq critical section while the permit is not zero, and gives `None` if
 /// they did not finish. The section may restart before any line, so only the last line may have an
@@ -211,37 +195,6 @@ pub(super) unsafe fn copy_steps<const STEP: usize>(
     }
 }
 
-/// The processor features that a long copy can use.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Features {
-    Sse = 1,
-    Avx,
-    AvxAndFastRepMovsb,
-    Zen5,
-}
-
-#[inline(always)]
-fn features() -> u8 {
-    // Caches the result, because `cpuid` traps in a virtual machine. Zero means unknown. A
-    // `OnceLock` could be inherited locked across a fork.
-    static KNOWN: AtomicU8 = AtomicU8::new(0);
-    #[cold]
-    fn detect() -> u8 {
-        let (vendor, version) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
-        let (is_intel, family) =
-            (vendor == *b"Genu", (version >> 8 & 0xf) + (version >> 20 & 0xff));
-        let found = match is_x86_feature_detected!("avx") {
-            true if is_intel && is_x86_feature_detected!("ermsb") => Features::AvxAndFastRepMovsb,
-            true if vendor == *b"Auth" && family >= ZEN_5_FAMILY => Features::Zen5,
-            true => Features::Avx,
-            false => Features::Sse,
-        };
-        KNOWN.store(found as u8, Relaxed);
-        found as u8
-    }
-    Some(KNOWN.load(Relaxed)).filter(|known| *known != 0).unwrap_or_else(detect)
-}
-
 /// Copies at least 128 bytes.
 #[inline(always)]
 pub(super) unsafe fn copy_long(
@@ -250,18 +203,14 @@ pub(super) unsafe fn copy_long(
     to: *mut u8,
     length: usize,
 ) -> Option<()> {
-    let (features, is_long) = (features(), (LONG_BYTES..NON_TEMPORAL_BYTES).contains(&length));
     // SAFETY: passed on from the caller, and the processor has what each function needs.
     unsafe {
-        if features == Features::Sse as u8 {
-            copy_steps::<16>(by, from, to, length)
-        } else if is_long
-            && (features == Features::AvxAndFastRepMovsb as u8
-                || features == Features::Zen5 as u8 && length >= ZEN_5_REP_MOVSB_BYTES)
-        {
-            copy_by_rep_movsb(by, from, to, length)
-        } else {
-            copy_by_avx(by, from, to, length)
+        match best_instructions(length) {
+            Instructions::Sse => copy_steps::<16>(by, from, to, length),
+            Instructions::RepMovsb if length < NON_TEMPORAL_BYTES => {
+                copy_by_rep_movsb(by, from, to, length)
+            }
+            _ => copy_by_avx(by, from, to, length),
         }
     }
 }
