@@ -3,6 +3,8 @@
 use crate::hosts::{self, ADDRESSES};
 use crossbeam_utils::CachePadded;
 use ferroce_benches::{NAP, WAKES, median, monotonic_ns, pin, time, with_warm_up};
+use ferroce_driver::copy::memmove;
+use ferroce_driver::{CacheBypass, Shortcuts};
 use ferroce_soft_nic::Rings;
 use memmap2::{MmapMut, MmapRaw};
 use nix::sys::eventfd::EventFd;
@@ -14,7 +16,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::UdpSocket;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::{ptr, thread};
+use std::thread;
 
 const MESSAGE: usize = 1 << 20;
 
@@ -74,7 +76,8 @@ pub(crate) fn calls<const WRITES: bool>() -> f64 {
     process_vm::<WRITES, 8>() / 8.0
 }
 
-/// Bytes a second, when one core copies into a ring of 256 KiB and the other out of it.
+/// Bytes a second, when one core copies into a ring of 256 KiB and the other out of it. The copies are
+/// the soft NIC's own, since those beat `memcpy` between two cores.
 pub(crate) fn two_copy_ring() -> f64 {
     const CHUNK: usize = 32 << 10;
     const SLOTS: usize = 8;
@@ -83,18 +86,19 @@ pub(crate) fn two_copy_ring() -> f64 {
         (pages(MESSAGE), pages(MESSAGE), MmapRaw::from(pages(SLOTS * CHUNK)));
     let [filled, emptied] = [(); 2].map(|()| CachePadded::new(AtomicUsize::new(0)));
     let slot = |chunk: usize| ring.as_mut_ptr().wrapping_add(chunk % SLOTS * CHUNK);
+    let mut bypass = CacheBypass::new(Shortcuts::all());
     let fill = |chunk| {
         while chunk - emptied.load(Acquire) == SLOTS {}
         let from = &from[chunk * CHUNK % MESSAGE..][..CHUNK];
         // SAFETY: the two counters give each slot to one side at a time.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), slot(chunk), CHUNK) };
+        bypass.copy(CHUNK, |stores| unsafe { stores.copy(from.as_ptr(), slot(chunk), CHUNK) });
         filled.store(chunk + 1, Release);
     };
     let empty = |chunk| {
         while filled.load(Acquire) == chunk {}
         let to = &mut to[chunk * CHUNK % MESSAGE..][..CHUNK];
         // SAFETY: as above.
-        unsafe { ptr::copy_nonoverlapping(slot(chunk), to.as_mut_ptr(), CHUNK) };
+        unsafe { memmove(slot(chunk), to.as_mut_ptr(), CHUNK) };
         emptied.store(chunk + 1, Release);
     };
     CHUNK as f64 / pinned(|| time(CHUNKS, fill), || (0..with_warm_up(CHUNKS)).for_each(empty))
