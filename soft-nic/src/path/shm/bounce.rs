@@ -204,7 +204,7 @@ impl RemoteQp {
         self.producer.publish(&self.ring.slots, header, place.extent(chunk));
 
         let state = &mut self.bounce;
-        self.stream.count(!state.is_busy() && ends_request);
+        self.stream.count(length, !state.is_busy() && ends_request);
         state.messages[(sequence % WINDOW) as usize] =
             Unanswered { chunk, place, ends_request, fetches };
         state.oldest = sequence.wrapping_sub(state.in_flight);

@@ -32,6 +32,8 @@ const LONE_MESSAGES: u32 = 8;
 /// not paid if the requester spent a quarter of it waiting for a core, which the peer's server may have taken.
 const PAYING_TIME: Duration = Duration::from_millis(2);
 const PAYING_MESSAGES: u64 = 64;
+/// A message counts once more for each piece of this length, which takes the kernel about as long as a call.
+const BYTES_WORTH_A_MESSAGE: u32 = 8 << 10;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_millis(64);
 
@@ -187,8 +189,8 @@ impl Stream {
 
     /// Counts a message of the stream. `is_lone` says that it is a whole request, and alone in flight.
     #[inline(always)]
-    pub(super) fn count(&mut self, is_lone: bool) {
-        self.messages += 1;
+    pub(super) fn count(&mut self, length: u32, is_lone: bool) {
+        self.messages += u64::from(1 + length / BYTES_WORTH_A_MESSAGE);
         self.lone_messages = if is_lone { self.lone_messages + 1 } else { 0 };
     }
 

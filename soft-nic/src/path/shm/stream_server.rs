@@ -15,6 +15,9 @@ use std::{hint, thread};
 
 /// A stream is over when no message has come for this long.
 const LONGEST_GAP: Duration = Duration::from_micros(50);
+/// The same, while the thread spins for another stream. A requester may post to several CQs in turn, as
+/// a transfer over two devices does.
+const LONGEST_SHARED_GAP: Duration = Duration::from_millis(2);
 /// How long the thread spins before it turns to its other work.
 const SPIN: Duration = Duration::from_micros(100);
 /// Each look at a ring takes a cache line from the requester, so messages gather for this long.
@@ -60,13 +63,14 @@ impl ServedCq {
         }
     }
 
-    fn is_over(&mut self, now: Instant) -> bool {
+    /// How long no message has come.
+    fn gap(&mut self, now: Instant) -> Duration {
         let batches = self.cq.path.streams.batches.load(Relaxed);
-        let Some(active_at) = &mut self.active_at else { return false };
+        let Some(active_at) = &mut self.active_at else { return Duration::ZERO };
         if std::mem::replace(&mut self.batches, batches) != batches {
             *active_at = now;
         }
-        now - *active_at > if self.is_polled { NAP } else { LONGEST_GAP }
+        now - *active_at
     }
 }
 
@@ -105,13 +109,22 @@ impl StreamServer {
         for (index, served) in self.cqs.iter_mut().enumerate() {
             served.begin_turn(now, index >= known);
         }
-        self.cqs.retain_mut(|served| !served.is_over(now) && (served.is_polled || !is_contended));
+        self.cqs.retain(|served| served.is_polled || !is_contended);
+        self.leave_ended_streams(now);
         self.spin(now);
         match () {
             _ if self.has_unpolled() => Duration::ZERO,
             _ if self.cqs.is_empty() => Duration::MAX,
             _ => NAP,
         }
+    }
+
+    fn leave_ended_streams(&mut self, now: Instant) {
+        let spins_on =
+            self.cqs.iter_mut().any(|served| !served.is_polled && served.gap(now) <= LONGEST_GAP);
+        let longest = if spins_on { LONGEST_SHARED_GAP } else { LONGEST_GAP };
+        self.cqs
+            .retain_mut(|served| served.gap(now) <= if served.is_polled { NAP } else { longest });
     }
 
     fn has_unpolled(&self) -> bool {
@@ -135,7 +148,7 @@ impl StreamServer {
             } {
                 hint::spin_loop();
             }
-            self.cqs.retain_mut(|served| !served.is_over(now));
+            self.leave_ended_streams(now);
         }
     }
 }
