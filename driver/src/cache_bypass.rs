@@ -1,6 +1,6 @@
 //! Shortcut `CACHE_BYPASS`: a copy into a buffer that another core reads next uses non-temporal stores,
 //! wherever those are clearly faster. Between cores that share no cache, `ib_write_bw` at 1 MiB is
-//! 2.5 times as fast.
+//! 2.7 times as fast.
 //!
 //! A plain store must first take its cache line back from the reader's core. That is quick if the two
 //! cores share a cache, and slower than a trip through memory if they do not: on two sockets, or on two

@@ -3,7 +3,7 @@
 //!
 //! Shortcut `FABRIC_RENDEZVOUS_ACCUMULATE`: if the operands are more than the message credits cover,
 //! the target reads them instead, from their array or from a bounce buffer. Without the shortcut, an accumulate of
-//! 128 KiB takes at least 3 times as long from an array, and one of 1 MiB a third longer from a slice.
+//! 128 KiB takes at least 3 times as long from an array, and one of 1 MiB twice as long from a slice.
 
 use crate::completion::{Ended, Outcome};
 use crate::engine::{CREDIT_WINDOW_BYTES, Header, Kind, MAX_CACHED_BYTES, PAYLOAD_BYTES};

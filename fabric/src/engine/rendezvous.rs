@@ -3,7 +3,8 @@
 //!
 //! Shortcut `FABRIC_PIPELINED_COPY`: a sender that must fill a bounce buffer sends the RTS after
 //! the first fragment, and `FragmentReady` after each further fragment. Both ends then copy at the
-//! same time. Without the shortcut, a ping-pong of 128 KiB slices takes 22% longer.
+//! same time. Without the shortcut, a ping-pong of 128 KiB slices takes 22% longer, and an accumulate
+//! of a 1 MiB slice 38% longer.
 
 use super::connection::Connection;
 use super::{ConnectionId, Direction, Engine, Header, Kind, OpId, Transfer};
