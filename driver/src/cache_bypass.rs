@@ -9,6 +9,7 @@
 
 use crate::Shortcuts;
 use crate::copy::Stores;
+use std::mem;
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
@@ -36,6 +37,8 @@ pub struct CacheBypass {
     until_trial: u8,
     /// Between the two copies of a trial: the first copy's picoseconds for each byte.
     first_cost: Option<NonZeroU32>,
+    /// Non-temporal if any copy since the last fence was.
+    unfenced: Stores,
 }
 
 impl CacheBypass {
@@ -43,25 +46,47 @@ impl CacheBypass {
     pub fn new(shortcuts: Shortcuts) -> Self {
         let is_allowed =
             cfg!(target_arch = "x86_64") && shortcuts.contains(Shortcuts::CACHE_BYPASS);
-        Self { is_allowed, score: 1, until_trial: UNSETTLED_COPIES, first_cost: None }
+        let (until_trial, unfenced) = (UNSETTLED_COPIES, Stores::Cached);
+        Self { is_allowed, score: 1, until_trial, first_cost: None, unfenced }
     }
 
-    /// Calls `copy`, which must copy `length` bytes with the stores that it is given.
+    /// Calls `copy`, which must copy `length` bytes with the stores that it is given, and fences.
     #[inline(always)]
     pub fn copy<R>(&mut self, length: usize, copy: impl FnOnce(Stores) -> R) -> R {
+        let result = self.copy_unfenced(length, copy);
+        if length >= LEAST_BYTES {
+            self.fence();
+        }
+        result
+    }
+
+    /// As [`Self::copy`], for one of several copies that are published together, after [`Self::fence`].
+    /// Between cores that share no cache, `ib_read_bw` at 4 KiB is 1.8 times as fast as with a fence for each.
+    #[inline(always)]
+    pub fn copy_unfenced<R>(&mut self, length: usize, copy: impl FnOnce(Stores) -> R) -> R {
         match length >= LEAST_BYTES && self.is_allowed {
             true => self.copy_long(length, copy),
             false => copy(Stores::Cached),
         }
     }
 
+    /// Orders the copies so far before this thread's next release store.
+    #[inline(always)]
+    pub fn fence(&mut self) {
+        mem::replace(&mut self.unfenced, Stores::Cached).fence();
+    }
+
     #[inline(never)]
     fn copy_long<R>(&mut self, length: usize, copy: impl FnOnce(Stores) -> R) -> R {
         let (stores, is_timed) = self.next();
+        if stores == Stores::NonTemporal {
+            self.unfenced = stores;
+        }
         let start = is_timed.then(Instant::now);
         let result = copy(stores);
         if let Some(start) = start {
             // The time must include the stores that are still in the store buffer.
+            self.fence();
             fence(SeqCst);
             self.record((start.elapsed().as_secs_f32() * 1e12 / length as f32) as u32);
         }
@@ -131,6 +156,20 @@ mod tests {
         run(&mut bypass, 6, SHARED_CACHE);
         assert_eq!(run(&mut bypass, 130, (50_000, 50)), 1);
         assert_eq!(run(&mut bypass, 100, SHARED_CACHE), 1);
+    }
+
+    #[test]
+    fn a_non_temporal_copy_awaits_its_fence_even_behind_a_plain_copy() {
+        let mut bypass = CacheBypass { is_allowed: true, ..CacheBypass::new(Shortcuts::all()) };
+        let mut copy_with = |score| {
+            bypass.score = score;
+            bypass.copy_unfenced(LEAST_BYTES, |stores| stores)
+        };
+        assert_eq!([copy_with(HIGHEST_SCORE), copy_with(0)], [Stores::NonTemporal, Stores::Cached]);
+        assert_eq!(bypass.unfenced, Stores::NonTemporal);
+        bypass.score = HIGHEST_SCORE;
+        bypass.copy(LEAST_BYTES, drop);
+        assert_eq!(bypass.unfenced, Stores::Cached);
     }
 
     #[test]

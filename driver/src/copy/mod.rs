@@ -48,10 +48,11 @@ pub enum Stores {
 }
 
 impl Stores {
-    /// Copies `length` bytes. A later release store is ordered after the copy, as after plain stores.
+    /// Copies `length` bytes.
     ///
     /// # Safety
-    /// As for [`memmove`]. The two sides must not overlap.
+    /// As for [`memmove`]. The two sides must not overlap. This thread must call [`Self::fence`] before it
+    /// hands the bytes to another thread.
     #[inline]
     pub unsafe fn copy(self, from: *const u8, to: *mut u8, length: usize) {
         // SAFETY: passed on from the caller.
@@ -64,12 +65,23 @@ impl Stores {
         }
     }
 
-    /// Copies between two slices of one length.
+    /// Orders this thread's copies before its next release store, which alone orders only plain stores.
+    #[inline(always)]
+    pub fn fence(self) {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::NonTemporal {
+            // SAFETY: a fence accesses no memory.
+            unsafe { asm!("sfence", options(nostack, preserves_flags)) }
+        }
+    }
+
+    /// Copies between two slices of one length, and fences.
     #[inline]
     pub fn copy_slice(self, from: &[u8], to: &mut [u8]) {
         assert_eq!(from.len(), to.len());
-        // SAFETY: both slices have that length, and `to` is exclusive.
-        unsafe { self.copy(from.as_ptr(), to.as_mut_ptr(), to.len()) }
+        // SAFETY: both slices have that length, and `to` is exclusive until after the fence.
+        unsafe { self.copy(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+        self.fence();
     }
 }
 

@@ -116,7 +116,6 @@ pub(super) unsafe fn copy_non_temporal(from: *const u8, to: *mut u8, length: usi
                 );
             }
         });
-        asm!("sfence", options(nostack, preserves_flags));
     }
 }
 

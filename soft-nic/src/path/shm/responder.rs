@@ -131,6 +131,7 @@ impl ShmResponder {
                 has_replied = true;
                 // Rule S41: a send's reply must be there before this process's program can answer.
                 if state.settled == 0 || !message::is_one_sided(header) {
+                    bypass.fence();
                     state.publish_progress(ring, target);
                 }
                 // To look further would only chase the requester, one cache miss for each message.
@@ -140,6 +141,7 @@ impl ShmResponder {
             }
         }
         if has_replied {
+            bypass.fence();
             ring.head.replies.polled.store((caller == Some(Caller::Program)).into(), Relaxed);
             target.qp().receive_cq.path.streams.count_batch();
         }
@@ -346,7 +348,8 @@ impl Consumer {
         is_last && claimed.is_ok()
     }
 
-    /// Checks a bounced message and carries it out, unless it is withdrawn. The reply is the next progress.
+    /// Checks a bounced message and carries it out, unless it is withdrawn. The reply is the next progress,
+    /// which must follow a fence of `bypass`.
     #[inline(never)]
     fn take_bounced(
         &mut self,
@@ -374,7 +377,7 @@ impl Consumer {
         let result_bytes = if fragment.opcode == Opcode::READ { data.len() } else { 0 };
         if !self.is_discarding
             && let Err(nak) =
-                bypass.copy(result_bytes, |stores| target.execute(&fragment, data, stores))
+                bypass.copy_unfenced(result_bytes, |stores| target.execute(&fragment, data, stores))
         {
             self.is_discarding = true;
             self.is_stopped = target.refuse(nak, Some(fragment.opcode));

@@ -70,7 +70,7 @@ impl Storer for Unconditional {
 
 /// Unconditional stores, of which a copy makes this kind.
 impl Storer for Stores {
-    /// The two sides must not overlap.
+    /// The two sides must not overlap. The `CacheBypass` that chose the stores makes their fence.
     #[inline(always)]
     unsafe fn copy(self, from: *const u8, to: *mut u8, length: usize) -> Option<()> {
         // SAFETY: passed on from the caller.
