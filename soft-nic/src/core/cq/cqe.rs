@@ -148,7 +148,7 @@ impl CqeQueue {
 
     #[inline(always)]
     pub(super) fn push(&mut self, cqe: Cqe) {
-        if self.cqes.len() < self.limit || self.make_room() {
+        if self.cqes.len() < self.limit || self.make_room_or_overrun() {
             self.cqes.push(cqe);
         }
         self.notify_levels |= cqe.notify_level();
@@ -156,7 +156,7 @@ impl CqeQueue {
 
     #[inline(always)]
     pub(super) fn extend(&mut self, cqes: impl ExactSizeIterator<Item = Cqe>) {
-        if self.cqes.len() + cqes.len() > self.limit {
+        if self.cqes.len() + cqes.len() > self.limit && !self.make_room_for(cqes.len()) {
             return self.push_each(cqes);
         }
         let mut levels = 0;
@@ -210,16 +210,23 @@ impl CqeQueue {
         self.stamps.iter().find(|(end, _)| *end >= polled).map(|(_, time)| *time)
     }
 
+    /// Moves `limit` past the room that polls have freed, and says whether `count` more CQEs fit.
     #[cold]
-    fn make_room(&mut self) -> bool {
+    fn make_room_for(&mut self, count: usize) -> bool {
         if self.head >= self.capacity {
             self.drop_polled();
         }
         self.limit = self.head + self.capacity;
-        if self.len() >= self.capacity {
+        self.len() + count <= self.capacity
+    }
+
+    #[cold]
+    fn make_room_or_overrun(&mut self) -> bool {
+        let fits = self.make_room_for(1);
+        if !fits {
             self.overrun();
         }
-        self.len() < self.capacity
+        fits
     }
 
     /// An overrun notifies an armed CQ, as a failed completion does.
